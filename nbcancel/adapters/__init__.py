@@ -1,0 +1,1 @@
+"""What nbcancel knows about other libraries."""

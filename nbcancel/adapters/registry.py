@@ -1,0 +1,139 @@
+"""Turns adapters on, once a session is open and the user has imported their library."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import threading
+import warnings
+
+from ..core.errors import summarize
+from .imports import ImportWatcher
+
+ENTRY_POINT_GROUP = "nbcancel.adapters"
+
+# Library to "module:Class" in this package. The module is imported only after the library.
+_BUILT_IN: list[tuple[str, str]] = []
+
+
+class Adapter:
+    """Carries a cancel into one library. Subclass it and pass it to ``register_adapter``."""
+
+    __module__ = "nbcancel"
+
+    #: The adapter is installed once this module has been imported by somebody else.
+    module: str
+
+    def install(self) -> None:
+        """Hook the library. If this raises, the user is warned and ``uninstall`` is called."""
+        raise NotImplementedError(f"{type(self).__name__} must define install()")
+
+    def uninstall(self) -> None:
+        """Remove every hook that is still ours."""
+
+
+_lock = threading.RLock()
+_users = 0
+_registered: list[Adapter] = []
+_installed: list[Adapter] = []
+_watcher = ImportWatcher()
+_warned: set[str] = set()
+
+
+def register_adapter(adapter: Adapter | type[Adapter]) -> Adapter | type[Adapter]:
+    """Add an adapter, for all sessions of this process. It also works as a class decorator."""
+    instance = _instantiate(adapter)
+    with _lock:
+        _registered.append(instance)
+        active = _users > 0
+    if active:
+        _install_after_import(instance.module, instance)
+    return adapter
+
+
+def acquire() -> None:
+    """Turn the adapters on until the matching ``release``."""
+    global _users
+    with _lock:
+        _users += 1
+        if _users > 1:
+            return
+        adapters = [*_registered, *_from_entry_points()]
+    for module, where in _BUILT_IN:
+        _install_after_import(module, where)
+    for adapter in adapters:
+        _install_after_import(adapter.module, adapter)
+
+
+def release() -> None:
+    global _users
+    with _lock:
+        _users -= 1
+        if _users:
+            return
+        _watcher.clear()
+        while _installed:
+            _uninstall(_installed.pop())
+
+
+def _instantiate(adapter: object) -> Adapter:
+    instance = adapter() if isinstance(adapter, type) and issubclass(adapter, Adapter) else adapter
+    if not isinstance(instance, Adapter):
+        raise TypeError(f"an adapter must be an nbcancel.Adapter, but got {adapter!r}")
+    if not isinstance(getattr(instance, "module", None), str):
+        raise TypeError(f"{type(instance).__name__}.module must name the library that it adapts")
+    return instance
+
+
+def _from_entry_points() -> list[Adapter]:
+    from importlib.metadata import entry_points
+
+    adapters = []
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            adapters.append(_instantiate(entry.load()))
+        except Exception as error:
+            _warn_once(entry.name, f"cannot load the adapter {entry.name!r} ({summarize(error)})")
+    return adapters
+
+
+def _install_after_import(module: str, adapter: Adapter | str) -> None:
+    if module in sys.modules:
+        _install(module, adapter)
+    else:
+        _watcher.after_import(module, lambda: _install(module, adapter))
+
+
+def _install(module: str, source: Adapter | str) -> None:
+    adapter = None
+    try:
+        if isinstance(source, str):
+            path, name = source.split(":")
+            adapter = getattr(importlib.import_module(f".{path}", __package__), name)()
+        else:
+            adapter = source
+        adapter.install()
+    except Exception as error:
+        if adapter is not None:
+            _uninstall(adapter)
+        _warn_once(module, f"Stop cannot reach into {module} ({summarize(error)})")
+        return
+    with _lock:
+        if _users:
+            _installed.append(adapter)
+        else:
+            _uninstall(adapter)
+
+
+def _uninstall(adapter: Adapter) -> None:
+    try:
+        adapter.uninstall()
+    except Exception as error:
+        name = type(adapter).__name__
+        _warn_once(name, f"cannot remove the hooks of {name} ({summarize(error)})")
+
+
+def _warn_once(key: str, problem: str) -> None:
+    if key not in _warned:
+        _warned.add(key)
+        warnings.warn(f"nbcancel: {problem}. The rest still works.", RuntimeWarning, stacklevel=2)

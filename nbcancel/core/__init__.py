@@ -1,0 +1,1 @@
+"""Cancellation, steps and sessions, on the standard library alone."""

@@ -1,0 +1,38 @@
+"""``await step``."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any
+
+from . import ambient
+from .manager import Level
+from .step import Step
+
+
+async def await_step(step: Step) -> Any:
+    """As with a task, cancelling the waiter cancels the step and waits for it to stop."""
+    loop = asyncio.get_running_loop()
+    ended = asyncio.Event()
+
+    def wake(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop is closed
+            loop.call_soon_threadsafe(ended.set)
+
+    step.add_done_callback(wake)
+    owner = ambient.owner()
+
+    def pass_on() -> None:
+        if owner and not step._outlasts(owner):
+            step._stop(owner._level, owner.reason)
+
+    with step._awaited_by(owner, pass_on):
+        try:
+            await ended.wait()
+        except asyncio.CancelledError:
+            if not (owner and step._outlasts(owner)):
+                step._stop(Level.CANCEL, "the task that awaited it was cancelled")
+                await ended.wait()
+            raise
+    return step.result()

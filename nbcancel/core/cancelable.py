@@ -1,0 +1,46 @@
+"""``get_cancelable_function``: any callable, tied to a manager."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from . import ambient, family
+from .errors import Cancelled
+from .manager import CancellationManager, join
+from .scope import Scope, cancellation
+
+
+def make_cancelable(manager: CancellationManager, fn: Callable[..., Any]) -> Callable[..., Any]:
+    if not callable(fn):
+        raise TypeError(f"get_cancelable_function needs a callable, but got {fn!r}")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        scope = Scope(join(manager, ambient.owner()))
+        try:
+            result = scope.run(fn, *args, **kwargs)
+        except Exception as error:
+            _raise_if_stopped(scope, error)
+            raise
+        except Cancelled:
+            family.settle(scope)
+            raise
+        _raise_if_stopped(scope, None)
+        return result
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        scope = Scope(join(manager, ambient.owner()))
+        result = await scope.run_async(fn, *args, **kwargs)
+        _raise_if_stopped(scope, None)
+        return result
+
+    wrapper = call_async if inspect.iscoroutinefunction(fn) else call
+    return functools.update_wrapper(wrapper, fn, updated=())
+
+
+def _raise_if_stopped(scope: Scope, error: Exception | None) -> None:
+    if scope.was_stopped:
+        family.settle(scope)
+        raise cancellation(scope.manager) from error

@@ -1,0 +1,84 @@
+"""Gets forced Python code out of loops that swallow ``Cancelled``.
+
+Raising again does not do that: ``while True: try: sleep(1) except: pass`` is always inside its
+``try`` when the exception lands. So the stack is traced, and the error is raised at the jump that
+would start the loop's next round. A signal may raise at those jumps too, so no ``with`` block
+loses its exit, and a handler that is still dealing with the error is left to finish.
+"""
+
+from __future__ import annotations
+
+import opcode
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+_LOOP_JUMPS = frozenset(
+    code
+    for name, code in opcode.opmap.items()
+    if "JUMP_BACKWARD" in name and "NO_INTERRUPT" not in name
+)
+
+
+class Ejector:
+    """Used only on the thread that it traces. ``error_for(frame)`` says what to raise there."""
+
+    def __init__(self, error_for: Callable[[FrameType], BaseException | None]) -> None:
+        self._error_for = error_for
+        self._replaced = sys.gettrace()
+        self._frames: dict[FrameType, Any] = {}
+
+    def trace(self, frames: Iterable[FrameType]) -> None:
+        for frame in frames:
+            self._frames.setdefault(frame, frame.f_trace)
+            frame.f_trace_opcodes = True
+            frame.f_trace = partial(self._on_event, _Rearm(self, frame))
+        sys.settrace(self._on_call)
+
+    def remove(self) -> None:
+        frames, self._frames = self._frames, {}
+        for frame, replaced in frames.items():
+            frame.f_trace = replaced
+            frame.f_trace_opcodes = False
+        sys.settrace(self._replaced)
+
+    def _on_call(self, frame: FrameType, event: str, arg: object) -> None:
+        # A handler that retries by calling its own function loops without a jump.
+        caller = frame.f_back
+        if caller in self._frames and caller.f_code is frame.f_code and _is_handling_cancel():
+            self._raise_at(caller)
+
+    def _on_event(self, rearm: _Rearm, frame: FrameType, event: str, arg: object) -> None:
+        del rearm  # or the traceback would keep it alive
+        at_jump = event == "opcode" and frame.f_code.co_code[frame.f_lasti] in _LOOP_JUMPS
+        if at_jump and not _is_handling_cancel():
+            self._raise_at(frame)
+
+    def _raise_at(self, frame: FrameType) -> None:
+        if error := self._error_for(frame):
+            raise error
+
+
+class _Rearm:
+    """Python drops a trace function that raises. Dropping it drops this, which puts it back."""
+
+    def __init__(self, ejector: Ejector, frame: FrameType) -> None:
+        self._ejector = ejector
+        self._frame = frame
+
+    def __del__(self) -> None:
+        if self._frame in self._ejector._frames and sys.gettrace() is None:
+            self._ejector.trace([self._frame] if self._frame.f_trace is None else [])
+
+
+def _is_handling_cancel() -> bool:
+    asyncio = sys.modules.get("asyncio")
+    kinds = (KeyboardInterrupt, asyncio.CancelledError) if asyncio else KeyboardInterrupt
+    error = sys.exception()
+    for _ in range(100):  # hand-made chains can be circular
+        if error is None or isinstance(error, kinds):
+            break
+        error = error.__context__
+    return isinstance(error, kinds)

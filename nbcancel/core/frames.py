@@ -1,0 +1,93 @@
+"""Where on a stack an exception may be raised from outside.
+
+Invariant: nbcancel's own code is never interrupted, so it needs no defences. Walking outwards
+from the running frame, a *landing* (where nbcancel calls the user's code and is ready for any
+exception) must come before any other frame of ours. Frames marked *transparent* do not count.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# Keyed by id, as equal code objects of different cells compare equal.
+_landings: dict[int, CodeType] = {}
+_transparent: set[CodeType] = set()
+
+# Functions that hold a lock with no `try` around it: an exception there leaks the lock for good.
+_FRAGILE = {
+    "threading": {
+        "__enter__",
+        "__exit__",
+        "_acquire_restore",
+        "_is_owned",
+        "_release_save",
+        "notify",
+        "notify_all",
+    },
+    "logging": {"_acquireLock", "_releaseLock", "acquire", "release"},
+    "importlib._bootstrap": {"__enter__", "__exit__", "acquire", "cb", "release"},
+}
+
+
+def add_landing(code: CodeType) -> None:
+    _landings[id(code)] = code
+
+
+def remove_landing(code: CodeType) -> None:
+    _landings.pop(id(code), None)
+
+
+def transparent(fn: _F) -> _F:
+    """Mark a thin wrapper of ours as being as interruptible as its caller."""
+    _transparent.add(fn.__code__)
+    return fn
+
+
+def call_interruptibly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call foreign code from ours. ``Cancelled`` may come out, even after ``fn`` has returned."""
+    return fn(*args, **kwargs)
+
+
+add_landing(call_interruptibly.__code__)
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_ours(frame: FrameType) -> bool:
+    name = frame.f_globals.get("__name__")
+    return isinstance(name, str) and name.startswith("nbcancel.")
+
+
+def is_interruptible(top: FrameType | None) -> bool:
+    for frame in outwards(top):
+        if id(frame.f_code) in _landings:
+            return True
+        if is_ours(frame) and frame.f_code not in _transparent:
+            return False
+    return top is not None
+
+
+def is_fragile(frame: FrameType) -> bool:
+    """Whether to wait a moment: an exception here would leak a lock or be dropped."""
+    name = frame.f_code.co_name
+    return name == "__del__" or name in _FRAGILE.get(frame.f_globals.get("__name__", ""), ())
+
+
+def without_our_frames(error: BaseException) -> BaseException:
+    """Take nbcancel's plumbing out of the error's traceback."""
+    kept, entry = [], error.__traceback__
+    while entry is not None:
+        if not is_ours(entry.tb_frame):
+            kept.append(entry)
+        entry = entry.tb_next
+    for entry_before, entry in zip(kept, [*kept[1:], None], strict=False):
+        entry_before.tb_next = entry
+    return error.with_traceback(kept[0] if kept else None)

@@ -1,0 +1,91 @@
+"""The two ways to get a running thread's attention.
+
+The main thread gets a private signal, which wakes ``sleep``, locks and sockets, and whose handler
+can look at the stack before it raises. SIGINT would not do: users and libraries replace its
+handler. Any other thread, and the main one where there are no signals, gets an asynchronous
+exception, which wakes nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from . import platform
+
+Handler = Callable[[int, FrameType | None], None]
+
+_SIGNAL: int | None = (
+    signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGURG", None)
+)
+_handler: Handler | None = None
+_replaced: Any = None
+
+
+def on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def listen(handler: Handler) -> None:
+    """Install the private signal's handler, unless it is there. Call on the main thread."""
+    global _handler, _replaced
+    if _handler is None and _SIGNAL is not None and not platform.WITHOUT_SIGNALS:
+        _replaced = signal.signal(_SIGNAL, handler)
+        _handler = handler
+
+
+def stop_listening() -> None:
+    """Put the old handler back, if ours is still there. Call on the main thread."""
+    global _handler
+    handler, _handler = _handler, None
+    if _SIGNAL is not None and handler is not None and signal.getsignal(_SIGNAL) is handler:
+        signal.signal(_SIGNAL, signal.SIG_IGN)  # discards one in flight, which would be fatal
+        signal.signal(_SIGNAL, _replaced or signal.SIG_DFL)
+
+
+def signal_main_thread() -> bool:
+    """Run the handler on the main thread soon. False if signals cannot be used."""
+    ident = threading.main_thread().ident
+    if _SIGNAL is None or _handler is None or signal.getsignal(_SIGNAL) is not _handler:
+        return False
+    signal.pthread_kill(ident or 0, _SIGNAL)
+    return True
+
+
+def top_frame(thread_id: int) -> FrameType | None:
+    return sys._current_frames().get(thread_id)
+
+
+@functools.cache
+def async_raiser() -> Callable[[int, type[BaseException]], int]:
+    """``f(thread_id, error_class)``: a C call that keeps the GIL, so a check before it holds."""
+    import ctypes
+
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)
+    return prototype(("PyThreadState_SetAsyncExc", ctypes.pythonapi))
+
+
+def condition_waker(frame: FrameType) -> Callable[[], None] | None:
+    """What wakes a thread blocked in ``Condition.wait``, and so in an event, queue or future.
+
+    The lock that it sleeps on is a private local of ``threading``. If that changes, such a thread
+    is merely left behind like one in ``sleep``.
+    """
+    if frame.f_code is not threading.Condition.wait.__code__:
+        return None
+    names = frame.f_locals
+    waiter = names.get("waiter")
+    if waiter is None or names.get("gotit") is not False:
+        return None
+
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # a notify() came first
+            waiter.release()
+
+    return wake

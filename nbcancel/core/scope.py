@@ -1,0 +1,310 @@
+"""Delivers a manager's cancel to the thread or asyncio task that does the work.
+
+Invariant: while a scope is open and no shield covers it, a cancel raises ``Cancelled`` in it
+exactly once, a force raises it again and again, and nothing is raised once it has closed.
+
+Raising blindly would land in nbcancel's own code, in an event loop or in the next cell. So every
+attempt first looks at the stack, and the clock repeats the attempt until one succeeds.
+
+Gaps: nothing reaches native code before it returns, and only the main thread can be woken from
+``sleep`` or a socket.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import types
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+from . import ambient, clock, frames, interrupts, tasks
+from .ejector import Ejector
+from .errors import Cancelled
+from .manager import CancellationManager, Level
+
+if TYPE_CHECKING:
+    from .step import Step
+
+_REPEAT_SECONDS = 0.05
+_FRAGILE_SECONDS = 0.1
+
+_main_scopes: list[Scope] = []
+_in_flight: dict[int, Scope] = {}
+_release_when_idle = False
+
+
+class Scope:
+    """A stretch of work on one thread or task. Open and close it there."""
+
+    def __init__(self, manager: CancellationManager, step: Step | None = None) -> None:
+        self.manager = manager
+        self.step = step
+        self.is_open = False
+        self.delivered = False
+        self.took_item = False
+        self.shields = 0
+        self.task_cancels = 0
+        # Code that proves the scope is running when a nested event loop hides its task.
+        self.code: CodeType | None = None
+        self.last_raised = 0.0
+        self._owed_since = 0.0
+        self._sent_at = 0.0
+        self._retry: clock.Timer | None = None
+        self._ejector: Ejector | None = None
+        self._layer: ambient.Ambient | None = None
+
+    def open(self) -> None:
+        outer = ambient.live()
+        self.thread_id = threading.get_ident()
+        self.task = tasks.current_task()
+        self.on_main_thread = interrupts.on_main_thread()
+        same_thread = outer.scope is not None and outer.scope.thread_id == self.thread_id
+        self.outer = outer.scope if same_thread else None
+        self.step = self.step or outer.step
+        if self.on_main_thread:
+            interrupts.listen(_on_signal)
+            _main_scopes.append(self)
+        self.is_open = True
+        self._layer = ambient.push(self.manager, self.manager, self.manager, self, self.step)
+        self.manager._watch(self.attempt)
+
+    def close(self) -> None:
+        self.is_open = False
+        layer, self._layer = self._layer, None
+        if layer is None:
+            return
+        ambient.pop(layer)
+        self.manager._unwatch(self.attempt)
+        if self._ejector:
+            self._ejector.remove()
+            self._ejector = None
+        if self in _main_scopes:
+            _main_scopes.remove(self)
+            if _release_when_idle:
+                release_signal()
+        if self.task:
+            for _ in range(self.task_cancels):
+                self.task.uncancel()
+
+    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Open the scope, call ``fn`` and close it."""
+        self.open()
+        try:
+            self.raise_if_owed()
+            return frames.call_interruptibly(fn, *args, **kwargs)
+        finally:
+            self.is_open = False
+            try:
+                self.close()
+            except Cancelled:  # sent during the work's last operation, raised on entering close()
+                self.close()
+                raise
+
+    async def run_async(self, fn: Callable[..., Awaitable[Any]], /, *args: Any, **kw: Any) -> Any:
+        """Open the scope, await ``fn(...)`` and close it."""
+        self.open()
+        try:
+            self.raise_if_owed()
+            return await self.relay(fn(*args, **kw), landing=True)
+        finally:
+            self.close()
+
+    def relay(self, awaitable: Awaitable[Any], *, landing: bool) -> Awaitable[Any]:
+        """``awaitable``, in which our cancel of the task is also a ``Cancelled``."""
+        return _relay(self, awaitable, landing)
+
+    @property
+    def is_shielded(self) -> bool:
+        return self.shields > 0 and self.manager._level < Level.BREAK_SHIELD
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether ``Cancelled`` should be raised in the work."""
+        level = self.manager._level
+        wanted = level >= Level.FORCE or (level > 0 and not self.delivered)
+        return wanted and self.is_open and not self.is_shielded
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether work that ended normally counts as cancelled.
+
+        It does not if it took an item from a queue and got away: that item would be lost.
+        """
+        return self.manager._level > 0 and (self.delivered or not self.took_item)
+
+    @property
+    def blocked_for(self) -> float:
+        """How long an exception sent to the thread has been waiting for it to run Python."""
+        return time.monotonic() - self._sent_at if self._sent_at else 0.0
+
+    def enclosing(self) -> Iterator[Scope]:
+        """This scope and the open ones around it on its thread."""
+        scope: Scope | None = self
+        while scope is not None:
+            if scope.is_open:
+                yield scope
+            scope = scope.outer
+
+    def raise_if_owed(self) -> None:
+        if self.is_owed:
+            raise self._error(sys._getframe())
+
+    def count_as_delivered(self) -> None:
+        """Note that the work has been told some other way, so that it is not told twice."""
+        for scope in self.enclosing():
+            if scope.manager._level and not scope.is_shielded and scope.task is self.task:
+                scope.delivered = True
+                scope.last_raised = time.monotonic()
+
+    def attempt(self) -> None:
+        """Try to deliver what is owed, and go on trying. Any thread may call this."""
+        if self._retry:
+            self._retry.cancel()
+        if not self.is_owed:
+            return
+        now = time.monotonic()
+        self._owed_since = self._owed_since or now
+        if now >= max(self.manager._callbacks_due_by, self.last_raised + _REPEAT_SECONDS):
+            self._send()
+        if self.is_owed and not self._sent_at:
+            delay = min(_REPEAT_SECONDS, 0.001 + (now - self._owed_since) / 8)
+            self._retry = clock.call_later(delay, self.attempt)
+
+    def _send(self) -> None:
+        if self.task:
+            with contextlib.suppress(RuntimeError):  # its loop is closed
+                self.task.get_loop().call_soon_threadsafe(self._cancel_task)
+        if self.on_main_thread and interrupts.signal_main_thread():
+            return
+        if self._sent_at or self.thread_id == threading.get_ident():
+            return
+        raise_in_thread = interrupts.async_raiser()
+        frame = interrupts.top_frame(self.thread_id)
+        if frame is None or not self._may_raise_at(frame):
+            return
+        wake = interrupts.condition_waker(frame)
+        now = time.monotonic()
+        unmoved = interrupts.top_frame(self.thread_id) is frame
+        # No call stands between this check and the raise, so the thread cannot run in between.
+        if unmoved and self.is_open and self.thread_id not in _in_flight:
+            _in_flight[self.thread_id] = self
+            self._sent_at = now
+            raise_in_thread(self.thread_id, _Incoming)
+            if wake:
+                wake()
+
+    def _may_raise_at(self, frame: FrameType) -> bool:
+        if not (self.is_owed and frames.is_interruptible(frame) and self._is_running_at(frame)):
+            return False
+        patient = time.monotonic() - max(self._owed_since, self.last_raised) < _FRAGILE_SECONDS
+        return not (patient and frames.is_fragile(frame))
+
+    def _is_running_at(self, frame: FrameType) -> bool:
+        if self.task is None or tasks.current_task(self.task.get_loop()) is self.task:
+            return True
+        return any(outer.f_code is self.code for outer in frames.outwards(frame))
+
+    def _cancel_task(self) -> None:
+        due = time.monotonic() >= self.last_raised + _REPEAT_SECONDS
+        if self.task and self.is_owed and due and not self._is_running_at(sys._getframe()):
+            self._prepare(tasks.suspended_frames(self.task.get_coro()))
+            self.task_cancels += 1
+            self.task.cancel(describe_reason(self.manager))
+
+    def _error(self, frame: FrameType | None) -> Cancelled:
+        """The exception to raise now, on the scope's own thread."""
+        self._prepare(frames.outwards(frame))
+        return _new_error(self.manager, self)
+
+    def _prepare(self, stack: Iterable[FrameType]) -> None:
+        self.count_as_delivered()
+        if self.manager.is_forced and self.is_open:
+            self._ejector = self._ejector or Ejector(self._error_for_swallower)
+            self._ejector.trace(frame for frame in stack if not frames.is_ours(frame))
+
+    def _error_for_swallower(self, frame: FrameType) -> Cancelled | None:
+        return _new_error(self.manager, self) if self._may_raise_at(frame) else None
+
+
+class _Incoming(Cancelled):
+    """Only a class can be sent to a thread. Python calls it there, to get the real exception."""
+
+    def __new__(cls, *args: object) -> Any:
+        scope = _in_flight.pop(threading.get_ident(), None)
+        if scope is None:
+            return args[0] if args and isinstance(args[0], Cancelled) else Cancelled()
+        scope._sent_at = 0.0
+        error = scope._error(sys._getframe())
+        scope.attempt()
+        return error
+
+
+@types.coroutine
+def _relay(scope: Scope, awaitable: Awaitable[Any], landing: bool) -> Generator[Any, Any, Any]:
+    relayed: Any = awaitable if hasattr(awaitable, "send") else awaitable.__await__()
+    resume, value = relayed.send, None
+    while True:
+        try:
+            request = frames.call_interruptibly(resume, value) if landing else resume(value)
+        except StopIteration as stop:
+            return stop.value
+        try:
+            resume, value = relayed.send, (yield request)
+        except BaseException as error:
+            ours = scope.task_cancels and tasks.is_task_cancellation(error)
+            resume, value = relayed.throw, tasks.task_cancelled()(*error.args) if ours else error
+
+
+def describe_reason(manager: CancellationManager) -> str:
+    return "the work was cancelled" if manager.reason is None else str(manager.reason)
+
+
+def cancellation(manager: CancellationManager) -> Cancelled:
+    """The exception for code that has found out by itself that ``manager`` is cancelled."""
+    scope = ambient.live().scope
+    if scope and scope.thread_id == threading.get_ident() and scope.task is tasks.current_task():
+        scope._prepare(frames.outwards(sys._getframe()))
+        return _new_error(manager, scope)
+    return _new_error(manager, None)
+
+
+def deliver_on_main_thread(frame: FrameType | None) -> None:
+    """Raise what is owed, if ``frame`` may be interrupted. For signal handlers."""
+    now = time.monotonic()
+    for scope in reversed(_main_scopes):
+        due = now >= max(scope.manager._callbacks_due_by, scope.last_raised + _REPEAT_SECONDS)
+        if due and frame is not None and scope._may_raise_at(frame):
+            raise scope._error(frame)
+
+
+def release_signal() -> None:
+    """Give the private signal back as soon as the main thread is in no scope."""
+    global _release_when_idle
+    _release_when_idle = bool(_main_scopes) or not interrupts.on_main_thread()
+    if not _release_when_idle:
+        interrupts.stop_listening()
+
+
+def _new_error(manager: CancellationManager, scope: Scope | None) -> Cancelled:
+    # A cell runs in a task too, but IPython catches what it raises.
+    in_cell = scope is not None and any(outer.code for outer in scope.enclosing())
+    kind = tasks.task_cancelled() if tasks.current_task() and not in_cell else Cancelled
+    return kind(describe_reason(manager))
+
+
+def _on_signal(signal_number: int, frame: FrameType | None) -> None:
+    deliver_on_main_thread(frame)
+
+
+def _forget_scopes() -> None:
+    _main_scopes.clear()
+    _in_flight.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_scopes)

@@ -1,0 +1,313 @@
+"""A step: one unit of work, as a future.
+
+Invariant: a step ends exactly once, and only when its work has stopped or has been reported as
+left behind. Until then a cancel shows as ``cancelling``.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Literal
+
+from . import ambient, clock
+from .deadline import Deadline, Expired, Patience
+from .errors import Cancelled, DeadlineExceeded, DeviceLost, StepCancelled, summarize
+from .frames import without_our_frames
+from .manager import CancellationManager, Level
+from .outlet import Outlet
+from .scope import cancellation, describe_reason
+from .tasks import is_task_cancellation
+
+State = Literal[
+    "pending", "running", "cancelling", "done", "failed", "cancelled", "timed_out", "lost"
+]
+
+# Two presses of Stop closer than this count as one, so this is also when to ask for a second.
+PRESS_SECONDS = 0.5
+
+
+class Step(concurrent.futures.Future[Any]):
+    """A cell or a function call. Sessions make steps; any thread may use them."""
+
+    __module__ = "nbcancel"
+
+    def __init__(
+        self,
+        step_id: int,
+        name: str,
+        device: str,
+        manager: CancellationManager,
+        patience: Patience,
+        caller: Step | None = None,
+    ) -> None:
+        super().__init__()
+        self.id = step_id
+        self.name = name
+        self.device = device
+        self.manager = manager
+        #: Items done and their total, from ``track`` or a tqdm bar.
+        self.progress: tuple[float, float | None] | None = None
+        #: What nbcancel has told the user about this step.
+        self.notes: list[str] = []
+        self._patience = patience
+        # The step that is blocked in `run` or `map` on this one; None for a background step.
+        self._caller = caller
+        self._callees = 0
+        self._background = False
+        self._outlet = Outlet()
+        self._on_change: Callable[[], None] | None = None
+        self._retire: Callable[[Step, bool], None] = lambda step, holds_nothing: None
+        self._force_advice: Callable[[], str] = lambda: "Press Stop again to force it."
+        self._guard = threading.RLock()
+        self._started: float | None = None
+        self._ended: float | None = None
+        self._outcome: State | None = None
+        self._summary = ""
+        self._deadline: Deadline | None = None
+        self._shields: set[object] = set()
+        self._bells: set[queue.SimpleQueue[None]] = set()
+        self._work_error: BaseException | None = None
+        self._stop_noticed = False
+        self._original: weakref.ref[Step] | None = None
+
+    @property
+    def state(self) -> State:
+        """``pending``, ``running`` or ``cancelling``, then one of the five ways to end."""
+        if self._outcome:
+            return self._outcome
+        if self.manager.is_cancelled:
+            return "cancelling"
+        return "pending" if self._started is None else "running"
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds that the step has run."""
+        if self._started is None:
+            return 0.0
+        return (self._ended or time.monotonic()) - self._started
+
+    def cancel(self, force: bool = False) -> bool:
+        """Ask the step to stop, without waiting. False if it had already ended some other way.
+
+        ``force`` interrupts clean-up code, breaks shields, and ends a worker that is stuck.
+        """
+        self._stop(Level.BREAK_SHIELD if force else Level.CANCEL, "cancelled by request")
+        return self._outcome in (None, "cancelled")
+
+    def running(self) -> bool:
+        return self._started is not None and self._outcome is None
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Wait for the step, and return its result or raise its error.
+
+        ``timeout`` limits only the wait. Stopping the caller stops this step too.
+        """
+        error = self.exception(timeout)
+        if error is None:
+            return super().result()
+        try:
+            raise error
+        finally:
+            del error, self  # the traceback must not keep the step, and so itself, alive
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        if self.cancelled():
+            message = f"{self._title} was cancelled: {describe_reason(self.manager)}"
+            raise StepCancelled(message) from self._work_error
+        return super().exception()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        from .awaiting import await_step  # imports asyncio
+
+        return await_step(self).__await__()
+
+    def __repr__(self) -> str:
+        return f"<Step {self.id} {self.name!r} on {self.device}: {self.state}>"
+
+    @property
+    def _title(self) -> str:
+        return f'step {self.id} ("{self.name}")'
+
+    @property
+    def _is_shielded(self) -> bool:
+        return bool(self._shields) and self.manager._level < Level.BREAK_SHIELD
+
+    def _lineage(self) -> Iterator[Step]:
+        step: Step | None = self
+        while step is not None:
+            yield step
+            step = step._caller
+
+    def _set_shielded(self, key: object, shielded: bool) -> None:
+        if shielded:
+            self._shields.add(key)
+        else:
+            self._shields.discard(key)
+        self._changed()
+
+    def _set_deadline(self, seconds: float | None) -> None:
+        with self._guard:
+            if self._deadline:
+                self._deadline.lift()
+            wanted = seconds and not self._outcome
+            self._deadline = (
+                Deadline(self.manager, seconds or 0, self._patience) if wanted else None
+            )
+
+    def _note(self, text: str) -> None:
+        """Tell the user something, in the step's cell and in the panel."""
+        self.notes.append(text)
+        self._outlet.write("stderr", f"nbcancel: {text}\n")
+        self._changed()
+
+    def _changed(self) -> None:
+        if on_change := self._on_change:
+            on_change()
+
+    def _start(self) -> None:
+        if self._started is None and self._outcome is None:
+            self._started = time.monotonic()
+            self._changed()
+
+    def _stop(self, level: Level, reason: object) -> None:
+        if self._outcome is None:
+            self.manager._escalate(level, reason)
+
+    def _notice_stop(self) -> None:
+        if not self._stop_noticed and not isinstance(self.manager.reason, Expired):
+            clock.call_later(PRESS_SECONDS, self._advise)
+        self._stop_noticed = True
+        self._changed()
+
+    def _advise(self) -> None:
+        if self._outcome or self._callees or self.manager._level is Level.BREAK_SHIELD:
+            return
+        if self._is_shielded:
+            self._note(
+                f"{self._title} is inside shield() and stops when that block ends. "
+                "A third Stop, or Force stop, breaks the shield."
+            )
+        elif not self.manager.is_forced:
+            self._note(f"{self._title} has not stopped yet. {self._force_advice()}")
+
+    def _end(
+        self, result: Any = None, error: BaseException | None = None, *, got_away: bool = False
+    ) -> None:
+        """Record how the work ended. A cancel outranks its result, unless it ``got_away``."""
+        with self._guard:
+            if self._outcome:
+                return
+            outcome, public_error = self._judge(error, got_away)
+            self._ended = time.monotonic()
+            self._summary = summarize(public_error) if public_error else ""
+            self._outcome = outcome
+            if self._deadline:
+                self._deadline.lift()
+        self.manager._unwatch(self._notice_stop)
+        self.manager._detach()
+        self._retire(self, result is None and outcome == "done")
+        self._changed()
+        self._on_change = self._caller = None
+        self._force_advice = str
+        if outcome == "cancelled":
+            self._work_error = public_error
+            super().cancel()
+            self.set_running_or_notify_cancel()
+        elif public_error is not None:
+            self.set_exception(public_error)
+        else:
+            self.set_result(result)
+        for bell in list(self._bells):
+            bell.put(None)
+
+    def _judge(
+        self, error: BaseException | None, got_away: bool
+    ) -> tuple[State, BaseException | None]:
+        if isinstance(error, DeviceLost) and not self.manager.is_cancelled:
+            return "lost", error
+        if isinstance(error, KeyboardInterrupt) or is_task_cancellation(error):
+            self._stop_noticed = True
+            self.manager._escalate(Level.CANCEL, str(error) or "interrupted")
+        elif not self.manager.is_cancelled or got_away:
+            return ("done", None) if error is None else ("failed", error)
+        error = error and without_our_frames(error)
+        if not isinstance(self.manager.reason, Expired):
+            return "cancelled", error or Cancelled(describe_reason(self.manager))
+        late = DeadlineExceeded(f"{self._title} {self.manager.reason}")
+        late.__cause__ = error
+        return "timed_out", late
+
+    def _wait(self, timeout: float | None = None) -> None:
+        """Block until the step has ended, passing the caller's Stop on to it."""
+        if self.done():
+            return
+        me = ambient.live().step
+        if me is not None and timeout is None and self in me._lineage():
+            raise RuntimeError(f"{self._title} cannot wait for itself")
+        end = None if timeout is None else time.monotonic() + timeout
+        owner = ambient.owner()
+        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+        def pass_on() -> None:
+            if owner and not self._outlasts(owner):
+                self._stop(owner._level, owner.reason)
+            bell.put(None)
+
+        self._bells.add(bell)
+        with self._awaited_by(owner, pass_on):
+            try:
+                while not self.done() and not (owner and self._outlasts(owner)):
+                    bell.get(timeout=None if end is None else max(0.0, end - time.monotonic()))
+            except queue.Empty:
+                raise TimeoutError(f"{self._title} is still {self.state}") from None
+            finally:
+                self._bells.discard(bell)
+        if owner and owner.is_cancelled:
+            raise cancellation(owner) from None
+
+    def _outlasts(self, waiter: CancellationManager) -> bool:
+        """A background step has its own clock, so a waiter's deadline ends only the wait."""
+        return self._background and isinstance(waiter.reason, Expired)
+
+    @contextlib.contextmanager
+    def _awaited_by(
+        self, owner: CancellationManager | None, on_cancel: Callable[[], None]
+    ) -> Iterator[None]:
+        waiter = ambient.live().step
+        if waiter:
+            waiter._callees += 1
+        if owner:
+            owner._watch(on_cancel)
+        try:
+            yield
+        finally:
+            if owner:
+                owner._unwatch(on_cancel)
+            if waiter:
+                waiter._callees -= 1
+
+    def _record(self, holds_nothing: bool) -> Step:
+        """What the session remembers of an ended step: all but the objects it would keep alive."""
+        if holds_nothing or (self._background and self._outcome != "done"):
+            return self
+        record = Step(self.id, self.name, self.device, self.manager, self._patience)
+        for name in ("progress", "notes", "_started", "_ended", "_outcome", "_summary"):
+            setattr(record, name, getattr(self, name))
+        record._background = self._background
+        record._original = weakref.ref(self)
+        if self._outcome == "cancelled":
+            concurrent.futures.Future.cancel(record)
+            record.set_running_or_notify_cancel()
+        else:
+            what = f"its error ({self._summary})" if self._summary else "its result"
+            record.set_exception(
+                RuntimeError(f"{self._title} has ended, and {what} went with the last reference")
+            )
+        return record

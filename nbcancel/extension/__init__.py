@@ -1,0 +1,1 @@
+"""Loading, settings and magics: puts the rest together."""

@@ -1,0 +1,1 @@
+"""Draws a session, and turns clicks into calls on it."""

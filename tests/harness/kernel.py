@@ -1,0 +1,233 @@
+"""A real kernel, and a front end's view of it."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import zmq
+from jupyter_client.manager import KernelManager
+
+from .waiting import PATIENCE
+
+# tests/run installs the oldest supported ipykernel here, beside the environment's own.
+IPYKERNEL_6 = Path(sys.prefix) / "ipykernel6"
+
+
+def kernel_environment(ipykernel=7, **extra):
+    environment = {**os.environ, "PYDEVD_DISABLE_FILE_VALIDATION": "1", **extra}
+    environment.pop("PYTEST_CURRENT_TEST", None)  # ipykernel captures no C output if it is set
+    if ipykernel == 6:
+        assert IPYKERNEL_6.is_dir(), "ipykernel 6 is missing: tests/run installs it"
+        paths = [str(IPYKERNEL_6), environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return environment
+
+
+class Cell:
+    """An execute request, and every message that it caused."""
+
+    def __init__(self, kernel, code):
+        self.kernel = kernel
+        self.code = code
+        self.replies = []
+        self.messages = []
+
+    def outputs(self, *kinds):
+        return [message["content"] for message in self.messages if message["msg_type"] in kinds]
+
+    def stream(self, name):
+        return "".join(out["text"] for out in self.outputs("stream") if out["name"] == name)
+
+    @property
+    def stdout(self):
+        return self.stream("stdout")
+
+    @property
+    def stderr(self):
+        return self.stream("stderr")
+
+    @property
+    def text(self):
+        return self.stdout + self.stderr
+
+    @property
+    def result(self):
+        results = self.outputs("execute_result")
+        return results[-1]["data"]["text/plain"] if results else None
+
+    @property
+    def displays(self):
+        return [out["data"] for out in self.outputs("display_data")]
+
+    @property
+    def ended(self):
+        return bool(self.replies) and {"execution_state": "idle"} in self.outputs("status")
+
+    @property
+    def status(self):
+        return self.replies[0]["status"]
+
+    @property
+    def ename(self):
+        return self.replies[0].get("ename")
+
+    @property
+    def evalue(self):
+        return self.replies[0].get("evalue")
+
+    @property
+    def traceback(self):
+        lines = [line for error in self.outputs("error") for line in error["traceback"]]
+        return re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(lines))
+
+    def wait(self, timeout=PATIENCE):
+        self.kernel.wait_until(lambda: self.ended, f"the end of {self}", timeout)
+        return self
+
+    def wait_for(self, text):
+        self.kernel.wait_until(lambda: text in self.text, f"{text!r} in {self}")
+        return self
+
+    def __repr__(self):
+        return f"<Cell {self.code!r}>"
+
+
+class Kernel:
+    def __init__(
+        self, folder, ipykernel=7, *, load=True, interrupt_mode="signal", arguments=(), env=None
+    ):
+        self.folder = Path(folder)
+        self.ipykernel = ipykernel
+        self.widgets = {}
+        self.answers = []  # for input()
+        self.prompts = []
+        self.strays = Cell(self, "(no cell)")
+        self._cells = {}
+        self._last_stop = 0.0
+        self.manager = KernelManager(ip="127.0.0.1")
+        self.manager.kernel_spec.argv[0] = sys.executable
+        self.manager.kernel_spec.interrupt_mode = interrupt_mode
+        environment = kernel_environment(
+            ipykernel, IPYTHONDIR=str(self.folder / ".ipython"), **(env or {})
+        )
+        with open(self.folder / "kernel.log", "ab") as log:
+            self.manager.start_kernel(
+                cwd=str(folder),
+                env=environment,
+                extra_arguments=["--HistoryManager.enabled=False", *arguments],
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+        self.client = self.manager.client()
+        self.client.start_channels(hb=False)
+        try:
+            self.client.wait_for_ready(PATIENCE)
+            if load:
+                self.run("%load_ext nbcancel")
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def pid(self):
+        return self.manager.provisioner.pid
+
+    def close(self):
+        self.client.stop_channels()
+        if self.manager.has_kernel:
+            self.manager.shutdown_kernel(now=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.close()
+
+    def start(self, code, **options):
+        cell = Cell(self, code)
+        self._cells[self.client.execute(code, **options)] = cell
+        return cell
+
+    def attempt(self, code, **options):
+        """Run a cell to its end, however it ends."""
+        return self.start(code, stop_on_error=False, **options).wait()
+
+    def run(self, code, **options):
+        """Run a cell that must succeed."""
+        cell = self.attempt(code, **options)
+        assert cell.status == "ok", f"{cell}: {cell.traceback or cell.text or cell.replies}"
+        return cell
+
+    def value(self, expression):
+        """The value of an expression whose repr is a literal."""
+        return ast.literal_eval(self.run(f"print(repr(({expression})))").stdout)
+
+    def stop(self):
+        """Press the front end's Stop."""
+        self._last_stop = time.monotonic()
+        self.manager.interrupt_kernel()
+
+    def stop_again(self):
+        """Press it again, late enough not to count as a double click."""
+        self.wait_until(lambda: time.monotonic() > self._last_stop + 0.9, "a pause")
+        self.stop()
+
+    def buttons(self, label):
+        """The comm ids of the visible, enabled buttons with this label, oldest first."""
+        return [
+            comm_id
+            for comm_id, state in self.widgets.items()
+            if state.get("_model_name") == "ButtonModel"
+            and state["description"] == label
+            and not state["disabled"]
+        ]
+
+    def click(self, label, index=-1):
+        comm_id = self.wait_until(lambda: self.buttons(label), f"a {label} button")[index]
+        self.send_comm(comm_id, {"method": "custom", "content": {"event": "click"}})
+
+    def send_comm(self, comm_id, data):
+        message = self.client.session.msg("comm_msg", {"comm_id": comm_id, "data": data})
+        self.client.shell_channel.send(message)
+
+    def widget_text(self):
+        return "\n".join(str(state.get("value", "")) for state in self.widgets.values())
+
+    def wait_until(self, condition, what="the condition", timeout=PATIENCE):
+        """Take in messages until ``condition()`` is true, and return its value."""
+        end = time.monotonic() + timeout
+        while not (value := condition()):
+            if time.monotonic() > end:
+                log = (self.folder / "kernel.log").read_text()[-2000:]
+                recent = [cell.text[-1000:] for cell in list(self._cells.values())[-2:]]
+                raise AssertionError(f"gave up waiting for {what}\n{recent}\n{log}")
+            self._take_messages()
+        return value
+
+    def _take_messages(self):
+        client = self.client
+        channels = [client.iopub_channel, client.shell_channel, client.stdin_channel]
+        readable, _, _ = zmq.select([channel.socket for channel in channels], [], [], 0.01)
+        for channel in channels:
+            if channel.socket in readable:
+                self._take(channel.get_msg())
+
+    def _take(self, message):
+        kind, content = message["msg_type"], message["content"]
+        cell = self._cells.get(message["parent_header"].get("msg_id"), self.strays)
+        if kind == "execute_reply":
+            cell.replies.append(content)
+        elif kind == "input_request":
+            self.prompts.append(content["prompt"])
+            if self.answers:
+                self.client.input(self.answers.pop(0))
+        else:
+            cell.messages.append(message)
+        if kind in ("comm_open", "comm_msg"):
+            self.widgets.setdefault(content["comm_id"], {}).update(content["data"].get("state", {}))
+        elif kind == "comm_close":
+            self.widgets.pop(content["comm_id"], None)
