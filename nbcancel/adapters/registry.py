@@ -13,7 +13,14 @@ from .imports import ImportWatcher
 ENTRY_POINT_GROUP = "nbcancel.adapters"
 
 # Library to "module:Class" in this package. The module is imported only after the library.
-_BUILT_IN: list[tuple[str, str]] = []
+_BUILT_IN: list[tuple[str, str]] = [
+    ("tensorflow", "tensorflow:TensorFlowAdapter"),
+    ("sqlite3", "sqlite:SqliteAdapter"),
+    ("duckdb", "duckdb:DuckDBAdapter"),
+    ("psycopg", "psycopg:PsycopgAdapter"),
+    ("distributed", "dask:DaskAdapter"),
+    ("tqdm", "tqdm:TqdmAdapter"),
+]
 
 
 class Adapter:
