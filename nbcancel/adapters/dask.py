@@ -1,0 +1,8 @@
+from .registry import Adapter
+
+
+class DaskAdapter(Adapter):
+    module = "distributed"
+
+    def install(self) -> None:
+        pass

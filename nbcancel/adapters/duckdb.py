@@ -1,0 +1,8 @@
+from .registry import Adapter
+
+
+class DuckDBAdapter(Adapter):
+    module = "duckdb"
+
+    def install(self) -> None:
+        pass
