@@ -22,12 +22,7 @@ async def await_step(step: Step) -> Any:
 
     step.add_done_callback(wake)
     owner = ambient.owner()
-
-    def pass_on() -> None:
-        if owner and not step._outlasts(owner):
-            step._stop(owner._level, owner.reason)
-
-    with step._awaited_by(owner, pass_on):
+    with step._awaited_by(owner, lambda: step._stop_with(owner)):
         try:
             await ended.wait()
         except asyncio.CancelledError:

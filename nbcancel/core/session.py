@@ -179,7 +179,10 @@ class BaseSession:
         self._check_open()
         if not callable(fn):
             raise TypeError(f"a step needs a callable, but got {fn!r}: pass f, not f()")
-        seconds = self._timeout if timeout is None else parse_timeout(timeout)
+        caller = ambient.live().step
+        # The cell has the default already, or a deadline that was chosen to replace it.
+        default = None if foreground and caller and caller._is_cell else self._timeout
+        seconds = default if timeout is None else parse_timeout(timeout)
         target = self._device(device)
         name = str(getattr(fn, "__name__", type(fn).__name__) if name is None else name)
         return target, self._open_step(kind, name, target.name, seconds, foreground=foreground)
@@ -242,6 +245,16 @@ class BaseSession:
             self._history[step.id] = record
             if len(self._history) > HISTORY_LENGTH:
                 self._history.popitem(last=False)
+
+    def _forget(self, step: Step) -> None:
+        with self._lock:
+            self._history.pop(step.id, None)
+
+    def _latest_steps(self, most_ended: int) -> tuple[list[Step], list[Step]]:
+        """The unfinished steps, oldest first, and those that ended last, newest first."""
+        with self._lock:
+            ended = itertools.islice(reversed(self._history.values()), most_ended)
+            return list(self._active.values()), list(ended)
 
     def _changed(self) -> None:
         for listener in self._listeners:

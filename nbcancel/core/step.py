@@ -60,6 +60,9 @@ class Step(concurrent.futures.Future[Any]):
         self._caller = caller
         self._callees = 0
         self._background = False
+        self._is_cell = False
+        self._was_read = False
+        self._deadline_is_chosen = False
         self._outlet = Outlet()
         self._on_change: Callable[[], None] | None = None
         self._retire: Callable[[Step, bool], None] = lambda step, holds_nothing: None
@@ -118,9 +121,11 @@ class Step(concurrent.futures.Future[Any]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._wait(timeout)
+        self._was_read = True
         if self.cancelled():
-            message = f"{self._title} was cancelled: {describe_reason(self.manager)}"
-            raise StepCancelled(message) from self._work_error
+            asked = self.manager.is_cancelled
+            why = describe_reason(self.manager) if asked else self._summary
+            raise StepCancelled(f"{self._title} was cancelled: {why}") from self._work_error
         return super().exception()
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -152,14 +157,35 @@ class Step(concurrent.futures.Future[Any]):
             self._shields.discard(key)
         self._changed()
 
-    def _set_deadline(self, seconds: float | None) -> None:
+    def _set_deadline(self, seconds: float | None, reason: str = "") -> None:
+        """Replace the deadline, unless it is too late for that."""
         with self._guard:
+            if self._outcome or isinstance(self.manager.reason, Expired):
+                return
             if self._deadline:
                 self._deadline.lift()
-            wanted = seconds and not self._outcome
-            self._deadline = (
-                Deadline(self.manager, seconds or 0, self._patience) if wanted else None
-            )
+                self._deadline = None
+            if seconds is not None:
+                self._deadline = Deadline(self.manager, seconds, self._patience, reason)
+
+    def _choose_deadline(self, seconds: float | None) -> None:
+        """A magic's deadline replaces the default, but can only shorten another magic's."""
+        outer = self._deadline if self._deadline_is_chosen else None
+        self._deadline_is_chosen = True
+        if outer is None or (seconds and time.monotonic() + seconds < outer.when):
+            self._set_deadline(seconds)
+
+    @contextlib.contextmanager
+    def _own_deadline_afterwards(self) -> Iterator[None]:
+        deadline, chosen = self._deadline, self._deadline_is_chosen
+        try:
+            yield
+        finally:
+            self._deadline_is_chosen = chosen
+            if deadline is None:
+                self._set_deadline(None)
+            elif deadline is not self._deadline:
+                self._set_deadline(deadline.when - time.monotonic(), deadline.reason)
 
     def _note(self, text: str) -> None:
         """Tell the user something, in the step's cell and in the panel."""
@@ -232,10 +258,8 @@ class Step(concurrent.futures.Future[Any]):
     ) -> tuple[State, BaseException | None]:
         if isinstance(error, DeviceLost) and not self.manager.is_cancelled:
             return "lost", error
-        if isinstance(error, KeyboardInterrupt) or is_task_cancellation(error):
-            self._stop_noticed = True
-            self.manager._escalate(Level.CANCEL, str(error) or "interrupted")
-        elif not self.manager.is_cancelled or got_away:
+        interrupted = isinstance(error, KeyboardInterrupt) or is_task_cancellation(error)
+        if not interrupted and (got_away or not self.manager.is_cancelled):
             return ("done", None) if error is None else ("failed", error)
         error = error and without_our_frames(error)
         if not isinstance(self.manager.reason, Expired):
@@ -256,8 +280,7 @@ class Step(concurrent.futures.Future[Any]):
         bell: queue.SimpleQueue[None] = queue.SimpleQueue()
 
         def pass_on() -> None:
-            if owner and not self._outlasts(owner):
-                self._stop(owner._level, owner.reason)
+            self._stop_with(owner)
             bell.put(None)
 
         self._bells.add(bell)
@@ -271,6 +294,10 @@ class Step(concurrent.futures.Future[Any]):
                 self._bells.discard(bell)
         if owner and owner.is_cancelled:
             raise cancellation(owner) from None
+
+    def _stop_with(self, waiter: CancellationManager | None) -> None:
+        if waiter and not self._outlasts(waiter):
+            self._stop(waiter._level, waiter.reason)
 
     def _outlasts(self, waiter: CancellationManager) -> bool:
         """A background step has its own clock, so a waiter's deadline ends only the wait."""

@@ -1,0 +1,60 @@
+"""Reading the arguments of magics. Every mistake is a one-line ``UsageError``."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import shlex
+from typing import NoReturn
+
+from IPython.core.error import UsageError
+
+from ..core.durations import parse_timeout
+from ..core.session import BaseSession
+from ..core.step import Step
+
+_MOST_IDS_LISTED = 20
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, magic: str, usage: str) -> None:
+        super().__init__(prog=magic, add_help=False, allow_abbrev=False)
+        self._synopsis = f"{magic} {usage}".strip()
+
+    def parse_line(self, line: str) -> argparse.Namespace:
+        # argparse would take the "-5s" of "--timeout -5s" for a flag, and hide the real mistake.
+        line = re.sub(r"(?<=--timeout)\s+(?=-[\d.])", "=", line)
+        words = shlex.shlex(line, posix=True)
+        words.whitespace_split, words.escape = True, ""
+        try:
+            return self.parse_intermixed_args(list(words))
+        except ValueError as error:
+            self.error(str(error).lower())
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (usage: {self._synopsis})")
+
+
+def read_timeout(text: str) -> float | None:
+    try:
+        return parse_timeout(text.partition("#")[0].strip().strip("'\""))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def find_steps(session: BaseSession, words: list[str], caller: Step | None) -> list[Step]:
+    known = {str(step.id): step for step in session.steps if step is not caller}
+    ids = " ".join(words).replace(",", " ").split()
+    for word in ids:
+        if word not in known:
+            raise UsageError(f"there is no step {word!r}; {_describe_ids(known)}")
+    return [known[word] for word in ids]
+
+
+def _describe_ids(known: dict[str, Step]) -> str:
+    unfinished = [key for key, step in known.items() if not step.done()]
+    finished = [key for key, step in known.items() if step.done()]
+    return "; ".join(
+        f"{kind}: {', '.join(ids[-_MOST_IDS_LISTED:]) or 'none'}"
+        for kind, ids in (("unfinished steps", unfinished), ("latest finished steps", finished))
+    )

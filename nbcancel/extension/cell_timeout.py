@@ -1,0 +1,49 @@
+"""Keeps a ``%%timeout`` cell a plain cell.
+
+A cell magic gets its body as text, where ``await`` would not work and line numbers would be off
+by one. So the first line is rewritten into a call that sets the deadline of the cell's own step.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from ..core.frames import call_interruptibly
+
+_MAGIC_LINE = re.compile(r"%%timeout(?:\s+(.*?))?\s*")
+_BODY_SET_ASIDE = "pass  # the body follows as plain code"
+
+
+def rewrite(lines: list[str]) -> list[str]:
+    """An IPython input transformer."""
+    match = _MAGIC_LINE.fullmatch(lines[0]) if lines else None
+    first_of_body = next((line for line in lines[1:] if line.strip()), "")
+    if not match or not first_of_body or first_of_body.startswith(("%%", " ", "\t")):
+        return lines
+    call = f"get_ipython().run_cell_magic('timeout', {match[1] or ''!r}, {_BODY_SET_ASIDE!r})\n"
+    return [call, *lines[1:]]
+
+
+def was_rewritten(body: str) -> bool:
+    return body == _BODY_SET_ASIDE
+
+
+def run_body(shell: InteractiveShell, body: str) -> Any:
+    """Run a body that could not be rewritten, such as another cell magic. Gives its last value."""
+    source = shell.transform_cell(body)
+    filename = shell.compile.cache(source, shell.execution_count, raw_code=body)
+    tree = ast.parse(source, filename)
+    last = tree.body[-1] if tree.body else None
+    pieces: list[tuple[Any, str]] = [(tree, "exec")]
+    if isinstance(last, ast.Expr):
+        tree.body.pop()
+        pieces.append((ast.Expression(last.value), "eval"))
+    value = None
+    for node, mode in pieces:
+        code = compile(node, filename, mode, dont_inherit=True)
+        value = call_interruptibly(eval, code, shell.user_global_ns, shell.user_ns)
+    return value

@@ -1,0 +1,170 @@
+"""Loading and unloading. Whatever loading changes is put back by one exit stack."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+
+from ..core import interrupts
+from ..core.durations import parse_duration, parse_timeout
+from ..core.step import Step
+from ..devices.session import Session
+from ..kernel.cells import CellSteps
+from ..kernel.clicks import ClickRouter
+from ..kernel.insides import Unsupported
+from ..kernel.stops import StopListener
+from . import cell_timeout
+from .magics import NbCancelMagics
+from .settings import NbCancel
+from .worker_cells import WorkerCells
+
+if TYPE_CHECKING:
+    from ..widgets.panel import Panel
+
+
+class Extension:
+    def __init__(self, shell: InteractiveShell) -> None:
+        if not interrupts.on_main_thread():
+            raise UsageError("nbcancel must be loaded in the main shell, not in a subshell")
+        self.shell = shell
+        self._kernel: Any = getattr(shell, "kernel", None)
+        self._settings = NbCancel(parent=shell)
+        self._session: Session | None = None
+        self._panel: Panel | None = None
+        self._router = ClickRouter(self._kernel)
+        self._stops = StopListener(self._kernel)
+        self._cells = CellSteps(shell, self.session, self._stops)
+        self.worker_cells = WorkerCells(self)
+        with contextlib.ExitStack() as undo:
+            self._install(undo)
+            self._undo = undo.pop_all()
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def session(self) -> Session:
+        """The notebook's session. Cells must run, so one that the user closed is replaced."""
+        if self._session is None or self._session.closed:
+            self._session = Session()
+            self._session._listeners.append(self._refresh_panel)
+            self._apply_settings()
+        return self._session
+
+    def panel(self) -> Panel | None:
+        """The one panel, or None where there are no widgets."""
+        if self._panel is None and self._kernel is not None:
+            from ..widgets.panel import Panel  # ipywidgets is slow to import
+
+            self._panel = Panel(lambda: self._session or self.session(), self._router)
+        return self._panel
+
+    def cell_step(self, magic: str) -> Step:
+        step = self._cells.current_step
+        if step is None:
+            raise UsageError(f"{magic} must be in a cell of its own, after %load_ext nbcancel")
+        return step
+
+    def _install(self, undo: contextlib.ExitStack) -> None:
+        shell = self.shell
+        self._stops.start()
+        undo.callback(self._stops.stop)
+        self._start_click_router()
+        undo.callback(self._router.stop)
+        undo.callback(lambda: self._panel and self._panel.close())
+        self.session()
+        undo.callback(lambda: self._session and self._session.close())
+        self._settings.observe(lambda change: self._apply_settings())
+        self._cells.install()
+        undo.callback(self._cells.uninstall)
+        _append(undo, shell.configurables, self._settings)
+        _append(undo, shell.input_transformers_cleanup, cell_timeout.rewrite)
+        self._register_magics(undo)
+        for event in ("pre_run_cell", "post_run_cell"):
+            shell.events.register(event, self._between_cells)
+            undo.callback(shell.events.unregister, event, self._between_cells)
+        atexit.register(unload)
+        undo.callback(atexit.unregister, unload)
+
+    def _start_click_router(self) -> None:
+        if self._kernel is None:
+            return
+        try:
+            self._router.start()
+        except Unsupported as error:
+            _warn_once(
+                f"nbcancel: with this ipykernel the panel's buttons work only between cells "
+                f"({error}). Stop and timeouts work as usual."
+            )
+
+    def _register_magics(self, undo: contextlib.ExitStack) -> None:
+        manager: Any = self.shell.magics_manager
+        magics = NbCancelMagics(self)
+        for kind, table in magics.magics.items():
+            for name, magic in table.items():
+                replaced = manager.magics[kind].get(name)
+                undo.callback(_restore, manager.magics[kind], name, magic, replaced)
+        manager.register(magics)
+        undo.callback(manager.registry.pop, type(magics).__name__, None)
+        undo.callback(_remove, self.shell.configurables, magics)
+
+    def _apply_settings(self) -> None:
+        if session := self._session:
+            session._timeout = parse_timeout(self._settings.timeout)
+            session._patience.grace = parse_duration(self._settings.grace)
+            session._patience.shield_limit = parse_duration(self._settings.shield_limit)
+
+    def _refresh_panel(self) -> None:
+        if self._panel:
+            self._panel.refresh()
+
+    def _between_cells(self, _: object = None) -> None:
+        self.worker_cells.bring_in_results()
+
+
+def _append(undo: contextlib.ExitStack, items: list[Any], item: object) -> None:
+    items.append(item)
+    undo.callback(_remove, items, item)
+
+
+def _remove(items: list[Any], item: object) -> None:
+    if item in items:
+        items.remove(item)
+
+
+def _restore(table: dict[str, Any], name: str, ours: Callable[..., Any], replaced: object) -> None:
+    if table.get(name) is ours:
+        del table[name]
+        if replaced is not None:
+            table[name] = replaced
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+_loaded: Extension | None = None
+
+
+def load(shell: InteractiveShell) -> None:
+    global _loaded
+    unload()
+    _loaded = Extension(shell)
+
+
+def unload() -> None:
+    global _loaded
+    extension, _loaded = _loaded, None
+    if extension:
+        extension.close()
+
+
+def loaded_session() -> Session | None:
+    return _loaded.session() if _loaded else None

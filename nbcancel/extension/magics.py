@@ -1,0 +1,201 @@
+"""The magics. Their docstrings are what ``?`` shows."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from IPython.display import display
+
+from ..core import ambient
+from ..core.partial import PartialRun
+from ..core.step import PRESS_SECONDS, Step
+from ..widgets import tables
+from . import cell_timeout
+from .arguments import Parser, find_steps, read_timeout
+
+if TYPE_CHECKING:
+    from .loader import Extension
+
+_MOST_STEPS_LISTED = 20
+
+_STEPS = Parser("%steps", "")
+_DEVICES = Parser("%devices", "")
+_WAIT = Parser("%wait", "[ID ...]")
+_WAIT.add_argument("ids", nargs="*")
+_CANCEL = Parser("%cancel", "[ID ... | all] [--force]")
+_CANCEL.add_argument("ids", nargs="*")
+_CANCEL.add_argument("--force", action="store_true")
+_RESET = Parser("%reset_devices", "[NAME ...] [--yes]")
+_RESET.add_argument("names", nargs="*")
+_RESET.add_argument("--yes", action="store_true")
+_STEP = Parser(
+    "%%step", "[--device NAME] [--timeout DURATION] [--background] [--name TEXT] [--setup]"
+)
+_STEP.add_argument("--device", default="cpu")
+_STEP.add_argument("--timeout", nargs="+")
+_STEP.add_argument("--name", nargs="+")
+_STEP.add_argument("--background", action="store_true")
+_STEP.add_argument("--setup", action="store_true")
+
+
+@magics_class
+class NbCancelMagics(Magics):
+    def __init__(self, extension: Extension) -> None:
+        super().__init__(extension.shell)
+        self._extension = extension
+
+    @line_magic
+    def steps(self, line: str) -> None:
+        """Show the running and recent steps, with buttons to cancel them and to reset devices.
+
+        Usage: %steps
+
+        The panel stays live, and its buttons work while a cell is busy. In a terminal it is a
+        table.
+        """
+        _STEPS.parse_line(line)
+        running, ended = self._extension.session()._latest_steps(_MOST_STEPS_LISTED)
+        steps = [step for step in (*running, *ended) if step is not ambient.live().step]
+        text = tables.as_text(tables.STEP_HEADINGS, map(tables.step_row, steps))
+        if panel := self._extension.panel():
+            display({**panel.widget._repr_mimebundle_(), "text/plain": text}, raw=True)
+        else:
+            print(text)
+
+    @line_magic
+    def cancel(self, line: str) -> None:
+        """Ask steps to stop.
+
+        Usage: %cancel [ID ... | all] [--force]
+
+        Without an id, it cancels the newest unfinished step. --force interrupts clean-up code,
+        breaks shields, and ends a worker that is stuck in native code.
+        """
+        arguments = _CANCEL.parse_line(line)
+        session = self._extension.session()
+        if arguments.ids in ([], ["all"]):
+            steps = session._other_steps()[0 if arguments.ids else -1 :]
+        else:
+            steps = find_steps(session, arguments.ids, ambient.live().step)
+        if not steps:
+            print("No step is running.")
+        had_ended = {step for step in steps if step.done()}
+        for step in steps:
+            step.cancel(arguments.force)
+        concurrent.futures.wait(steps, 4 * PRESS_SECONDS if arguments.force else PRESS_SECONDS)
+        for step in steps:
+            if step in had_ended:
+                print(f"{step._title} had already ended: {step.state}")
+            elif step.done() or arguments.force:
+                print(f"{step._title}: {step.state}")
+            else:
+                print(f"{step._title}: still stopping; %cancel {step.id} --force forces it")
+
+    @line_magic
+    def wait(self, line: str) -> None:
+        """Wait for background steps, bring in their variables, and raise the first error.
+
+        Usage: %wait [ID ...]
+
+        Without an id, it waits for all of them. Stop cancels the steps that it is waiting for.
+        """
+        arguments = _WAIT.parse_line(line)
+        session, owner = self._extension.session(), ambient.owner()
+        if arguments.ids:
+            steps = find_steps(session, arguments.ids, ambient.live().step)
+        else:
+            steps = [step for step in session.steps if _is_worth_waiting_for(step)]
+        try:
+            with contextlib.ExitStack() as stack:
+                for step in steps:
+                    pass_on = functools.partial(step._stop_with, owner)
+                    stack.enter_context(step._awaited_by(owner, pass_on))
+                for step in steps:
+                    step._wait()
+        finally:
+            self._extension.worker_cells.bring_in_results()
+        for step in steps:
+            if step.state != "done":
+                step.result()
+
+    @cell_magic
+    def timeout(self, line: str, cell: str) -> Any:
+        """Run a plain cell with a deadline, in place of NbCancel.timeout.
+
+        Usage: %%timeout DURATION
+
+        Write seconds, or a time such as 500ms, 2m or 1h30m; 0 means never. When it is over, the
+        cell is cancelled, and forced if it has not stopped NbCancel.grace seconds later.
+        """
+        if not line.strip():
+            raise UsageError("%%timeout needs a duration, as in: %%timeout 30s")
+        seconds = read_timeout(line)
+        self._extension.cell_step("%%timeout")._choose_deadline(seconds)
+        if cell_timeout.was_rewritten(cell):
+            return None
+        return cell_timeout.run_body(self._extension.shell, cell)
+
+    @cell_magic
+    def step(self, line: str, cell: str) -> Any:
+        """Run the cell in a worker process, where it can always be stopped.
+
+        Usage: %%step [--device NAME] [--timeout DURATION] [--background] [--name TEXT] [--setup]
+
+        The cell sees the notebook's variables, and what it binds or changes comes back.
+
+        --device      cpu (the default) or gpu:N; %devices lists them
+        --timeout     a deadline such as 30s or 2m, in place of NbCancel.timeout; 0 means never
+        --background  return at once; the variables arrive between cells, or with %wait
+        --name        what the panel calls the step
+        --setup       run this cell again whenever the device starts afresh
+        """
+        arguments = _STEP.parse_line(line)
+        return self._extension.worker_cells.run(
+            cell,
+            line=line,
+            device=arguments.device,
+            timeout=arguments.timeout and (read_timeout(" ".join(arguments.timeout)) or 0),
+            name=arguments.name and " ".join(arguments.name),
+            background=arguments.background,
+            setup=arguments.setup,
+        )
+
+    @line_magic
+    def devices(self, line: str) -> None:
+        """List the devices: state, processes, memory, live runtimes and resident values.
+
+        Usage: %devices
+        """
+        _DEVICES.parse_line(line)
+        statuses = self._extension.session().devices
+        print(tables.as_text(tables.DEVICE_HEADINGS, map(tables.device_row, statuses)))
+
+    @line_magic
+    def reset_devices(self, line: str) -> None:
+        """Start the workers afresh, keeping the kernel and its variables.
+
+        Usage: %reset_devices [NAME ...] [--yes]
+
+        Steps on those devices are cancelled, their resident values are lost, and --setup cells
+        run again. It asks no question, with or without --yes.
+        """
+        names = _RESET.parse_line(line).names
+        session = self._extension.session()
+        try:
+            report = session.reset_devices(*names)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        self._extension.worker_cells.bring_in_results()
+        print(report)
+
+
+def _is_worth_waiting_for(step: Step) -> bool:
+    """Unfinished, or failed without anybody having been told by a wait."""
+    if not step._background or isinstance(step, PartialRun):
+        return False
+    return not step.done() or (step.state not in ("done", "cancelled") and not step._was_read)

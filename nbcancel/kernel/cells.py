@@ -1,0 +1,184 @@
+"""Makes every cell a step.
+
+Invariant: ``Cancelled`` is raised only while the cell's own code is on the stack, where IPython
+is ready for it, so no cancel can lose a reply. A cancelled cell shows one error, at its very end,
+once what it started is gone too.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+
+from ..adapters.patches import Patches
+from ..core import ambient, family, frames
+from ..core.errors import Cancelled
+from ..core.local import FORCE_ADVICE
+from ..core.scope import Scope, describe_reason
+from ..core.session import BaseSession
+from ..core.step import Step
+from ..core.tasks import is_task_cancellation
+from .outputs import CellOutlet
+from .stops import StopListener
+
+_NAME_LENGTH = 60
+
+
+@dataclass
+class _Cell:
+    step: Step
+    scope: Scope
+    awaits: bool = False
+    # What IPython wanted to show after the cancel.
+    held_error: BaseException | None = None
+
+
+class CellSteps:
+    def __init__(
+        self, shell: InteractiveShell, session: Callable[[], BaseSession], stops: StopListener
+    ) -> None:
+        self._shell = shell
+        self._session = session
+        self._stops = stops
+        self._patches = Patches()
+        self._installed = False
+        # By thread, as ipykernel's subshells run cells on threads of their own.
+        self._running: dict[int, _Cell] = {}
+        self._run_cell_async = shell.run_cell_async
+        self._run_code = shell.run_code
+        self._showtraceback = shell.showtraceback
+
+    def install(self) -> None:
+        # ipykernel reads the signature, to learn which arguments it may pass.
+        @functools.wraps(self._run_cell_async)
+        async def run_cell_async(raw_cell: str, *args: Any, **kwargs: Any) -> ExecutionResult:
+            return await self._run_as_step(raw_cell, *args, **kwargs)
+
+        self._patches.replace(self._shell, "run_cell_async", run_cell_async)
+        self._patches.replace(self._shell, "run_code", self._run_statement)
+        self._patches.replace(self._shell, "showtraceback", self._show_or_hold)
+        self._installed = True
+
+    def uninstall(self) -> None:
+        self._installed = False
+        self._patches.undo()
+
+    @property
+    def current_step(self) -> Step | None:
+        """The step of the cell that this thread is running."""
+        cell = self._running.get(threading.get_ident())
+        return cell.step if cell else None
+
+    async def _run_as_step(self, raw_cell: str, *args: Any, **kwargs: Any) -> ExecutionResult:
+        run = functools.partial(self._run_cell_async, raw_cell, *args, **kwargs)
+        if step := self.current_step:
+            with step._own_deadline_afterwards():  # a nested cell may have a %%timeout
+                return await run()
+        if not self._installed or not raw_cell.strip() or ambient.live().step:
+            return await run()
+        session = self._session()
+        step = session._open_step(
+            Step, _name(raw_cell), "kernel", session._timeout, foreground=True
+        )
+        step._is_cell = True
+        step._outlet = outlet = CellOutlet(self._shell)
+        step._force_advice = lambda: FORCE_ADVICE
+        cell = self._running[threading.get_ident()] = _Cell(step, Scope(step.manager, step))
+        step._start()
+        try:
+            with self._stops.aimed_at(step):
+                cell.scope.open()
+                try:
+                    result: ExecutionResult = await run()
+                finally:
+                    cell.scope.close()
+                if step.manager.is_cancelled and cell.awaits:
+                    await family.settle_async(cell.scope)
+                elif step.manager.is_cancelled:
+                    family.settle(cell.scope)
+        except BaseException as error:
+            step._end(error=error)
+            raise
+        finally:
+            del self._running[threading.get_ident()]
+            outlet.cell_is_running = False
+        self._conclude(cell, result)
+        if kwargs.get("silent"):  # a front end's own query
+            session._forget(step)
+        return result
+
+    async def _run_statement(
+        self, code: CodeType, result: ExecutionResult | None = None, *, async_: bool = False
+    ) -> bool:
+        cell = self._running.get(threading.get_ident())
+        if cell is None:
+            return bool(await self._run_code(code, result, async_=async_))
+        scope = cell.scope
+        try:
+            scope.raise_if_owed()
+        except Cancelled as error:
+            self._hold(cell, error)
+            if result is not None:
+                result.error_in_exec = error
+            return True
+        outer_code, scope.code = scope.code, code
+        frames.add_landing(code)
+        try:
+            running = self._run_code(code, result, async_=async_)
+            cell.awaits |= async_ and outer_code is None
+            return bool(await (scope.relay(running, landing=False) if async_ else running))
+        finally:
+            frames.remove_landing(code)
+            scope.code = outer_code
+
+    def _show_or_hold(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        cell = self._running.get(threading.get_ident())
+        error = exc_tuple[1] if exc_tuple else sys.exception()
+        if cell and cell.step.manager.is_cancelled and error is not None:
+            self._hold(cell, error)
+        else:
+            self._showtraceback(exc_tuple, *args, **kwargs)
+
+    def _hold(self, cell: _Cell, error: BaseException) -> None:
+        if cell.held_error is None or not _is_cancellation(error):
+            cell.held_error = error
+        if _is_cancellation(error):
+            # %run and %%capture swallow it, which the code around them did not ask for.
+            cell.scope.delivered = False
+            cell.scope.attempt()
+
+    def _conclude(self, cell: _Cell, result: ExecutionResult) -> None:
+        step, held = cell.step, cell.held_error
+        error = held or result.error_before_exec or result.error_in_exec
+        step._end(error=error)
+        if step.state not in ("cancelled", "timed_out") or (error and not held):
+            return
+        final = step.exception() if step.state == "timed_out" else None
+        final = final or Cancelled(describe_reason(step.manager))
+        if held is None or _is_cancellation(held):
+            final.__cause__ = None
+            final.__suppress_context__ = True
+            final.__traceback__ = held and held.__traceback__
+        else:
+            final.__cause__ = held
+        result.error_before_exec, result.error_in_exec = None, final
+        self._shell.last_execution_succeeded = False
+        self._showtraceback((type(final), final, final.__traceback__))
+
+
+def _is_cancellation(error: BaseException) -> bool:
+    return isinstance(error, KeyboardInterrupt) or is_task_cancellation(error)
+
+
+def _name(raw_cell: str) -> str:
+    lines = [line.strip() for line in raw_cell[:2000].splitlines()]
+    code = [line for line in lines if line and not line.startswith(("#", "%%step", "%%timeout"))]
+    name = code[0] if code else next(filter(None, lines), "cell")
+    return name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…"

@@ -1,0 +1,141 @@
+"""Lets our own buttons work while a cell is busy.
+
+Invariant: only a correctly signed click on one of our buttons is taken off the shell channel.
+Everything else reaches the kernel untouched and in order. No busy or idle status is sent for such
+a click, as the front end would then show a busy kernel as idle.
+
+ipykernel 7 reads the channel on a thread, where we look at each message. ipykernel 6 reads it
+between cells, so a thread of ours takes the socket over and feeds the kernel through another.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import queue
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+from zmq.eventloop.zmqstream import ZMQStream
+
+from ..core.helpers import call_and_log, spawn
+from . import insides
+
+_Frames = list[zmq.Frame]
+_LARGEST_CLICK = 1024
+
+
+class ClickRouter:
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        self._handlers: dict[str, Callable[[dict[str, Any]], None]] = {}
+        self._clicks: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._undo: Callable[[], None] | None = None
+
+    def start(self) -> None:
+        """Call on the main thread. Raises ``Unsupported``, and changes nothing, if it cannot."""
+        stream = insides.shell_stream(self._kernel)
+        if insides.reads_shell_on_a_thread(self._kernel):
+            self._undo = self._filter(stream)
+        else:
+            insides.check_swappable(self._kernel, stream)
+            self._undo = _Pump(stream, self._take).stop
+        self._thread = spawn("clicks", self._handle_clicks)
+
+    def stop(self) -> None:
+        undo, self._undo = self._undo, None
+        if undo:
+            undo()
+            self._clicks.put(None)
+            self._thread.join()
+
+    def add(self, button: Any) -> None:
+        if self._undo:
+            self._handlers[button.model_id] = insides.message_handler(button)
+
+    def remove(self, button: Any) -> None:
+        self._handlers.pop(button.model_id, None)
+
+    def _filter(self, stream: ZMQStream) -> Callable[[], None]:
+        forward = insides.receive_callback(stream)
+
+        def receive(frames: _Frames) -> Any:
+            return None if self._take(frames) else forward(frames)
+
+        def undo() -> None:
+            if insides.receive_callback(stream) is receive:
+                stream.on_recv(forward, copy=False)
+
+        stream.io_loop.add_callback(stream.on_recv, receive, copy=False)
+        return lambda: stream.io_loop.add_callback(undo)
+
+    def _take(self, frames: _Frames) -> bool:
+        if not self._handlers:
+            return False
+        session = self._kernel.session
+        try:
+            _, parts = session.feed_identities(frames, copy=False)
+            header, content = parts[1], parts[4]
+            if len(content) > _LARGEST_CLICK or b"comm_msg" not in header.bytes:
+                return False
+            content = session.unpack(content.bytes)
+            if content["comm_id"] not in self._handlers or content["data"]["method"] != "custom":
+                return False
+            self._clicks.put(session.deserialize(parts, content=True, copy=False))
+        except Exception:  # malformed or badly signed: the kernel reports those
+            return False
+        return True
+
+    def _handle_clicks(self) -> None:
+        while message := self._clicks.get():
+            if handler := self._handlers.get(message["content"]["comm_id"]):
+                call_and_log(handler, message)
+
+
+class _Pump:
+    """Owns the shell socket, on its own thread, from when it is made until ``stop``."""
+
+    def __init__(self, stream: ZMQStream, take: Callable[[_Frames], bool]) -> None:
+        self._stream = stream
+        self._take = take
+        self._pid = os.getpid()
+        self._front_end = stream.socket
+        self._context = zmq.Context()
+        self._kernel_end, self._our_end = self._pair("shell")
+        self._stopper, self._stop_signal = self._pair("stop")
+        insides.swap_socket(stream, self._kernel_end)
+        self._thread = spawn("shell", self._run)
+        atexit.register(self.stop)  # runs before the kernel closes the socket
+
+    def stop(self) -> None:
+        atexit.unregister(self.stop)
+        if os.getpid() != self._pid:
+            return
+        self._stopper.send(b"")
+        self._thread.join()
+        self._stream.flush()
+        while self._our_end.poll(0):
+            self._front_end.send_multipart(self._our_end.recv_multipart(copy=False), copy=False)
+        insides.swap_socket(self._stream, self._front_end)
+        self._context.destroy(linger=0)
+
+    def _pair(self, name: str) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
+        ends = self._context.socket(zmq.PAIR), self._context.socket(zmq.PAIR)
+        for end in ends:
+            end.set_hwm(0)  # a busy kernel reads nothing, which must not block the pump
+        ends[0].bind(f"inproc://{name}")
+        ends[1].connect(f"inproc://{name}")
+        return ends
+
+    def _run(self) -> None:
+        poller = zmq.Poller()
+        for socket in (self._front_end, self._our_end, self._stop_signal):
+            poller.register(socket, zmq.POLLIN)
+        while self._stop_signal not in (ready := dict(poller.poll())):
+            if self._our_end in ready:
+                self._front_end.send_multipart(self._our_end.recv_multipart(copy=False), copy=False)
+            if self._front_end in ready:
+                frames = self._front_end.recv_multipart(copy=False)
+                if not self._take(frames):
+                    self._our_end.send_multipart(frames, copy=False)

@@ -1,0 +1,80 @@
+"""Every private name of ipykernel, pyzmq and ipywidgets that nbcancel uses, each checked first."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+from zmq.eventloop.zmqstream import ZMQStream
+
+from ..adapters.patches import Patches
+
+
+class Unsupported(Exception):
+    """This version of a library does not look as expected."""
+
+
+def _need(target: object, name: str) -> Any:
+    value = getattr(target, name, None)
+    if value is None:
+        raise Unsupported(f"{type(target).__name__} has no {name}")
+    return value
+
+
+def has_signal_hooks(kernel: object) -> bool:
+    """Whether the kernel sets SIGINT's handler around each request, as the stock one does."""
+    names = ("pre_handler_hook", "saved_sigint_handler", "get_parent")
+    hook = getattr(kernel, "pre_handler_hook", None)
+    stock = getattr(hook, "__module__", "") == "ipykernel.kernelbase"
+    # The saved handler appears with the first request, which may be yet to come.
+    return stock and all(hasattr(kernel, name) or name in hook.__code__.co_names for name in names)  # type: ignore[union-attr]
+
+
+def restore_after_request(kernel: Any, handler: object) -> None:
+    kernel.saved_sigint_handler = handler
+
+
+def keep_sigint_handler_while_awaiting(kernel: object, patches: Patches) -> None:
+    if hasattr(kernel, "_cancel_on_sigint"):
+        patches.replace(kernel, "_cancel_on_sigint", lambda future: contextlib.nullcontext())
+
+
+def shell_stream(kernel: object) -> ZMQStream:
+    stream = _need(kernel, "shell_stream")
+    if not isinstance(stream, ZMQStream):
+        raise Unsupported("the kernel's shell channel is not a ZMQStream")
+    return stream
+
+
+def reads_shell_on_a_thread(kernel: object) -> bool:
+    return getattr(kernel, "shell_channel_thread", None) is not None
+
+
+def receive_callback(stream: ZMQStream) -> Callable[[Any], Any]:
+    callback: Callable[[Any], Any] = _need(stream, "_recv_callback")
+    return callback
+
+
+def check_swappable(kernel: object, stream: ZMQStream) -> None:
+    _need(kernel, "msg_queue")
+    _need(stream, "_handle_events")
+    if getattr(kernel, "eventloop", None) is not None:
+        raise Unsupported("a GUI event loop is watching the kernel's socket")
+
+
+def swap_socket(stream: Any, socket: zmq.Socket[bytes]) -> None:
+    """Make the stream use another socket. Call this on the stream's own thread."""
+    stream.flush(zmq.POLLOUT)
+    stream.io_loop.remove_handler(stream.socket)
+    stream.socket, stream.poller, stream.getsockopt = socket, zmq.Poller(), socket.getsockopt
+    stream.io_loop.add_handler(socket, stream._handle_events, stream.io_loop.READ)
+    # The descriptor signals only new events, so look for those that are waiting already.
+    stream.io_loop.add_callback(lambda: stream._handle_events(stream.socket, 0))
+
+
+def message_handler(widget: object) -> Callable[[dict[str, Any]], None]:
+    """What handles a message for the widget without firing IPython's execute hooks mid-cell."""
+    handler: Callable[[dict[str, Any]], None] = _need(widget, "_handle_msg")
+    return handler

@@ -1,0 +1,64 @@
+"""Sends output to one particular cell, from any thread, also after that cell has ended."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ipykernel.iostream import OutStream
+from ipykernel.jsonutil import encode_images, json_clean
+from ipykernel.zmqshell import ZMQDisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+
+from ..core.outlet import Outlet, Stream
+
+
+class CellOutlet(Outlet):
+    """The outlet of the cell that is running when it is made."""
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self.cell_is_running = True
+        self._shell = shell
+        self._kernel: Any = getattr(shell, "kernel", None)
+        request = self._kernel.get_parent("shell") if self._kernel else {}
+        self._header = request.get("header")
+
+    def write(self, stream: Stream, text: str) -> None:
+        if self._is_redirected(getattr(sys, stream), OutStream):
+            super().write(stream, text)
+        else:
+            self._send("stream", {"name": stream, "text": text})
+
+    def display(
+        self,
+        data: dict[str, Any],
+        metadata: dict[str, Any] | None = None,
+        transient: dict[str, Any] | None = None,
+        update: bool = False,
+    ) -> None:
+        publisher = self._shell.display_pub
+        if self._is_redirected(publisher, ZMQDisplayPublisher):
+            publisher.publish(data, metadata, transient=transient, update=update)
+            return
+        content = {"data": encode_images(data), "metadata": metadata or {}}
+        kind = "update_display_data" if update else "display_data"
+        self._send(kind, json_clean({**content, "transient": transient or {}}))
+
+    def clear(self, wait: bool) -> None:
+        if self._is_redirected(self._shell.display_pub, ZMQDisplayPublisher):
+            self._shell.display_pub.clear_output(wait)
+        else:
+            self._send("clear_output", {"wait": wait})
+
+    def _is_redirected(self, sink: object, kernels_own: type) -> bool:
+        """In a terminal, or under ``%%capture`` and ``redirect_stdout``."""
+        return not self._header or (self.cell_is_running and not isinstance(sink, kernels_own))
+
+    def _send(self, kind: str, content: dict[str, Any]) -> None:
+        if self.cell_is_running:  # keep the order with what the cell itself has printed
+            for stream in (sys.stdout, sys.stderr):
+                if isinstance(stream, OutStream):
+                    stream.flush()
+        self._kernel.session.send(
+            self._kernel.iopub_socket, kind, content, parent=self._header, ident=kind.encode()
+        )

@@ -1,0 +1,223 @@
+"""Turns the front end's Stop, a SIGINT, into a cancel of the running cell.
+
+Invariant: each press is counted once, by whoever reads it from one socket first. Three parties
+write there, because each is blind to some presses:
+
+- Python's C-level handler, through ``set_wakeup_fd``. A thread reads that even while the main
+  thread is in native code. Other code may take that descriptor over.
+- Our Python-level handler, which runs late or, if the cell has replaced it, never.
+- A watchdog process in the kernel's group, for cells that have set SIGINT to be ignored.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from IPython.core.events import EventManager
+
+from ..adapters.patches import Patches
+from ..core import frames, interrupts, scope
+from ..core.deadline import Expired
+from ..core.helpers import call_and_log, spawn
+from ..core.manager import Level
+from ..core.step import PRESS_SECONDS, Step
+from . import insides, watchdog
+
+_HANDLER_RAN = 255
+_c_level_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
+    ("PyOS_getsig", ctypes.pythonapi)
+)
+
+
+class StopListener:
+    """Make it, start it and stop it on the main thread."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel if insides.has_signal_hooks(kernel) else None
+        self._patches = Patches()
+        self._lock = threading.RLock()
+        self._handler = self._on_sigint
+        self._python_c_handler = None
+        self._listening = False
+        self._request = ""
+        self._step: Step | None = None
+        self._held_press = False
+        self._presses = 0
+        self._last_press = self._last_signal = -PRESS_SECONDS
+        self._awaiting_handler = False
+        self._left_to_foreign_handler: list[scope.Scope] = []
+
+    def start(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self._listening = True
+        _listeners.add(self)
+        watchdog.start(self._writer)
+        self._thread = spawn("stops", self._watch)
+        if self._kernel:
+            self._patches.replace(self._kernel, "pre_handler_hook", self._before_request)
+            insides.keep_sigint_handler_while_awaiting(self._kernel, self._patches)
+
+    def stop(self) -> None:
+        self._patches.undo()
+        self._give_signals_back()
+        self._listening = False
+        self._writer.send(b"\0")
+        self._thread.join()
+        self._close_sockets()
+
+    @contextlib.contextmanager
+    def aimed_at(self, step: Step) -> Iterator[None]:
+        """Have Stop cancel ``step`` during the block, if it is on the main thread."""
+        if not interrupts.on_main_thread():
+            yield
+            return
+        if not self._kernel and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            self._take_signals("execute_request")
+        with self._lock:
+            self._step, self._presses, self._last_press = step, 0, -PRESS_SECONDS
+            if self._held_press:
+                self._press()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._step, self._held_press = None, False
+                self._left_to_foreign_handler = []
+            if not self._kernel:
+                self._give_signals_back()
+
+    def _before_request(self) -> None:
+        if self._listening and interrupts.on_main_thread():
+            request = self._kernel.get_parent("shell").get("header", {}).get("msg_type", "")
+            insides.restore_after_request(self._kernel, self._take_signals(request))
+
+    def _take_signals(self, request: str) -> Any:
+        with self._lock:
+            self._read()  # presses from before this request are not for it
+            self._request, self._held_press, self._awaiting_handler = request, False, False
+        taken = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        if taken not in (-1, self._writer.fileno()):
+            signal.set_wakeup_fd(taken)
+        replaced = signal.signal(signal.SIGINT, self._handler)
+        self._python_c_handler = _c_level_handler(signal.SIGINT)
+        return replaced
+
+    def _give_signals_back(self) -> None:
+        if not self._listening:
+            return
+        if (taken := signal.set_wakeup_fd(-1)) != self._writer.fileno():
+            signal.set_wakeup_fd(taken)
+        if signal.getsignal(signal.SIGINT) is self._handler:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _on_sigint(self, signal_number: int, frame: FrameType | None) -> None:
+        if not self._listening or self._request != "execute_request":
+            raise KeyboardInterrupt  # a widget's callback or a completion, as on a stock kernel
+        with contextlib.suppress(OSError):
+            self._writer.send(bytes([_HANDLER_RAN]))
+        # In our own code this thread may hold any of our locks, so the other thread must do it.
+        if frames.is_interruptible(frame):
+            with self._lock:
+                self._read()
+            scope.deliver_on_main_thread(frame)
+        if _is_in_event_hook(frame):
+            raise KeyboardInterrupt
+
+    def _watch(self) -> None:
+        selector = select.poll() if hasattr(select, "poll") else None  # select() has an fd limit
+        if selector:
+            selector.register(self._reader, select.POLLIN)
+        while self._listening:
+            selector.poll() if selector else select.select([self._reader], [], [])
+            with self._lock:
+                call_and_log(self._read)
+
+    def _read(self) -> None:
+        try:
+            reports = self._reader.recv(4096) if self._listening else b""
+        except BlockingIOError:
+            return
+        for report in reports:
+            if report == signal.SIGINT:
+                self._awaiting_handler = True
+                self._last_signal = time.monotonic()
+                self._press()
+            elif report == _HANDLER_RAN:
+                if not self._awaiting_handler:
+                    self._press()
+                self._awaiting_handler = False
+                self._take_delivery_back()
+            elif report == watchdog.SAW_SIGINT and self._is_deaf():
+                self._press()
+
+    def _is_deaf(self) -> bool:
+        heard = time.monotonic() - self._last_signal < PRESS_SECONDS
+        replaced = _c_level_handler(signal.SIGINT) != self._python_c_handler
+        return self._step is not None and replaced and not heard
+
+    def _press(self) -> None:
+        step, now = self._step, time.monotonic()
+        if step is None:
+            self._held_press = True
+            return
+        last, self._last_press = self._last_press, now
+        if now - last < PRESS_SECONDS:
+            return
+        if not isinstance(step.manager.reason, Expired):
+            self._presses = max(self._presses, step.manager._level)  # the Cancel button counts
+        self._presses += 1
+        if self._presses == 1 and signal.getsignal(signal.SIGINT) is not self._handler:
+            # The cell has said what an interrupt means to it, and the first one is its to handle.
+            self._left_to_foreign_handler = [s for s in scope._main_scopes if not s.delivered]
+            for open_scope in self._left_to_foreign_handler:
+                open_scope.delivered = True
+        step._stop(Level(min(self._presses, Level.BREAK_SHIELD)), "Stop was pressed")
+
+    def _take_delivery_back(self) -> None:
+        """The cell's handler has passed the interrupt on to the one that it replaced."""
+        scopes, self._left_to_foreign_handler = self._left_to_foreign_handler, []
+        for open_scope in scopes:
+            open_scope.delivered = False
+            open_scope.attempt()
+
+    def _close_sockets(self) -> None:
+        _listeners.discard(self)
+        self._reader.close()
+        self._writer.close()
+
+
+def _is_in_event_hook(frame: FrameType | None) -> bool:
+    """Whether IPython is calling a hook, such as the one that draws a cell's figures."""
+    for outer in frames.outwards(frame):
+        if frames.is_ours(outer) or outer.f_back is None:
+            break
+        if outer.f_back.f_code is EventManager.trigger.__code__:
+            return True
+    return False
+
+
+_listeners: set[StopListener] = set()
+
+
+def _leave_child_alone() -> None:
+    """A forked child gets stock signals, and must not report its own to the kernel."""
+    for listener in list(_listeners):
+        listener._give_signals_back()
+        listener._listening = False
+        listener._close_sockets()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_child_alone)

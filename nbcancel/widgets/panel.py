@@ -1,0 +1,188 @@
+"""The ``%steps`` panel. Every display of it is a view of the same widgets.
+
+Only the painter thread changes them, ten times a second at most, and it sleeps while nothing runs.
+"""
+
+from __future__ import annotations
+
+import html
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import ipywidgets
+
+from ..core.errors import summarize
+from ..core.helpers import call_and_log, spawn
+from ..core.step import PRESS_SECONDS, Step
+from ..kernel.clicks import ClickRouter
+from . import tables
+
+if TYPE_CHECKING:
+    from ..devices.session import Session
+
+_FRAME_SECONDS = 0.1
+_TICK_SECONDS = 0.25
+_MOST_RUNNING = 20
+_MOST_ENDED = 8
+
+_STYLE = """<style>
+.nbcancel-panel { max-width: 60em; }
+.nbcancel-panel .widget-html, .nbcancel-panel .widget-html-content { min-width: 0; }
+.nbcancel-line { display: grid; gap: 0 0.8em; line-height: 2; margin-right: 104px;
+  grid-template-columns: 3em minmax(8em, 3fr) 4.5em 6em 6em minmax(6em, 3fr); }
+.nbcancel-line span { overflow: hidden; text-overflow: ellipsis; white-space: nowrap; }
+.nbcancel-line.heading { font-weight: 600; border-bottom: 1px solid var(--jp-border-color2, #ccc); }
+.nbcancel-line.running { margin-right: 0; }
+.nbcancel-line.running span:last-child { white-space: normal; line-height: 1.4; align-self: center; }
+.nbcancel-line.ended { color: var(--jp-ui-font-color2, #666); }
+.nbcancel-message { white-space: pre-wrap; line-height: 1.4; }
+</style>"""
+
+
+class Panel:
+    def __init__(self, session: Callable[[], Session], router: ClickRouter) -> None:
+        self._session = session
+        self._router = router
+        self._rows: dict[Step, _RunningRow] = {}
+        self._message = ""
+        self._resetting = False
+        self._confirming = False
+        self._closed = threading.Event()
+        self._stale = threading.Event()
+        self._running = ipywidgets.VBox()
+        self._ended = ipywidgets.HTML()
+        self._status = ipywidgets.HTML()
+        self._cancel_all = self.button("Cancel all", lambda: self._session().cancel_all())
+        self._reset = self.button("Reset devices", self._ask_to_reset)
+        self._confirm: list[Any] = []
+        self._buttons = ipywidgets.HBox([self._cancel_all, self._reset])
+        heading = ipywidgets.HTML(_STYLE + tables.as_html(tables.STEP_HEADINGS, "heading"))
+        parts = [self._buttons, self._status, heading, self._running, self._ended]
+        self.widget = ipywidgets.VBox(parts).add_class("nbcancel-panel")
+        self._painter = spawn("panel", self._paint_until_closed)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Have the panel redrawn soon. Any thread may call this."""
+        self._stale.set()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._stale.set()
+        self._painter.join()
+        parts, self.widget.children = self.widget.children, ()
+        for part in parts:
+            self.discard(part)
+        self.widget.children = [ipywidgets.HTML("nbcancel was unloaded, so this panel is closed.")]
+
+    def button(self, label: str, action: Callable[[], object], **traits: Any) -> Any:
+        button = ipywidgets.Button(description=label, **traits)
+        button.on_click(lambda _: self._act(action))
+        self._router.add(button)
+        return button
+
+    def discard(self, widget: Any) -> None:
+        self._router.remove(widget)
+        for child in getattr(widget, "children", ()):
+            self.discard(child)
+        for part in (widget, widget.layout, getattr(widget, "style", None)):
+            if part is not None:
+                part.close()
+
+    def _act(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self._message = summarize(error)
+        self.refresh()
+
+    def _ask_to_reset(self) -> None:
+        if losses := self._session()._reset_losses():
+            self._message = f"A reset would lose: {', '.join(losses)}."
+            self._confirming = True
+        else:
+            self._start_reset()
+
+    def _keep(self) -> None:
+        self._message, self._confirming = "", False
+
+    def _start_reset(self) -> None:
+        if not self._resetting:
+            self._message, self._confirming, self._resetting = "Resetting…", False, True
+            spawn("reset", self._act, self._reset_devices)  # other buttons must work meanwhile
+
+    def _reset_devices(self) -> None:
+        try:
+            self._message = str(self._session().reset_devices())
+        finally:
+            self._resetting = False
+
+    def _paint_until_closed(self) -> None:
+        while True:
+            self._stale.wait(_TICK_SECONDS if self._rows else None)
+            # Most cells are over by the end of this pause, and so never need a row of their own.
+            if self._closed.wait(_FRAME_SECONDS):
+                return
+            self._stale.clear()
+            call_and_log(self._paint)
+
+    def _paint(self) -> None:
+        running, ended = self._session()._latest_steps(_MOST_ENDED)
+        self._paint_rows(running[:_MOST_RUNNING])
+        lines = [tables.as_html(tables.step_row(step), "ended") for step in ended]
+        if len(running) > _MOST_RUNNING:
+            lines.insert(0, f"<div>and {len(running) - _MOST_RUNNING} more unfinished steps</div>")
+        self._ended.value = "".join(lines)
+        message = html.escape(self._message)
+        self._status.value = message and f'<div class="nbcancel-message">{message}</div>'
+        self._reset.disabled = self._resetting
+        self._paint_confirmation()
+
+    def _paint_rows(self, steps: list[Step]) -> None:
+        before = self._rows
+        self._rows = {step: before.pop(step, None) or _RunningRow(self, step) for step in steps}
+        for row in self._rows.values():
+            row.paint()
+        self._running.children = [row.widget for row in self._rows.values()]
+        for row in before.values():
+            self.discard(row.widget)
+
+    def _paint_confirmation(self) -> None:
+        if self._confirming == bool(self._confirm):
+            return
+        before, self._confirm = self._confirm, []
+        if not before:
+            self._confirm = [
+                self.button("Confirm reset", self._start_reset, button_style="danger"),
+                self.button("Keep", self._keep),
+            ]
+        self._buttons.children = [self._cancel_all, self._reset, *self._confirm]
+        for button in before:
+            self.discard(button)
+
+
+class _RunningRow:
+    def __init__(self, panel: Panel, step: Step) -> None:
+        self._step = step
+        self._cancelling_since: float | None = None
+        self._text = ipywidgets.HTML(layout={"flex": "1"})
+        layout = {"width": "100px", "flex": "none"}
+        self._button = panel.button("Cancel", self._on_click, layout=layout)
+        self.widget = ipywidgets.HBox([self._text, self._button])
+
+    def paint(self) -> None:
+        self._text.value = tables.as_html(tables.step_row(self._step), "running")
+        if not self._step.manager.is_cancelled:
+            return
+        self._cancelling_since = self._cancelling_since or time.monotonic()
+        # Not at once, or a double click would force.
+        may_force = time.monotonic() - self._cancelling_since > PRESS_SECONDS - _FRAME_SECONDS
+        with self._button.hold_sync():
+            self._button.description = "Force stop" if may_force else "Stopping…"
+            self._button.button_style = "danger" if may_force else ""
+            self._button.disabled = not may_force
+
+    def _on_click(self) -> None:
+        self._step.cancel(force=self._button.description == "Force stop")

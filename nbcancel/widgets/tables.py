@@ -1,0 +1,48 @@
+"""What is shown about steps and devices, as rows of plain text."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Sequence
+
+from ..core.device import DeviceStatus
+from ..core.durations import format_duration
+from ..core.step import Step
+
+STEP_HEADINGS = ("Step", "Name", "Device", "State", "Elapsed", "Details")
+DEVICE_HEADINGS = ("Device", "State", "Process", "Memory", "Runtimes", "Residents")
+
+Row = Sequence[str]
+
+
+def step_row(step: Step) -> Row:
+    details = [*step.notes[-2:], step._summary] if step.done() else step.notes[-2:]
+    if step.progress:
+        done, total = step.progress
+        details.insert(0, f"{done:,.0f} of {total:,.0f}" if total else f"{done:,.0f} done")
+    state = step.state.replace("_", " ")
+    elapsed = format_duration(step.elapsed)
+    return str(step.id), step.name, step.device, state, elapsed, " ".join(filter(None, details))
+
+
+def device_row(status: DeviceStatus) -> Row:
+    memory = "" if status.memory_bytes is None else f"{status.memory_bytes / 1e6:,.0f} MB"
+    lists = (status.runtimes, status.residents)
+    pids = ", ".join(map(str, status.pids))
+    return status.name, status.state, pids, memory, *(", ".join(names) for names in lists)
+
+
+def as_text(headings: Row, rows: Iterable[Row]) -> str:
+    # Control characters in a name would otherwise be commands to the terminal.
+    table = [[_printable(cell) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def as_html(row: Row, kind: str) -> str:
+    cells = "".join(f'<span title="{html.escape(cell)}">{html.escape(cell)}</span>' for cell in row)
+    return f'<div class="nbcancel-line {kind}">{cells}</div>'
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
