@@ -16,6 +16,7 @@ from .core.manager import CancellationManager
 from .core.partial import PartialRun
 from .core.step import Step
 from .core.waiting import Queue, track
+from .devices.hooks import on_reset
 from .devices.session import Session
 
 __version__ = "0.1.0"
@@ -35,6 +36,7 @@ __all__ = [
     "checkpoint",
     "context",
     "get_session",
+    "on_reset",
     "register_adapter",
     "shield",
     "timeout",

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from . import ambient
-from .device import Device, Job
+from .device import Device, Holder, Job
 from .errors import Cancelled, DeviceLost
 from .frames import transparent
 from .helpers import spawn
@@ -47,6 +47,7 @@ class PartialRun(Step):
         self._recipe: tuple[Callable[..., Any], tuple[Any, ...]] | None = (fn, args)
         self._key = os.urandom(16)
         self._in_stage = False
+        self._holder: Holder | None = None
         self.manager._watch(self._unwind_if_suspended)
 
     def _run_stage(self, recipe: object, value: Any) -> tuple[Any] | None:
@@ -56,6 +57,7 @@ class PartialRun(Step):
         def finish(
             result: Any = None, error: BaseException | None = None, *, got_away: bool = False
         ) -> None:
+            self._holder = job.holder
             suspended = error is None and result is not None and result[0]
             if suspended:
                 self._in_stage = False
@@ -72,7 +74,7 @@ class PartialRun(Step):
                 self._stop(owner._level, owner.reason)
 
         job = Job(self, advance, (self._key, recipe, value), finish, True, needs_home=True)
-        job.on_home_lost = self._lose
+        job.holder, job.on_home_lost = self._holder, self._lose
         with self._awaited_by(owner, pass_on):
             try:
                 self._runs_on.start(job)
@@ -103,7 +105,14 @@ class PartialRun(Step):
             return
         arguments = (self._key, describe_reason(self.manager))
         job = Job(self, unwind, arguments, self._end, False, needs_home=True, is_cleanup=True)
-        spawn("unwind", self._runs_on.start, job)
+        job.holder = self._holder
+        spawn("unwind", self._start_unwinding, job)
+
+    def _start_unwinding(self, job: Job) -> None:
+        try:
+            self._runs_on.start(job)
+        except Exception as error:
+            self._end(error=error)
 
 
 @transparent

@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
 from ..adapters import registry
+from ..core.device import Device, DeviceStatus
 from ..core.durations import Duration
 from ..core.session import BaseSession
+
+if TYPE_CHECKING:
+    from .device import WorkerDevice
+    from .reset import ResetReport
 
 
 class Session(BaseSession):
@@ -20,7 +29,79 @@ class Session(BaseSession):
         self, timeout: Duration | None = None, *, grace: Duration = 2, shield_limit: Duration = 60
     ) -> None:
         super().__init__(timeout, grace=grace, shield_limit=shield_limit)
+        # Called during a reset, to let go of what only hidden references keep alive.
+        self._reset_hooks: list[Callable[[], None]] = []
+        self._resetting = threading.Lock()
+        self._resetter: int | None = None
+        self._why_no_gpu: str | None = None
         registry.acquire()
+
+    @property
+    def devices(self) -> list[DeviceStatus]:
+        """The state of each device. Looking starts no worker."""
+        self._add_cpu()
+        self._add_gpus()
+        return [device.status() for device in list(self._devices.values())]
+
+    def reset_devices(self, *names: str) -> ResetReport:
+        """Cancel the devices' steps, replace their workers, and run the setup cells again.
+
+        With no names, it resets each device that has been used. Values that are resident in the
+        workers are lost; this process and its variables stay.
+        """
+        from .reset import reset
+
+        self._check_open()
+        devices = self._worker_devices(names)
+        if self._resetter == threading.get_ident():
+            raise RuntimeError("a reset hook cannot reset the devices again")
+        with self._resetting:
+            self._resetter = threading.get_ident()
+            try:
+                return reset(self, devices, start_all=bool(names))
+            finally:
+                self._resetter = None
+
+    def _reset_losses(self, *names: str) -> list[str]:
+        return [name for device in self._worker_devices(names) for name in device.held()]
+
+    def _worker_devices(self, names: tuple[str, ...]) -> list[WorkerDevice]:
+        from .device import WorkerDevice
+
+        devices = [self._device(name) for name in names] or list(self._devices.values())
+        return [device for device in dict.fromkeys(devices) if isinstance(device, WorkerDevice)]
+
+    def _device(self, name: str) -> Device:
+        if isinstance(name, str) and (device := self._devices.get(name)):
+            return device
+        self._add_cpu()
+        if name != "cpu":
+            self._add_gpus(again=True)
+        if isinstance(name, str) and name in self._devices:
+            return self._devices[name]
+        wants_gpu = str(name).lower().startswith(("gpu", "cuda"))
+        hint = f" (no GPU was found; {self._why_no_gpu})" if wants_gpu and self._why_no_gpu else ""
+        raise ValueError(f"unknown device {name!r}; choose from: {', '.join(self._devices)}{hint}")
+
+    def _add_cpu(self) -> None:
+        if "cpu" not in self._devices:
+            from .device import WorkerDevice
+
+            self._devices.setdefault("cpu", WorkerDevice(self, "cpu"))
+
+    def _add_gpus(self, again: bool = False) -> None:
+        """Once a GPU has a name it keeps it, as CUDA's own numbering would."""
+        from . import gpus
+        from .device import WorkerDevice
+
+        if self._why_no_gpu is None or (again and self._why_no_gpu):
+            try:
+                for index, gpu in enumerate(gpus.discover()):
+                    name = f"gpu:{index}"
+                    self._devices.setdefault(name, WorkerDevice(self, name, gpu))
+                self._why_no_gpu = ""
+            except gpus.NoGpus as why:
+                self._why_no_gpu = str(why)
 
     def _release(self) -> None:
         super()._release()

@@ -1,0 +1,197 @@
+"""In a worker: the thread that takes cancels, and the step that stands in for the caller's.
+
+Under a force this thread vouches for the worker for as long as the main thread runs Python. If
+native code holds the GIL or the main thread, it falls silent, and the caller kills the worker.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import selectors
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+
+import psutil
+
+from ..adapters.runtimes import live_runtimes
+from ..core import frames, platform
+from ..core.deadline import Patience
+from ..core.helpers import call_and_log, spawn
+from ..core.manager import CancellationManager, Level
+from ..core.step import Step
+from . import installed
+from .channel import Channel
+from .protocol import NOTE
+from .threads import ThreadLimit
+
+_TICK_SECONDS = 0.1
+_PROBE_SECONDS = 0.005
+# Sending back what a stopped cell changed may hold the GIL for a while, and is worth the wait.
+_WRAP_UP_SECONDS = 1.0
+
+if sys.platform == "win32":
+    _PROBE = signal.SIGBREAK
+else:
+    _PROBE = signal.SIGRTMIN + 9 if hasattr(signal, "SIGRTMIN") else signal.SIGVTALRM
+
+
+class StandIn(Step):
+    """What the work sees as its step. Notes and shields go on to the real one."""
+
+    def __init__(
+        self, number: int, real: tuple[int, str, str, float, float], jobs: Channel, control: Control
+    ) -> None:
+        super().__init__(*real[:3], CancellationManager(), Patience(*real[3:]))
+        self.number = number
+        self.is_unpacked = False
+        self._jobs = jobs
+        self._control = control
+
+    def _note(self, text: str) -> None:
+        if self._control.step is self:
+            with contextlib.suppress(OSError):
+                self._jobs.send(text, NOTE)
+        else:
+            super()._note(text)
+
+    def _set_shielded(self, key: object, shielded: bool) -> None:
+        with self._guard:
+            before = bool(self._shields)
+            super()._set_shielded(key, shielded)
+            if before != bool(self._shields):
+                self._control.channel.offer(("shield", self.number, not before))
+
+
+class Control:
+    """Make it on the main thread."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.step: StandIn | None = None
+        self._lock = threading.Lock()
+        self._last_stop: tuple[int, Level, object] = (0, Level.NONE, None)
+        self._limit = ThreadLimit()
+        self._threads: int | None = None
+        self._last_share: tuple[int, int | None] = (0, None)
+        self._is_limiting = False
+        self._python_ran = self._is_wrapping_up = False
+        self._runtime_is_busy = False
+        self._progress: object = None
+        self._modules_seen = self._modules_told = len(sys.modules)
+        signal.signal(_PROBE, self._on_probe)
+        thread = spawn("control", self._run)
+        channel.offer(("hello", thread.native_id))
+
+    def begin(self, step: StandIn, threads: int | None) -> None:
+        with self._lock:  # what is said about a job may overtake the job itself
+            self.step, self._progress = step, None
+            number, level, reason = self._last_stop
+            self._threads = self._last_share[1] if self._last_share[0] == step.number else threads
+        if number == step.number:
+            step.manager._escalate(level, reason)
+        self._apply_limit()
+
+    def end(self) -> None:
+        self.step = None
+
+    def tell_imports(self) -> None:
+        if self._modules_told != len(sys.modules):
+            self._modules_told = len(sys.modules)
+            self.channel.offer(("imported", installed.modules()[0], dict(os.environ)))
+
+    def wait_for_runtimes(self) -> None:
+        """JAX frees a cancelled caller but computes on, so the step has not stopped until it ends."""
+        if not any("jax" in name.lower() for name in live_runtimes()):
+            return
+        self._runtime_is_busy = True
+        while _native_threads_are_busy() or _native_threads_are_busy():
+            time.sleep(0.01)
+        self._runtime_is_busy = False
+
+    def _run(self) -> None:
+        selector = selectors.DefaultSelector()
+        selector.register(self.channel.socket, selectors.EVENT_READ)
+        while True:
+            forced = self.step is not None and self.step.manager.is_forced
+            if selector.select(_PROBE_SECONDS if forced else _TICK_SECONDS):
+                try:
+                    kind, *arguments = self.channel.receive()
+                except OSError:
+                    return
+                call_and_log(getattr(self, f"_on_{kind}"), *arguments)
+            call_and_log(self._tick)
+
+    def _on_stop(self, number: int, level: Level, reason: object) -> None:
+        with self._lock:
+            self._last_stop = number, level, reason
+            step = self.step
+        self._python_ran = False
+        if step and step.number == number:
+            step.manager._escalate(level, reason)
+
+    def _on_share(self, number: int, threads: int | None) -> None:
+        with self._lock:
+            self._last_share = number, threads
+            if self.step and self.step.number == number:
+                self._threads = threads
+                if signal.getsignal(_PROBE) == self._on_probe:
+                    _thread.interrupt_main(_PROBE)  # between bytecodes no library is mid-call
+
+    def _tick(self) -> None:
+        step = self.step
+        if step is None:
+            return
+        if step.manager.is_forced:
+            self._vouch(step)
+            return
+        if step.progress != self._progress:
+            self._progress = step.progress
+            self.channel.offer(("progress", step.number, self._progress))
+        # A step may import and then be killed, so tell as soon as the imports have paused.
+        if self._modules_seen == len(sys.modules):
+            self.tell_imports()
+        self._modules_seen = len(sys.modules)
+
+    def _vouch(self, step: StandIn) -> None:
+        if self._runtime_is_busy or not step.is_unpacked:
+            return
+        main = threading.main_thread().ident or 0
+        ran, self._python_ran = self._python_ran, False
+        if ran:
+            seconds = _WRAP_UP_SECONDS if self._is_wrapping_up else 0.0
+            self.channel.offer(("alive", step.number, seconds))
+        if signal.getsignal(_PROBE) != self._on_probe:
+            return
+        if sys.platform == "win32" or platform.WITHOUT_SIGNALS:
+            _thread.interrupt_main(_PROBE)
+        else:
+            signal.pthread_kill(main, _PROBE)
+
+    def _on_probe(self, signal_number: int, frame: FrameType | None) -> None:
+        self._is_wrapping_up = not frames.is_interruptible(frame)
+        self._python_ran = True
+        self._apply_limit()
+
+    def _apply_limit(self) -> None:
+        if not self._is_limiting:
+            self._is_limiting = True
+            call_and_log(self._limit.set, self._threads)
+            self._is_limiting = False
+
+
+def _native_threads_are_busy() -> bool:
+    if not platform.LINUX:
+        before = time.process_time()
+        time.sleep(0.02)
+        return time.process_time() - before > 0.004
+    ours = {thread.native_id for thread in threading.enumerate()}
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(psutil.Error):
+            if thread.id not in ours and psutil.Process(thread.id).status() == "running":
+                return True
+    return False

@@ -1,0 +1,244 @@
+"""A device that is a pool of worker processes on this machine: ``cpu`` or ``gpu:N``."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import platform
+import weakref
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+from ..core.device import Device, DeviceStatus, Holder, Job
+from ..core.errors import DeviceLost, SessionClosed
+from ..core.helpers import call_and_log, spawn
+from ..core.step import Step
+from . import gpus, sizes
+from .dispatch import Dispatch
+from .launcher import Launcher
+from .link import Worker, list_names
+from .mapping import run_map
+from .pool import Pool
+from .process import WorkerProcess
+from .protocol import Call
+from .threads import usable_cores
+from .waiting import CtrlCStops
+
+if TYPE_CHECKING:
+    from .session import Session
+
+MakeJob = Callable[[Step, bool], Job]
+
+_devices: weakref.WeakSet[WorkerDevice] = weakref.WeakSet()
+
+
+class WorkerDevice(Device):
+    """No process starts until the first job."""
+
+    def __init__(self, session: Session, name: str, gpu: gpus.Gpu | None = None) -> None:
+        self.name = name
+        self.gpu = gpu
+        self.setups: dict[Hashable, MakeJob] = {}
+        self._session = session
+        self._closed = False
+        self._begin_afresh()
+        _devices.add(self)
+
+    def start(self, job: Job) -> None:
+        if self._closed:
+            raise SessionClosed("this session has been closed; make a new one")
+        if not job.foreground:
+            Dispatch(self, job).start()
+            return
+        with CtrlCStops(job.step):
+            if job.items is None:
+                Dispatch(self, job).start()
+            else:
+                run_map(self, job)
+
+    def add_setup(self, key: Hashable, make_job: MakeJob, ran_on: Holder | None = None) -> None:
+        """Have each worker run this before its next job, but for ``ran_on`` (by default, home)."""
+        self.setups[key] = make_job
+        worker = ran_on or self.pool.home
+        if isinstance(worker, Worker):
+            worker.setups.add(make_job)
+
+    def set_up(self) -> None:
+        """Replay on the home worker the setups that it lacks, so that their values exist again."""
+        home = self.pool.home
+        if self.setups and not (home and home.setups.issuperset(self.setups.values())):
+            self.start_home()
+
+    def start_home(self) -> None:
+        self._run_step(None, f"start {self.name}", (int, ()))
+
+    def status(self) -> DeviceStatus:
+        with self.pool.lock:
+            workers = sorted(self.pool.workers, key=lambda worker: worker is not self.pool.home)
+            busy = any(worker.process.is_ready for worker in self.pool.running)
+        ready = [worker for worker in workers if worker.process.is_ready]
+        state = "busy" if busy else "ready" if ready else "starting" if workers else "not started"
+        pids = tuple(worker.process.pid or 0 for worker in ready)
+        memory = sizes.resident_bytes(pids) if pids else None
+        if self.gpu and pids:
+            memory = gpus.used_bytes(self.gpu)
+        runtimes = dict.fromkeys(name for worker in ready for name in worker.runtimes)
+        residents = dict.fromkeys(n for worker in ready for n in worker.residents.copy().values())
+        return DeviceStatus(self.name, state, pids, memory, tuple(runtimes), tuple(residents))
+
+    def held(self) -> list[str]:
+        return [name for worker in list(self.pool.workers) for name in worker.held()]
+
+    def steps(self) -> list[Step]:
+        """Those that run here, wait to, or are suspended in a worker."""
+        suspended = [step for worker in list(self.pool.workers) for step in worker.waiting_steps()]
+        return [*(ticket.step for ticket in self.pool.tickets()), *suspended]
+
+    def close(self) -> None:
+        self._closed = True
+        self._end_workers("the session was closed")
+
+    def reset(self) -> int:
+        """End all its processes, and return the bytes that this freed."""
+        launcher = self._launcher
+        freed = sizes.bytes_freed_by_ending(launcher.pids()) if launcher else 0
+        on_gpu = gpus.used_bytes(self.gpu) if self.gpu else None
+        pids = self.status().pids
+        self._end_workers(f"{self.name} was reset")
+        if self.gpu and on_gpu:
+            gpus.wait_until_released(self.gpu, pids)
+            freed += max(0, on_gpu - (gpus.used_bytes(self.gpu) or 0))
+        return freed
+
+    def announce(self, step: Step) -> None:
+        """Tell the step what the user has not yet been told about this device."""
+        if not self.has_started:
+            with self.pool.lock:
+                first, self.has_started = not self.has_started, True
+            if first:
+                step._outlet.write("stderr", f"nbcancel: {self.name} is ready ({self._about()}).\n")
+        with contextlib.suppress(IndexError):
+            while self._news:
+                step._note(self._news.pop(0))
+
+    def tell_later(self, worker: Worker) -> None:
+        """Have the next step say that a worker died between jobs, if it had done any work."""
+        if worker.was_dismissed:
+            return
+        if held := worker.losses:
+            self._news.append(f"{worker.lost}. Lost with the worker: {list_names(held)}.")
+        elif worker.was_home and worker.jobs_done:
+            self._news.append(f"{worker.lost}. It has been started afresh.")
+
+    def open_step_for(self, caller: Step, name: str) -> Step:
+        """A step that ``caller`` waits for. Lower ``caller._callees`` when it has ended."""
+        step = self._session._open_step(Step, name, self.name, None, foreground=False)
+        step._background, step._caller, step._outlet = False, caller, caller._outlet
+        step.manager._follow(caller.manager)
+        caller._callees += 1
+        return step
+
+    def await_death(self, worker: Worker, step: Step | None) -> None:
+        """For whoever has the worker and has lost touch with it. ``step`` is what it was running."""
+        if not worker.process.wait_until_gone(0.5):  # time to die of its own cause
+            worker.process.kill()
+            worker.process.wait_until_gone()
+        self._bury(worker, step)
+
+    def give_up(self, worker: Worker, how: str) -> None:
+        worker.lost = worker.lost or f"{self.name} {how}"
+        worker.process.kill()
+        self.await_death(worker, None)
+
+    def _begin_afresh(self) -> None:
+        self.has_started = False
+        self.cores = usable_cores()
+        # Each process on a GPU takes its own share of the memory, and some frameworks take all.
+        self.width = 1 if self.gpu else self.cores
+        self._launcher: Launcher | None = None
+        self._news: list[str] = []
+        self.pool = Pool(self._new_worker, self.cores, 1 if self.gpu else max(2, self.cores))
+
+    def _about(self) -> str:
+        cores = f"{self.cores} core{'s' * (self.cores > 1)}"
+        gpu = self.gpu and f"{self.gpu.model}, {sizes.format_bytes(self.gpu.memory_bytes)}"
+        return f"{gpu or cores}, Python {platform.python_version()}"
+
+    def _new_worker(self) -> Worker:
+        if self._closed:
+            raise SessionClosed("this session has been closed")
+        self._launcher = self._launcher or Launcher(gpus.environment_for(self.gpu))
+        worker = Worker(self.name, WorkerProcess(self._launcher), self._run_step)
+        worker.process.watch(functools.partial(self._on_change, worker))
+        return worker
+
+    def _run_step(self, worker: Worker | None, name: str, call: Call) -> Any:
+        session = self._session
+        step = session._open_step(Step, name, self.name, None, foreground=True)
+        job = Job(step, *call, step._end, True, needs_home=True, raw=True, holder=worker)
+        return session._run_to_end(self, job)
+
+    def check(self, worker: Worker) -> None:
+        """Deal with a worker that has died with nobody there to notice."""
+        with self.pool.lock:
+            if worker.process.is_gone and worker not in self.pool.running:
+                if worker in self.pool.workers or worker.was_dismissed:
+                    self._bury(worker, None)
+                    self.tell_later(worker)
+                worker.process.close()
+
+    def _on_change(self, worker: Worker) -> None:
+        self.check(worker)
+        self._session._changed()
+
+    def _bury(self, worker: Worker, step: Step | None) -> None:
+        pool = self.pool
+        with pool.lock:
+            if worker.lost is None:
+                how, cause = worker.describe_death()
+                when = f"while running {step._title}" if step else "while idle"
+                if worker.process.was_forced:
+                    how, cause = "was force-stopped", ""
+                worker.lost = f"{self.name} {how} {when}{cause}"
+            worker.losses = worker.losses or worker.held()
+            worker.was_home |= worker is pool.home
+            pool.remove(worker)
+            # One that never worked is not replaced unasked: its replacement might die too, for ever.
+            if worker.was_home and (step or worker.jobs_done) and not worker.was_dismissed:
+                with contextlib.suppress(OSError, SessionClosed):
+                    pool.ensure_home()
+        for waiting in worker.waiting_steps():
+            error = DeviceLost(f"{waiting._title} was lost with its worker: {worker.lost}")
+            spawn("finish", call_and_log, worker.suspended[waiting], error)
+        self._session._changed()
+
+    def _end_workers(self, reason: str) -> None:
+        pool = self.pool
+        with pool.lock:
+            launcher, self._launcher = self._launcher, None
+            self.has_started, self._news = False, []
+            workers = list(pool.workers)
+            for worker in workers:
+                worker.lost, worker.was_dismissed = reason, True
+            for worker in workers:
+                pool.remove(worker)
+        for thread in [spawn("retire", worker.process.stop) for worker in workers]:
+            thread.join()
+        if launcher:
+            launcher.close()
+        self._session._changed()
+
+
+def _forget_workers() -> None:
+    """The workers stay the parent's. A forked child that uses a device starts its own."""
+    for device in list(_devices):
+        for worker in device.pool.workers:
+            worker.lost = (
+                f"its {device.name} worker belongs to the process that this was forked from"
+            )
+        device._begin_afresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)

@@ -1,0 +1,193 @@
+"""Starts the worker processes of one device.
+
+Invariant: a worker starts with the environment and the installed packages that a fresh interpreter
+would have now. A template that was made under others is dropped, with all that it had imported.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+
+from ..core import platform
+from ..core.helpers import spawn
+from . import installed
+from .channel import Channel, keep_from_children
+from .interpreter import start_interpreter
+from .protocol import Ends
+
+# Variables that change all the time, and that no library reads on import.
+_VOLATILE = {"_", "OLDPWD", "PWD", "PYTEST_CURRENT_TEST", "COLUMNS", "LINES"}
+_EXIT_SECONDS = 5
+
+
+class _Template:
+    def __init__(self, requests: socket.socket, environment: dict[str, str]) -> None:
+        keep_from_children(requests)
+        self.requests = requests
+        self.environment = environment
+        # Some libraries set variables on import, here and in the kernel alike.
+        self.after_imports = environment
+        self.packages = installed.last_changes()
+        self.modules: set[str] = set()
+
+    def suits(self, environment: Mapping[str, str]) -> bool:
+        return self.packages == installed.last_changes() and all(
+            environment.get(key) in (self.environment.get(key), self.after_imports.get(key))
+            for key in {*environment, *self.environment} - _VOLATILE
+        )
+
+    def ask(self, descriptors: Sequence[int]) -> None:
+        socket.send_fds(self.requests, [b"."], descriptors)
+
+
+class Launcher:
+    """Any thread may use it. ``overrides`` are environment variables for this device alone."""
+
+    def __init__(self, overrides: Mapping[str, str]) -> None:
+        self.overrides = dict(overrides)
+        self._lock = threading.RLock()
+        self._template: _Template | None = None
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by close()
+        self._wanted: tuple[list[str], dict[str, str]] | None = None
+        self._unfit: set[str] = set()
+        self._successor: Channel | None = None
+        self._closed = False
+        self.is_importing = False
+        #: The modules that a worker last said it had.
+        self.reported: list[str] = []
+
+    def launch(self, ends: Ends) -> None:
+        """Start a keeper and its worker, without waiting. The caller still owns ``ends``."""
+        with self._lock:
+            if self._closed:
+                raise OSError("the device has been closed")
+            if not platform.LINUX:
+                self._start("keeper", ends)
+                return
+            try:
+                self._current().ask(ends)
+            except ConnectionError:
+                self._drop()
+                self._current().ask(ends)
+
+    def import_ahead(self, names: list[str], environment: dict[str, str]) -> None:
+        """Have later workers start with these modules, which one imported under ``environment``."""
+        with self._lock:
+            if platform.LINUX and not self._closed:
+                self._wanted = names, environment
+                if not self.is_importing:
+                    self.is_importing = True
+                    spawn("imports", self._import_wanted)
+                self.reported = names
+
+    def last_words(self) -> str:
+        """The last line that a helper process printed, to explain why no worker came."""
+        with self._lock, contextlib.suppress(ValueError, IndexError):
+            self._log.seek(0)
+            return self._log.read().decode(errors="replace").strip().splitlines()[-1]
+        return ""
+
+    def pids(self) -> list[int]:
+        """The processes that all the others descend from."""
+        return [process.pid for process in self._processes if process.returncode is None]
+
+    def close(self) -> None:
+        """Call this after the workers have ended."""
+        with self._lock:
+            self._closed = True
+            self._drop()
+            self._log.close()
+            processes = list(self._processes)
+        for process in processes:
+            try:
+                process.wait(_EXIT_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+    def _environment(self) -> dict[str, str]:
+        return {**os.environ, **self.overrides}
+
+    def _start(self, role: str, descriptors: Sequence[int]) -> None:
+        process = start_interpreter(role, descriptors, self._environment(), log=self._log)
+        self._processes = [*(p for p in self._processes if p.returncode is None), process]
+        spawn("reaper", process.wait)
+
+    def _current(self) -> _Template:
+        environment = self._environment()
+        if self._template and not self._template.suits(environment):
+            self._drop()
+        if self._template is None:
+            ours, theirs = blocking_pair()
+            self._template = _Template(ours, environment)
+            with theirs:
+                self._start("template", [theirs.fileno()])
+        return self._template
+
+    def _drop(self) -> None:
+        if self._template:
+            self._template.requests.close()
+        if self._successor:
+            self._successor.hang_up()
+        self._template = None
+
+    def _import_wanted(self) -> None:
+        while True:
+            with self._lock:
+                wanted, self._wanted = self._wanted, None
+                if wanted is None or self._closed:
+                    self.is_importing = False
+                    return
+            with contextlib.suppress(OSError):
+                while culprit := self._try_successor(*wanted):
+                    self._unfit.add(culprit)
+
+    def _try_successor(self, names: list[str], environment: dict[str, str]) -> str | None:
+        """Returns the package that made the successor unfit, if one did."""
+        with contextlib.ExitStack() as stack:
+            with self._lock:
+                if self._closed:
+                    return None
+                template = self._current()
+                names = [name for name in names if name.partition(".")[0] not in self._unfit]
+                if template.modules.issuperset(names):
+                    return None
+                requests, their_requests = blocking_pair()
+                report, their_report = blocking_pair()
+                stack.callback(report.close)
+                unused = stack.enter_context(contextlib.ExitStack())
+                unused.callback(requests.close)
+                keep_from_children(requests)
+                channel = self._successor = Channel(report)
+                with their_requests, their_report:
+                    template.ask([their_requests.fileno(), their_report.fileno()])
+            channel.send(names)
+            culprit: str | None
+            culprit, after_imports = channel.receive()
+            with self._lock:
+                # If the worker set a variable for itself, it may have imported something else.
+                same = all(
+                    value in (template.environment.get(key), after_imports.get(key))
+                    for key, value in environment.items()
+                    if key not in _VOLATILE and not key.endswith("_CACHE_DIR")
+                )
+                if culprit is None and same and self._template is template:
+                    unused.pop_all()
+                    template.requests.close()
+                    template.requests, template.after_imports = requests, after_imports
+                    template.modules.update(names)
+            return culprit
+
+
+def blocking_pair() -> tuple[socket.socket, socket.socket]:
+    """Connected sockets that ``socket.setdefaulttimeout`` has no hold on."""
+    pair = socket.socketpair()
+    for end in pair:
+        end.settimeout(None)
+    return pair

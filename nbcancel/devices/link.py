@@ -1,0 +1,180 @@
+"""In the caller: one worker as the holder of values, and the exchange that runs a job in it."""
+
+from __future__ import annotations
+
+import collections
+import signal
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .. import variables
+from ..core.device import Job
+from ..core.errors import DeviceLost, summarize
+from ..core.manager import Level
+from ..core.step import Step
+from .channel import Parcel
+from .process import WorkerProcess
+from .protocol import ASK, DONE, Call, Outcome
+from .sizes import format_bytes
+
+_CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT")
+
+
+class Ending(NamedTuple):
+    """The arguments of ``Job.finish``."""
+
+    result: Any = None
+    error: BaseException | None = None
+    got_away: bool = False
+
+
+class WorkerGone(Exception):
+    def __init__(self, had_job: bool) -> None:
+        self.had_job = had_job
+
+
+class Worker:
+    """A ``Holder``. Whoever has been granted it is the only one to call ``exchange``."""
+
+    def __init__(
+        self,
+        device: str,
+        process: WorkerProcess,
+        run_step: Callable[[Worker, str, Call], Any],
+    ) -> None:
+        self.device = device
+        self.process = process
+        self.lost: str | None = None
+        self.residents: dict[int, str] = {}
+        self.runtimes: tuple[str, ...] = ()
+        #: The partial runs that wait in it, and how to tell each that it is lost.
+        self.suspended: dict[Step, Callable[[DeviceLost], None]] = {}
+        #: The setups that it has run.
+        self.setups: set[object] = set()
+        #: What it held when it died.
+        self.losses: list[str] = []
+        self.jobs_done = 0
+        self.was_home = False
+        #: It was ended on purpose, by a reset or for being idle.
+        self.was_dismissed = False
+        self._run_step = run_step
+        self._posted: collections.deque[Call] = collections.deque()
+
+    def __repr__(self) -> str:
+        return f"<worker {self.process.pid} of {self.device}>"
+
+    def call(self, name: str, fn: Callable[..., Any], *args: Any) -> Any:
+        return self._run_step(self, name, (fn, args))
+
+    def post(self, fn: Callable[..., Any], *args: Any) -> None:
+        if self.lost is None:
+            self._posted.append((fn, args))
+
+    @property
+    def has_posts(self) -> bool:
+        return bool(self._posted)
+
+    def held(self) -> list[str]:
+        """What would be lost with it."""
+        names = list(dict.fromkeys(self.residents.copy().values()))
+        return names + [f"the partial run {step._title}" for step in self.waiting_steps()]
+
+    def waiting_steps(self) -> list[Step]:
+        return [step for step in self.suspended.copy() if not step.done()]
+
+    def exchange(self, job: Job, call: Any, threads: int | None) -> Ending:
+        """Run the job. Raises ``WorkerGone`` if the process ends first."""
+        step, process = job.step, self.process
+        posted = [self._posted.popleft() for _ in range(len(self._posted))]
+        about = step.id, step.name, step.device, step._patience.grace, step._patience.shield_limit
+        each = job.items is not None
+        try:
+            order = Parcel.of((call, job.raw, each, job.is_cleanup, posted, threads, about))
+        except Exception as error:
+            self._posted.extendleft(reversed(posted))
+            return Ending(error=error)
+        step._force_advice = self._force_advice
+        job.holder = self
+        step._start()
+        number = process.begin(step)
+        try:
+            parcel = self._converse(job, order, number)
+        finally:
+            process.end()
+        self.jobs_done += 1
+        try:
+            outcome = Outcome(*parcel.open())
+            self.runtimes = outcome.runtimes
+            step.progress = outcome.progress or step.progress
+            if outcome.reason is not None and not step.manager.is_cancelled:
+                step._stop(Level.CANCEL, outcome.reason)
+            if outcome.failed:
+                return Ending(error=variables.unpack_error(outcome.value))
+            value = outcome.value if job.raw else variables.unpack_result(outcome.value, self)
+        except Exception as error:
+            return Ending(error=error)
+        return Ending(value, None, outcome.got_away)
+
+    def _converse(self, job: Job, order: Parcel, number: int) -> Parcel:
+        jobs, had_job = self.process.jobs, False
+        try:
+            jobs.send_parcel(order, number)
+            while True:
+                kind, parcel = jobs.receive_parcel()
+                had_job = True
+                if kind == DONE:
+                    return parcel
+                self.process.output.drain()
+                if kind == ASK:
+                    jobs.send_parcel(_answer(job, parcel))
+                else:
+                    job.step._note(parcel.open())
+        except OSError as error:
+            # These two say that it went with the order unread.
+            unread = isinstance(error, BrokenPipeError | ConnectionResetError)
+            raise WorkerGone(had_job or not unread) from None
+
+    def _force_advice(self) -> str:
+        held = self.held()
+        cost = f" These live in the worker and would be lost: {list_names(held)}." if held else ""
+        return (
+            f"Press Stop again, or Force stop, to force it: if it is in native code, that ends "
+            f"the {self.device} worker. Your notebook's variables stay as they were.{cost}"
+        )
+
+    def describe_death(self) -> tuple[str, str]:
+        """How the process ended, and a clause that gives the likely cause."""
+        code = self.process.exit_code
+        if code is None:
+            return "ended", ", because the process that kept it was killed"
+        if code >= 0:
+            return f"exited with code {code}", ""
+        try:
+            name = signal.Signals(-code).name
+        except ValueError:
+            name = f"signal {-code}"
+        cause = ""
+        if name == "SIGKILL":
+            held = format_bytes(self.process.peak_bytes)
+            cause = f", most likely because memory ran out (it held {held})"
+        elif name in _CRASHES:
+            cause = ", most likely by a crash in native code"
+        return f"was killed by {name}", cause
+
+
+def _answer(job: Job, question: Parcel) -> Parcel:
+    try:
+        answer = job.on_message(question.open()) if job.on_message else None
+        return Parcel.of((False, answer))
+    except BaseException as error:
+        try:
+            parcel = Parcel.of((True, error))
+            parcel.open()
+        except Exception:
+            parcel = Parcel.of((True, RuntimeError(summarize(error))))
+        return parcel
+
+
+def list_names(names: list[str], most: int = 20) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,139 @@
+"""A reset: stop the devices' steps, end their workers, tidy this process, and start afresh."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import os
+import sys
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ..adapters.runtimes import free_caches, live_runtimes
+from ..core import ambient, frames, platform
+from ..core.deadline import Deadline
+from ..core.errors import summarize
+from ..core.manager import Level
+from ..core.step import Step
+from . import hooks, sizes
+from .link import list_names
+
+if TYPE_CHECKING:
+    from .device import WorkerDevice
+    from .session import Session
+
+
+@dataclass
+class ResetReport:
+    """What a reset did. ``str()`` gives it in words."""
+
+    #: The devices whose workers were ended.
+    devices: list[str] = field(default_factory=list)
+    bytes_freed: int = 0
+    #: The resident values and partial runs that went with the workers.
+    lost: list[str] = field(default_factory=list)
+    cancelled: list[str] = field(default_factory=list)
+    #: The runtimes that are live in this process, and so were not reset.
+    not_reset: list[str] = field(default_factory=list)
+    #: What went wrong, in hooks or in starting again.
+    problems: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        what = f"Reset {', '.join(self.devices)}." if self.devices else "No worker was running."
+        lines = [f"{what} Freed {sizes.format_bytes(self.bytes_freed)}."]
+        if self.cancelled:
+            lines.append(f"Cancelled: {list_names(self.cancelled)}.")
+        if self.lost:
+            lines.append(f"Lost with the workers: {list_names(self.lost)}.")
+        if self.not_reset:
+            names, verb = ", ".join(self.not_reset), "is" if len(self.not_reset) == 1 else "are"
+            lines.append(
+                f"{names} {verb} live in the kernel itself, which was not reset. "
+                "Use a framework only under %%step to make it resettable."
+            )
+        return "\n".join(lines + self.problems)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def reset(session: Session, devices: list[WorkerDevice], *, start_all: bool) -> ResetReport:
+    """Devices that have not been used are left so, unless ``start_all``."""
+    devices = [d for d in devices if start_all or d.has_started or d.pool.workers or d.setups]
+    report = ResetReport([device.name for device in devices])
+    report.lost = [name for device in devices for name in device.held()]
+    _stop_steps(session, devices, report)
+    before = sizes.resident_bytes([os.getpid()])
+    started = [(hook, _try(report, hook, _begin, hook)) for hook in list(hooks.registered.values())]
+    try:
+        # A step that was cancelled may have left more behind.
+        report.lost += [n for device in devices for n in device.held() if n not in report.lost]
+        for device in devices:
+            report.bytes_freed += device.reset()
+        for release in (*session._reset_hooks, gc.collect, free_caches, _return_free_memory):
+            _try(report, release, release)
+        report.bytes_freed += max(0, before - sizes.resident_bytes([os.getpid()]))
+        report.not_reset = list(live_runtimes())
+        for device in devices:
+            try:
+                device.start_home()
+            except Exception as error:
+                report.problems.append(f"{device.name} did not start again: {summarize(error)}")
+    finally:
+        for hook, rest in started:
+            if rest is not None:
+                _try(report, hook, next, rest, None)
+    return report
+
+
+def _stop_steps(session: Session, devices: list[WorkerDevice], report: ResetReport) -> None:
+    names = {device.name for device in devices}
+    busy = {step.id for device in devices for step in device.steps()}
+    steps = [s for s in session._other_steps() if s.device in names or s.id in busy]
+    report.cancelled = [step._title for step in steps]
+    owner = ambient.owner()
+
+    def pass_on() -> None:  # a Stop of the reset itself need not wait for the grace
+        for step in steps:
+            step._stop(
+                Level(min(owner._level + 1, Level.BREAK_SHIELD)) if owner else Level.NONE, ""
+            )
+
+    with contextlib.ExitStack() as stack:
+        # Those that wait go first, or they would start in the places of those that run.
+        for step in sorted(steps, key=Step.running):
+            reason = f"{step.device} was reset"
+            step._stop_noticed = True  # there is no need to advise a second Stop
+            step._stop(Level.CANCEL, reason)
+            stack.callback(Deadline(step.manager, 0, session._patience, reason).lift)
+        if owner:
+            owner._watch(pass_on)
+            stack.callback(owner._unwatch, pass_on)
+        session._wait_bounded(steps)
+
+
+@frames.transparent
+def _begin(hook: Callable[[], object]) -> Generator[Any, Any, Any] | None:
+    rest = hook()
+    if not isinstance(rest, Generator):
+        return None
+    next(rest, None)
+    return rest
+
+
+def _try(report: ResetReport, hook: object, fn: Callable[..., Any], *args: Any) -> Any:
+    """A hook that fails does not stop the reset."""
+    try:
+        return frames.call_interruptibly(fn, *args)
+    except Exception as error:
+        name = getattr(hook, "__qualname__", type(hook).__name__)
+        report.problems.append(f"The reset hook {name} failed: {summarize(error)}")
+        return None
+
+
+def _return_free_memory() -> None:
+    if sys.platform == "linux" and platform.LINUX:
+        with contextlib.suppress(AttributeError):  # only glibc has it
+            ctypes.CDLL(None).malloc_trim(0)

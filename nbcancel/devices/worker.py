@@ -1,0 +1,182 @@
+"""The worker process: its main thread reads jobs from a socket and runs them.
+
+It knows nothing of who started it or where its caller is, only its descriptors.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import signal
+import socket
+import sys
+import threading
+from typing import Any, NoReturn
+
+from .. import variables
+from ..adapters import registry
+from ..adapters.runtimes import live_runtimes
+from ..core.device import Job
+from ..core.helpers import call_and_log
+from ..core.local import run_here
+from ..core.scope import describe_reason
+from . import caller
+from .channel import Channel, Parcel
+from .control import Control, StandIn
+from .protocol import DONE, Ends, Order, Outcome
+
+
+def prepare() -> None:
+    """The part of a worker's start that its forks can share."""
+    import threadpoolctl  # noqa: F401 - spare workers need it at once
+
+    for name in ("pack_result", "unpack_call"):
+        getattr(variables, name)  # in case the package loads its parts lazily
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    registry.acquire()
+
+
+def serve(ends: Ends) -> NoReturn:
+    """Run jobs until the caller hangs up."""
+    for pipe, standard in ((ends.stdout, 1), (ends.stderr, 2)):
+        os.dup2(pipe, standard)
+        os.close(pipe)
+    _ignore_interrupts()
+    _reseed()
+    jobs, control_channel = (_connect(end) for end in (ends.jobs, ends.control))
+    variables.worker_module()
+    control = Control(control_channel)
+    me = os.getpid()
+    while True:
+        try:
+            number, parcel = jobs.receive_parcel()
+        except OSError:
+            _exit()
+        turn = _Turn(jobs, control, number, me)
+        turn.run(parcel)
+        del parcel, turn
+        control.tell_imports()
+
+
+class _Turn:
+    """One job, from its order to its outcome."""
+
+    def __init__(self, jobs: Channel, control: Control, number: int, pid: int) -> None:
+        self._jobs = jobs
+        self._control = control
+        self._number = number
+        self._pid = pid
+        self._ending: tuple[Any, BaseException | None, bool] = (None, None, False)
+
+    def run(self, parcel: Parcel) -> None:
+        step, raw = None, True
+        try:
+            order = Order(*parcel.open())
+            raw = order.raw
+            for fn, args in order.posted:
+                call_and_log(fn, *args)
+            step = StandIn(self._number, order.step, self._jobs, self._control)
+            self._control.begin(step, order.threads)
+            caller.channel = self._jobs
+            if order.is_cleanup or not step.manager.is_cancelled:
+                fn, args = order.call if raw else variables.unpack_call(order.call)
+                job = Job(step, fn, args, self._finish, True, is_cleanup=order.is_cleanup)
+                job.items = list(args) if order.each else None
+                step.is_unpacked = True
+                run_here(job)
+        except BaseException as error:
+            self._ending = None, error, False
+        if os.getpid() != self._pid:  # the work forked, and its child came back here
+            _flush()
+            os._exit(_exit_code(self._ending[1]))
+        if step and step.manager.is_cancelled:
+            self._control.wait_for_runtimes()
+        reply = self._reply(step, raw)
+        self._ending = None, None, False
+        _flush()
+        with caller.turn, contextlib.suppress(OSError):
+            caller.channel = None
+            self._control.end()
+            self._jobs.send_parcel(reply, DONE)
+
+    def _finish(
+        self, result: Any = None, error: BaseException | None = None, *, got_away: bool = False
+    ) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._ending = result, error, got_away
+
+    def _reply(self, step: StandIn | None, raw: bool) -> Parcel:
+        result, error, got_away = self._ending
+        progress = step.progress if step else None
+        reason = describe_reason(step.manager) if step and step.manager.is_cancelled else None
+
+        def parcel(failed: bool, value: Any) -> Parcel:
+            runtimes = tuple(live_runtimes())
+            return Parcel.of(tuple(Outcome(failed, value, got_away, progress, reason, runtimes)))
+
+        if error is None:
+            try:
+                return parcel(False, result if raw else variables.pack_result(result))
+            except BaseException as problem:
+                error = problem
+        return parcel(True, variables.pack_error(error))
+
+
+def _connect(descriptor: int) -> Channel:
+    connection = socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
+    return Channel(connection)
+
+
+def _ignore_interrupts() -> None:
+    """Some front ends signal every descendant. SIG_IGN would be inherited by subprocesses."""
+
+    def ignore(*_: object) -> None:
+        pass
+
+    def restore() -> None:
+        if signal.getsignal(signal.SIGINT) is ignore:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, ignore)
+    if sys.platform != "win32":
+        signal.siginterrupt(signal.SIGINT, False)
+        os.register_at_fork(after_in_child=restore)
+
+
+def _reseed() -> None:
+    """Forks of one template would otherwise all draw the same numbers."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        try:  # noqa: SIM105 - suppress() is slow, and this is on the path of every call
+            stream.flush()
+        except Exception:
+            pass
+
+
+def _exit_code(error: BaseException | None) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return error.code or 0
+    return int(error is not None)
+
+
+def _exit() -> NoReturn:
+    """Save what an interpreter's exit would save, without the seconds that it can take."""
+    with contextlib.suppress(BaseException):
+        getattr(atexit, "_run_exitfuncs", lambda: None)()
+    for item in gc.get_objects():
+        with contextlib.suppress(Exception):
+            if issubclass(type(item), io.IOBase):
+                item.flush()
+    os._exit(0)

@@ -1,0 +1,92 @@
+"""Functions for workers to run. They are here so that a worker need not import pytest."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def wait_for(path):
+    while not Path(path).exists():
+        time.sleep(0.005)
+
+
+def mark(path):
+    """Write this process's pid to a file, which appears whole."""
+    partial = Path(f"{path}.partial")
+    partial.write_text(str(os.getpid()))
+    partial.rename(path)
+
+
+def spin(started):
+    mark(started)
+    while True:
+        pass
+
+
+def hold_gil(started):
+    mark(started)
+    sum(range(10**12))
+
+
+def block_in_c(started):
+    """Native code that has let go of the GIL, and that no signal wakes."""
+    mutex = ctypes.create_string_buffer(64)
+    libc = ctypes.CDLL(None)
+    libc.pthread_mutex_lock(mutex)
+    mark(started)
+    libc.pthread_mutex_lock(mutex)
+
+
+def gate(started, release):
+    mark(started)
+    wait_for(release)
+    return os.getpid()
+
+
+def segfault(*_):
+    ctypes.string_at(0)
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def start_family(with_daemon=True):
+    """Start a child and a daemon whose parent has exited. Returns their pids."""
+    child = subprocess.Popen(["sleep", "600"])
+    if not with_daemon:
+        return (child.pid,)
+    script = "import subprocess as s; print(s.Popen(['sleep', '600'], start_new_session=True, "
+    script += "stdout=s.DEVNULL).pid)"
+    daemon = subprocess.check_output([sys.executable, "-c", script])
+    return child.pid, int(daemon)
+
+
+def is_imported(name):
+    return name in sys.modules
+
+
+def blas_threads(*_):
+    import numpy  # noqa: F401
+    from threadpoolctl import threadpool_info
+
+    return max(pool["num_threads"] for pool in threadpool_info())
+
+
+def resident():
+    """A value that cannot be pickled, and so stays in its worker."""
+    return (number for number in range(100))
+
+
+class Strikes:
+    """Calls ``action`` where it is unpickled."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def __reduce__(self):
+        return self.action, ()
