@@ -6,18 +6,37 @@ import importlib
 import sys
 import threading
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
+from ..core import ambient, family
 from ..core.errors import summarize
+from ..core.manager import CancellationManager
+from ..core.members import OnCancel
 from .imports import ImportWatcher
+from .ownership import exemption, unowned
+from .patches import Patches
 
 ENTRY_POINT_GROUP = "nbcancel.adapters"
 
 # Library to "module:Class" in this package. The module is imported only after the library.
 _BUILT_IN: list[tuple[str, str]] = [
+    ("threading", "threads:ThreadAdapter"),
+    ("asyncio", "event_loops:AsyncioAdapter"),
+    ("os", "processes:ProcessAdapter"),
+    ("multiprocessing.process", "processes:MultiprocessingAdapter"),
+    ("multiprocessing.pool", "multiprocessing_pools:PoolAdapter"),
+    ("concurrent.futures.thread", "thread_pools:ThreadPoolAdapter"),
+    ("concurrent.futures.process", "process_pools:ProcessPoolAdapter"),
+    ("loky.process_executor", "process_pools:LokyAdapter"),
+    ("joblib.parallel", "joblib:JoblibAdapter"),
+    ("IPython", "ipython:ShellEscapeAdapter"),
     ("tensorflow", "tensorflow:TensorFlowAdapter"),
     ("sqlite3", "sqlite:SqliteAdapter"),
     ("duckdb", "duckdb:DuckDBAdapter"),
     ("psycopg", "psycopg:PsycopgAdapter"),
+    ("sqlalchemy", "sqlalchemy:SQLAlchemyAdapter"),
     ("distributed", "dask:DaskAdapter"),
     ("tqdm", "tqdm:TqdmAdapter"),
 ]
@@ -36,7 +55,36 @@ class Adapter:
         raise NotImplementedError(f"{type(self).__name__} must define install()")
 
     def uninstall(self) -> None:
-        """Remove every hook that is still ours."""
+        """Remove the hooks that were not made with ``patch``."""
+
+    def patch(self, target: object, name: str, replacement: Any) -> None:
+        """Replace an existing attribute until the adapter is uninstalled."""
+        vars(self).setdefault("_nbcancel_patches", Patches()).replace(target, name, replacement)
+
+    @staticmethod
+    def owner() -> CancellationManager | None:
+        """The manager that work started now should follow, or None outside all steps.
+
+        Unlike ``context()``, it is not cancelled inside a shield, nor for clean-up code.
+        """
+        return None if exemption() else ambient.owner()
+
+    @staticmethod
+    def on_cancel(fn: Callable[[], object]) -> None:
+        """Have ``fn()`` called if the current step is cancelled, before that step ends.
+
+        It is for work that goes on after the call that started it. ``fn`` is forgotten when the
+        step ends uncancelled, and outside all steps.
+        """
+        if not callable(fn):
+            raise TypeError(f"on_cancel needs a callable, but got {fn!r}: pass f, not f()")
+        if not exemption() and (owner := family.current()):
+            owner.add(OnCancel(fn))
+
+    @staticmethod
+    def unowned() -> AbstractContextManager[None]:
+        """A block whose new threads, tasks and processes belong to no step."""
+        return unowned(sheltered=True)
 
 
 _lock = threading.RLock()
@@ -138,6 +186,8 @@ def _uninstall(adapter: Adapter) -> None:
     except Exception as error:
         name = type(adapter).__name__
         _warn_once(name, f"cannot remove the hooks of {name} ({summarize(error)})")
+    if patches := vars(adapter).pop("_nbcancel_patches", None):
+        patches.undo()
 
 
 def _warn_once(key: str, problem: str) -> None:

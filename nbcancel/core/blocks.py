@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from . import ambient, family, tasks
+from . import ambient, attached, family, tasks
 from .deadline import Deadline, Patience
 from .durations import Duration, parse_timeout
 from .errors import Cancelled, DeadlineExceeded
@@ -34,6 +34,10 @@ class shield:
             self._manager._follow(self._outer_owner, Level.BREAK_SHIELD)
         here = outer.scope is not None and outer.scope.thread_id == threading.get_ident()
         self._scopes = list(outer.scope.enclosing()) if outer.scope and here else []
+        # An owned task, or a thread that runs in a copied context, is not in its own layer.
+        self._child = attached.here() if outer.scope else None
+        if self._child and self._child not in self._scopes:
+            self._scopes.append(self._child)
         for scope in self._scopes:
             scope.shields += 1
         self._steps = list(outer.step._lineage()) if outer.step else []
@@ -50,11 +54,17 @@ class shield:
         for step in self._steps:
             step._set_shielded(self, False)
         if self._outer_owner:
+            family.end_side(self._layer.scope, self._manager)
             self._manager._follow(self._outer_owner)
         try:
             for scope in self._scopes:
                 if error is None and scope.task is tasks.current_task():
                     scope.raise_if_owed()
+            child, owner = self._child, self._outer_owner
+            # Tasks that take turns in shields would otherwise hold their cell's cancel for ever.
+            due = child and child.task and not (child.shields or child.has_been_told)
+            if due and error is None and owner and owner.is_cancelled:
+                raise cancellation(owner)
         finally:
             for scope in self._scopes:
                 scope.attempt()

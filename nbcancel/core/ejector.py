@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import opcode
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import FrameType
@@ -22,12 +23,56 @@ _LOOP_JUMPS = frozenset(
 )
 
 
+class _Tracing(threading.local):
+    """Keeps a thread traced while anybody needs that. Its tasks may end in any order."""
+
+    def __init__(self) -> None:
+        self._users: list[Callable[[FrameType], None]] = []
+        self._replaced: Any = None
+
+    def join(self, on_call: Callable[[FrameType], None]) -> None:
+        if not self._users:
+            self._replaced = sys.gettrace()
+        if on_call not in self._users:
+            self._users.append(on_call)
+        sys.settrace(self._on_call)
+
+    def leave(self, on_call: Callable[[FrameType], None]) -> None:
+        if on_call in self._users:
+            self._users.remove(on_call)
+            sys.settrace(self._on_call if self._users else self._replaced)
+
+    def _on_call(self, frame: FrameType, event: str, arg: object) -> None:
+        for on_call in self._users:
+            on_call(frame)
+
+
+_tracing = _Tracing()
+
+
+def raise_on_return(frame: FrameType, make_error: Callable[[], BaseException]) -> None:
+    """Have a running function of this thread end in an error, however it ends."""
+    earlier = sys.gettrace()
+
+    def on_call(frame: FrameType, event: str, arg: object) -> None:
+        """Nothing that is called meanwhile is traced."""
+
+    def on_event(frame: FrameType, event: str, arg: object) -> Any:
+        if event != "return":
+            return on_event
+        if sys.gettrace() is on_call:
+            sys.settrace(earlier)
+        raise make_error()
+
+    frame.f_trace = on_event
+    sys.settrace(on_call)
+
+
 class Ejector:
     """Used only on the thread that it traces. ``error_for(frame)`` says what to raise there."""
 
     def __init__(self, error_for: Callable[[FrameType], BaseException | None]) -> None:
         self._error_for = error_for
-        self._replaced = sys.gettrace()
         self._frames: dict[FrameType, Any] = {}
 
     def trace(self, frames: Iterable[FrameType]) -> None:
@@ -35,16 +80,16 @@ class Ejector:
             self._frames.setdefault(frame, frame.f_trace)
             frame.f_trace_opcodes = True
             frame.f_trace = partial(self._on_event, _Rearm(self, frame))
-        sys.settrace(self._on_call)
+        _tracing.join(self._on_call)
 
     def remove(self) -> None:
         frames, self._frames = self._frames, {}
         for frame, replaced in frames.items():
             frame.f_trace = replaced
             frame.f_trace_opcodes = False
-        sys.settrace(self._replaced)
+        _tracing.leave(self._on_call)
 
-    def _on_call(self, frame: FrameType, event: str, arg: object) -> None:
+    def _on_call(self, frame: FrameType) -> None:
         # A handler that retries by calling its own function loops without a jump.
         caller = frame.f_back
         if caller in self._frames and caller.f_code is frame.f_code and _is_handling_cancel():

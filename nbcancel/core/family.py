@@ -1,16 +1,283 @@
-"""The threads, processes and tasks that a scope's work started."""
+"""The threads, processes and tasks that a scope's work started.
+
+Invariant: starting work only records which family it is in; all the rest is done by a reaper,
+after a cancel. A family has a manager of its own, which the reaper raises once the starting code
+has been told and is in no shield, so that code never sees its children fail before it is told.
+
+A family has three kinds of relatives:
+
+- *sides*, for work started under another manager: in a shield, or to clean up after a cancel;
+- *branches*, for what a library function started. They are spared unless the step waits on them;
+- *wards*, which it has adopted: the families of inner scopes that ended without a cancel.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, TypeVar, cast
+
+from . import ambient, attached
+from .manager import CancellationManager, Level
+from .members import Member
+from .waits import Waits
 
 if TYPE_CHECKING:
+    from .reaper import Reaper
     from .scope import Scope
+
+_M = TypeVar("_M", bound=Member)
+
+_lock = threading.RLock()
+_current_layer = ambient.current
+
+
+class Family:
+    def __init__(self, scope: Scope, trigger: CancellationManager | None) -> None:
+        self.manager = CancellationManager()
+        self.layer = attached.FamilyLayer(self, trigger or scope.manager, scope.step)
+        #: The scope that started the work; None once the work belongs to nobody.
+        self.scope: Scope | None = scope
+        self.trigger = trigger
+        self.members: dict[Hashable, Member] = {}
+        self.sides: dict[CancellationManager, Family] = {}
+        self.branches: dict[int, Branch] = {}
+        self.waits = Waits()
+        self.reaper: Reaper | None = None
+        self.is_side = False
+        self.last_loop: object = None
+        self._wards: weakref.WeakSet[Family] | None = None
+        self._heir: Family | None = None
+        self._sweep_at = 64
+
+    @property
+    def home(self) -> Family:
+        """The family that has adopted this one, or itself."""
+        family = self
+        while family._heir is not None:
+            family = family._heir
+        return family
+
+    @property
+    def is_doomed(self) -> bool:
+        """Whether a cancel has reached the work, or is on its way."""
+        trigger = self.home.trigger
+        return bool(self.manager._level or (trigger and trigger._level))
+
+    def obtain(self, key: Hashable, make: Callable[[], _M]) -> _M:
+        """The member that is filed under ``key``, made if there is none."""
+        member = self.members.get(key)
+        if member is None:
+            with _lock:
+                home = self.home
+                if len(home.members) >= home._sweep_at:
+                    home._sweep()
+                if (member := home.members.get(key)) is None:
+                    member = home.members[key] = make()
+            home._wake_reaper()
+        return cast(_M, member)
+
+    def add(self, member: _M) -> _M:
+        return self.obtain(member, lambda: member)
+
+    def branch(self, starter: CodeType, module: str) -> Branch | None:
+        """The family of what the library function ``starter`` starts."""
+        branch = self.branches.get(id(starter))
+        if branch is None:
+            with _lock:
+                home = self.home
+                if home.scope is None:
+                    return None
+                made = Branch(home.scope, starter, module)
+                branch = home.branches.setdefault(id(starter), made)
+        return branch
+
+    def adopt(self, ward: Family) -> None:
+        with _lock:
+            ward._disarm()
+            ward._heir, ward.trigger, ward.scope = self, None, self.scope
+            ward.layer.visible, ward.layer.step = self.layer.visible, self.layer.step
+            if self._wards is None:
+                self._wards = weakref.WeakSet()
+            self._wards.add(ward)
+            members, ward.members = ward.members, {}
+            for key, member in members.items():
+                mine = self.members.get(key)
+                if member.is_spent() or (mine and mine.absorb(member)):
+                    continue
+                if self.obtain(key, lambda: member) is not member:  # noqa: B023
+                    self.add(member)
+            sides, ward.sides = ward.sides, {}
+            for side in sides.values():
+                if not side.is_doomed:
+                    self.adopt(side)
+            branches, ward.branches = ward.branches, {}
+            for branch in branches.values():
+                if mine := self.branch(branch.starter, branch.module):
+                    mine.has_pool_tasks |= branch.has_pool_tasks
+                    mine.adopt(branch)
+        ward.manager._follow(self.manager)
+
+    def release(self) -> None:
+        """Let the work go: from now on it belongs to no step."""
+        with _lock:
+            for family in list(self._with_relatives()):
+                family._disarm()
+                family.scope = family.trigger = family.last_loop = None
+                family.layer.clear()
+                family.waits = Waits()
+                family.members, family.sides, family.branches = {}, {}, {}
+
+    def scope_closed(self, scope: Scope) -> None:
+        if scope.manager._level:
+            self._wake_reaper()
+        elif scope.step and scope.step._background and scope.step.manager is scope.manager:
+            scope.step.add_done_callback(self._release_unless_doomed)  # a partial run goes on
+        elif heir := current():
+            heir.adopt(self)
+        else:
+            self.release()
+
+    def note_waits(self, stack: Iterable[FrameType]) -> None:
+        """Remember what a thread or task was waiting on when the cancel reached it."""
+        scope = self.home.scope
+        self.home.waits.read(stack, scope.grace if scope else 0)
+
+    def _side(self, scope: Scope, owner: CancellationManager) -> Family:
+        with _lock:
+            if (side := self.sides.get(owner)) is None:
+                side = self.sides[owner] = Family(scope, owner)
+                side.is_side = True
+                side._arm()
+            return side
+
+    def _arm(self) -> None:
+        if self.trigger:
+            self.trigger._watch(self._wake_reaper)
+
+    def _disarm(self) -> None:
+        if self.trigger:
+            self.trigger._unwatch(self._wake_reaper)
+
+    def _release_unless_doomed(self, step: object) -> None:
+        if not self.is_doomed:
+            self.release()
+
+    def _wake_reaper(self) -> None:
+        with _lock:
+            if not (self.trigger and self.trigger._level and self.scope):
+                return
+            if self.reaper is None or self.reaper.finished.is_set():
+                from .reaper import Reaper  # which is built on this module
+
+                self.reaper = Reaper(self, self.scope, self.trigger)
+            self.reaper.bell.set()
+
+    def _sweep(self) -> None:
+        for key, member in list(self.members.items()):
+            if member.is_spent():
+                del self.members[key]
+        self._sweep_at = 64 + 2 * len(self.members)
+
+    def _with_relatives(self) -> Iterator[Family]:
+        yield self
+        for relative in (*(self._wards or ()), *self.sides.values(), *self.branches.values()):
+            if not (relative.is_side and relative.reaper and not relative.reaper.finished.is_set()):
+                yield from relative._with_relatives()
+
+
+class Branch(Family):
+    def __init__(self, scope: Scope, starter: CodeType, module: str) -> None:
+        super().__init__(scope, None)
+        self.starter = starter
+        self.module = module
+        #: Tasks in a pool end by themselves, so less evidence is needed to cancel them.
+        self.has_pool_tasks = False
+
+
+def current() -> Family | None:
+    """The family of work that is started here and now, or None outside all steps."""
+    layer = _current_layer()
+    scope = layer.scope
+    if scope is None:
+        return None
+    family = scope.family
+    if family and layer.owner is scope.manager and scope.is_open and not scope.manager._level:
+        return family if family._heir is None and family.scope else _find_current()
+    return _find_current()
+
+
+def _find_current() -> Family | None:
+    layer = ambient.live()
+    scope, owner = layer.scope, ambient.owner()
+    if scope is None or owner is None or not scope.is_open:
+        return None
+    if isinstance(layer, attached.FamilyLayer) and not isinstance(scope, attached.AttachedScope):
+        return layer.family.home  # a callback, or a context that has been carried to another thread
+    if scope.manager._level and layer.owner is scope.manager:
+        child = attached.here()
+        if child and child.family and not child.has_been_told:
+            return child.family.home  # it cannot be cleaning up yet
+    with _lock:
+        family = ensure(scope).home
+        if family.scope is None:
+            return None
+        return family if owner is scope.manager else family._side(family.scope, owner)
+
+
+def end_side(scope: Scope | None, owner: CancellationManager) -> None:
+    """Work that was started under ``owner``, a shield that has ended, is protected no longer."""
+    side = scope and scope.family and scope.family.home.sides.pop(owner, None)
+    if side and not side.is_doomed and (heir := current()):
+        heir.adopt(side)
+
+
+def ensure(scope: Scope) -> Family:
+    """The scope's family, made now if it has started nothing."""
+    with _lock:
+        if scope.family is None:
+            scope.family = Family(scope, scope.manager)
+            scope.family._arm()
+        return scope.family
 
 
 def settle(scope: Scope) -> None:
     """Wait until what a cancelled, closed scope started is gone, and report what is not."""
+    if reaper := _reaper_of(scope):
+        reaper.blocked_thread = threading.get_ident()
+        reaper.cancel_tasks_of_blocked_loops()
+        while not reaper.finished.is_set():
+            try:
+                reaper.finished.wait()
+            except KeyboardInterrupt as error:
+                if type(error) is KeyboardInterrupt:  # Ctrl-C in a script
+                    scope.manager._escalate(Level.FORCE)
 
 
 async def settle_async(scope: Scope) -> None:
     """``settle`` for a scope whose event loop must keep running meanwhile."""
+    import asyncio
+
+    reaper, pause = _reaper_of(scope), 0.001
+    while reaper and not reaper.finished.is_set():
+        await asyncio.sleep(pause)
+        pause = min(0.02, pause * 1.2)
+
+
+def _reaper_of(scope: Scope) -> Reaper | None:
+    if scope.family is None or scope.family.trigger is None:
+        return None
+    scope.family._wake_reaper()
+    return scope.family.reaper
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -7,6 +7,8 @@ exception) must come before any other frame of ours. Frames marked *transparent*
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -15,7 +17,13 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 # Keyed by id, as equal code objects of different cells compare equal.
 _landings: dict[int, CodeType] = {}
-_transparent: set[CodeType] = set()
+_transparent: dict[int, CodeType] = {}
+
+_NOT_THE_USERS = (
+    "<frozen ",
+    os.path.dirname(functools.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+)
 
 # Functions that hold a lock with no `try` around it: an exception there leaks the lock for good.
 _FRAGILE = {
@@ -43,7 +51,7 @@ def remove_landing(code: CodeType) -> None:
 
 def transparent(fn: _F) -> _F:
     """Mark a thin wrapper of ours as being as interruptible as its caller."""
-    _transparent.add(fn.__code__)
+    _transparent[id(fn.__code__)] = fn.__code__
     return fn
 
 
@@ -66,11 +74,26 @@ def is_ours(frame: FrameType) -> bool:
     return isinstance(name, str) and name.startswith("nbcancel.")
 
 
+def is_landing(frame: FrameType) -> bool:
+    return id(frame.f_code) in _landings
+
+
+def is_transparent(frame: FrameType) -> bool:
+    return id(frame.f_code) in _transparent
+
+
+@functools.lru_cache(4096)
+def is_library_file(path: str) -> bool:
+    """Whether code is installed or part of Python, rather than the user's own."""
+    installed = {"site-packages", "dist-packages"} & set(path.split(os.sep))
+    return bool(installed) or path.startswith(_NOT_THE_USERS)
+
+
 def is_interruptible(top: FrameType | None) -> bool:
     for frame in outwards(top):
-        if id(frame.f_code) in _landings:
+        if is_landing(frame):
             return True
-        if is_ours(frame) and frame.f_code not in _transparent:
+        if is_ours(frame) and not is_transparent(frame):
             return False
     return top is not None
 

@@ -71,12 +71,21 @@ def async_raiser() -> Callable[[int, type[BaseException]], int]:
     return prototype(("PyThreadState_SetAsyncExc", ctypes.pythonapi))
 
 
-def condition_waker(frame: FrameType) -> Callable[[], None] | None:
-    """What wakes a thread blocked in ``Condition.wait``, and so in an event, queue or future.
+def withdraw_async_error(thread_id: int) -> None:
+    import ctypes
 
-    The lock that it sleeps on is a private local of ``threading``. If that changes, such a thread
-    is merely left behind like one in ``sleep``.
+    async_raiser()(thread_id, ctypes.py_object())  # type: ignore[arg-type]
+
+
+def waker(frame: FrameType) -> Callable[[], None] | None:
+    """What wakes a thread that waits in an event loop, or on an event, a queue or a future.
+
+    These are private locals of the standard library. If they change, such a thread is merely left
+    behind like one in ``sleep``.
     """
+    caller = frame.f_back
+    if frame.f_code.co_name == "select" and caller and caller.f_code.co_name == "_run_once":
+        return getattr(caller.f_locals.get("self"), "_write_to_self", None)
     if frame.f_code is not threading.Condition.wait.__code__:
         return None
     names = frame.f_locals

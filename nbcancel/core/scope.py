@@ -23,15 +23,26 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from . import ambient, clock, frames, interrupts, tasks
-from .ejector import Ejector
+from .deadline import Patience
+from .ejector import Ejector, raise_on_return
 from .errors import Cancelled
+from .helpers import call_and_log
 from .manager import CancellationManager, Level
+from .waits import is_chosen_wait, name_of
 
 if TYPE_CHECKING:
+    from .family import Family
     from .step import Step
 
 _REPEAT_SECONDS = 0.05
 _FRAGILE_SECONDS = 0.1
+
+#: Each is told when a scope is owed a ``Cancelled``, before that is sent. They must not block.
+owed_hooks: list[Callable[[Scope], None]] = []
+#: Each is shown the error that the main thread's signal handler is about to raise.
+raise_hooks: list[Callable[[FrameType, Cancelled], None]] = []
+#: (module, function) of library code that eats an interrupt which was meant for its caller too.
+swallowers: set[tuple[str, str]] = set()
 
 _main_scopes: list[Scope] = []
 _in_flight: dict[int, Scope] = {}
@@ -52,6 +63,9 @@ class Scope:
         # Code that proves the scope is running when a nested event loop hides its task.
         self.code: CodeType | None = None
         self.last_raised = 0.0
+        self.family: Family | None = None
+        self._inner: list[Scope] = []
+        self._held_until = 0.0
         self._owed_since = 0.0
         self._sent_at = 0.0
         self._retry: clock.Timer | None = None
@@ -64,7 +78,9 @@ class Scope:
         self.task = tasks.current_task()
         self.on_main_thread = interrupts.on_main_thread()
         same_thread = outer.scope is not None and outer.scope.thread_id == self.thread_id
-        self.outer = outer.scope if same_thread else None
+        self.outer = outer.scope if same_thread or not outer.scope else _owned_work_here()
+        if self.outer:
+            self.outer._inner.append(self)
         self.step = self.step or outer.step
         if self.on_main_thread:
             interrupts.listen(_on_signal)
@@ -80,16 +96,30 @@ class Scope:
             return
         ambient.pop(layer)
         self.manager._unwatch(self.attempt)
-        if self._ejector:
-            self._ejector.remove()
-            self._ejector = None
-        if self in _main_scopes:
-            _main_scopes.remove(self)
-            if _release_when_idle:
-                release_signal()
+        if self.outer:
+            self.outer._inner.remove(self)
+        self._stop_delivering()
         if self.task:
             for _ in range(self.task_cancels):
                 self.task.uncancel()
+        if self.family:
+            self.family.scope_closed(self)
+
+    def listen_on_main_thread(self) -> None:
+        if self.on_main_thread and self not in _main_scopes:
+            _main_scopes.append(self)
+
+    def stop_listening_on_main_thread(self) -> None:
+        with contextlib.suppress(ValueError):
+            _main_scopes.remove(self)
+            if _release_when_idle:
+                release_signal()
+
+    def _stop_delivering(self) -> None:
+        if self._ejector:
+            self._ejector.remove()
+            self._ejector = None
+        self.stop_listening_on_main_thread()
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Open the scope, call ``fn`` and close it."""
@@ -97,6 +127,11 @@ class Scope:
         try:
             self.raise_if_owed()
             return frames.call_interruptibly(fn, *args, **kwargs)
+        except KeyboardInterrupt as error:
+            if type(error) is KeyboardInterrupt and self.family:  # Ctrl-C in a script
+                self.is_open = False
+                self.manager._escalate(Level.CANCEL, "interrupted")
+            raise
         finally:
             self.is_open = False
             try:
@@ -117,6 +152,14 @@ class Scope:
     def relay(self, awaitable: Awaitable[Any], *, landing: bool) -> Awaitable[Any]:
         """``awaitable``, in which our cancel of the task is also a ``Cancelled``."""
         return _relay(self, awaitable, landing)
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.manager._level > 0
+
+    @property
+    def grace(self) -> float:
+        return (self.step._patience if self.step else Patience()).grace
 
     @property
     def is_shielded(self) -> bool:
@@ -156,10 +199,21 @@ class Scope:
 
     def count_as_delivered(self) -> None:
         """Note that the work has been told some other way, so that it is not told twice."""
-        for scope in self.enclosing():
-            if scope.manager._level and not scope.is_shielded and scope.task is self.task:
-                scope.delivered = True
-                scope.last_raised = time.monotonic()
+        self._mark_delivered(list(frames.outwards(interrupts.top_frame(self.thread_id))))
+
+    def deliver_again(self) -> None:
+        """The ``Cancelled`` that was raised has not reached the work after all."""
+        self.delivered = False
+        self.attempt()
+
+    def hold_off(self, seconds: float) -> None:
+        """Send nothing for a while, because an adapter is about to raise the error itself."""
+        self._held_until = time.monotonic() + seconds
+        if _in_flight.get(self.thread_id) is self:
+            interrupts.withdraw_async_error(self.thread_id)
+            if _in_flight.pop(self.thread_id, None):
+                self._sent_at = 0.0
+        clock.call_later(seconds, self.attempt)
 
     def attempt(self) -> None:
         """Try to deliver what is owed, and go on trying. Any thread may call this."""
@@ -169,11 +223,17 @@ class Scope:
             return
         now = time.monotonic()
         self._owed_since = self._owed_since or now
-        if now >= max(self.manager._callbacks_due_by, self.last_raised + _REPEAT_SECONDS):
+        for hook in owed_hooks:
+            call_and_log(hook, self)
+        if self._is_due(now):
             self._send()
         if self.is_owed and not self._sent_at:
             delay = min(_REPEAT_SECONDS, 0.001 + (now - self._owed_since) / 8)
             self._retry = clock.call_later(delay, self.attempt)
+
+    def _is_due(self, now: float) -> bool:
+        pause_ends = max(self.last_raised + _REPEAT_SECONDS, self._held_until)
+        return now >= max(self.manager._callbacks_due_by, pause_ends)
 
     def _send(self) -> None:
         if self.task:
@@ -187,7 +247,7 @@ class Scope:
         frame = interrupts.top_frame(self.thread_id)
         if frame is None or not self._may_raise_at(frame):
             return
-        wake = interrupts.condition_waker(frame)
+        wake = interrupts.waker(frame)
         now = time.monotonic()
         unmoved = interrupts.top_frame(self.thread_id) is frame
         # No call stands between this check and the raise, so the thread cannot run in between.
@@ -222,10 +282,34 @@ class Scope:
         return _new_error(self.manager, self)
 
     def _prepare(self, stack: Iterable[FrameType]) -> None:
-        self.count_as_delivered()
+        stack = list(stack)
+        self._mark_delivered(stack)
         if self.manager.is_forced and self.is_open:
             self._ejector = self._ejector or Ejector(self._error_for_swallower)
             self._ejector.trace(frame for frame in stack if not frames.is_ours(frame))
+        elif eaters := [frame for frame in stack if name_of(frame) in swallowers]:
+            raise_on_return(eaters[-1], lambda: _new_error(self.manager, self))
+
+    def _mark_delivered(self, stack: list[FrameType]) -> None:
+        for scope in (*self.enclosing(), *self._nested()):
+            if scope.is_cancelled and not scope.is_shielded and scope.task is self.task:
+                if not scope.delivered:
+                    scope._note_waits(stack)
+                scope.delivered = True
+                scope.last_raised = time.monotonic()
+
+    def _note_waits(self, stack: list[FrameType]) -> None:
+        if self.family is None and any(map(is_chosen_wait, stack)):
+            from .family import ensure  # which is built on this module
+
+            ensure(self)
+        if self.family:
+            self.family.note_waits(stack)
+
+    def _nested(self) -> Iterator[Scope]:
+        for scope in list(self._inner):
+            yield scope
+            yield from scope._nested()
 
     def _error_for_swallower(self, frame: FrameType) -> Cancelled | None:
         return _new_error(self.manager, self) if self._may_raise_at(frame) else None
@@ -256,7 +340,9 @@ def _relay(scope: Scope, awaitable: Awaitable[Any], landing: bool) -> Generator[
         try:
             resume, value = relayed.send, (yield request)
         except BaseException as error:
-            ours = scope.task_cancels and tasks.is_task_cancellation(error)
+            if scope.is_owed and not scope.delivered and tasks.is_task_cancellation(error):
+                scope.count_as_delivered()  # from a child task that found out first
+            ours = scope.delivered and tasks.is_task_cancellation(error)
             resume, value = relayed.throw, tasks.task_cancelled()(*error.args) if ours else error
 
 
@@ -266,20 +352,40 @@ def describe_reason(manager: CancellationManager) -> str:
 
 def cancellation(manager: CancellationManager) -> Cancelled:
     """The exception for code that has found out by itself that ``manager`` is cancelled."""
-    scope = ambient.live().scope
-    if scope and scope.thread_id == threading.get_ident() and scope.task is tasks.current_task():
+    scope = scope_here()
+    if scope:
         scope._prepare(frames.outwards(sys._getframe()))
-        return _new_error(manager, scope)
-    return _new_error(manager, None)
+    return _new_error(manager, scope)
+
+
+def scope_here() -> Scope | None:
+    """The innermost scope of this very thread or task. An inherited context may show another's."""
+    task = tasks.current_task()
+    for scope in (ambient.live().scope, _owned_work_here()):
+        if scope and scope.thread_id == threading.get_ident() and scope.task is task:
+            return scope
+    return None
+
+
+def _owned_work_here() -> Scope | None:
+    from .attached import here  # which is built on this module
+
+    return here()
 
 
 def deliver_on_main_thread(frame: FrameType | None) -> None:
     """Raise what is owed, if ``frame`` may be interrupted. For signal handlers."""
     now = time.monotonic()
-    for scope in reversed(_main_scopes):
-        due = now >= max(scope.manager._callbacks_due_by, scope.last_raised + _REPEAT_SECONDS)
-        if due and frame is not None and scope._may_raise_at(frame):
-            raise scope._error(frame)
+    for scope in _main_scopes[::-1]:
+        if frame is None or not (scope._is_due(now) and scope._may_raise_at(frame)):
+            continue
+        if type(sys.exception()) is KeyboardInterrupt and not scope.manager.is_forced:
+            scope.count_as_delivered()  # a library with a handler of its own was quicker
+            continue
+        error = scope._error(frame)
+        for hook in raise_hooks:
+            call_and_log(hook, frame, error)
+        raise error
 
 
 def release_signal() -> None:
@@ -292,8 +398,13 @@ def release_signal() -> None:
 
 def _new_error(manager: CancellationManager, scope: Scope | None) -> Cancelled:
     # A cell runs in a task too, but IPython catches what it raises.
-    in_cell = scope is not None and any(outer.code for outer in scope.enclosing())
-    kind = tasks.task_cancelled() if tasks.current_task() and not in_cell else Cancelled
+    in_cell = scope is not None and any(
+        outer.code and outer.task is scope.task for outer in scope.enclosing()
+    )
+    # Work that runs a whole event loop needs an error that ends the loop, not just one task.
+    runs_the_loop = scope is not None and scope.task is not tasks.current_task()
+    in_task = tasks.current_task() and not (in_cell or runs_the_loop)
+    kind = tasks.task_cancelled() if in_task else Cancelled
     return kind(describe_reason(manager))
 
 

@@ -1,0 +1,56 @@
+"""``joblib.Parallel``. It aborts by itself on ``Cancelled``, unless it is a suspended generator."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from typing import Any
+
+from ..core.family import current
+from ..core.frames import transparent
+from ..core.members import Member, Round
+from .ownership import exemption
+from .registry import Adapter
+
+
+class JoblibAdapter(Adapter):
+    module = "joblib.parallel"
+
+    def install(self) -> None:
+        parallel = sys.modules[self.module].Parallel
+        stock = parallel.__call__
+
+        @functools.wraps(stock)
+        @transparent
+        def call(self: Any, iterable: Any) -> Any:
+            results = stock(self, iterable)
+            if hasattr(results, "gi_frame") and not exemption() and (family := current()):
+                family.add(_Results(results))
+            return results
+
+        self.patch(parallel, "__call__", call)
+
+
+class _Results(Member):
+    def __init__(self, generator: Any) -> None:
+        self._generator = weakref.ref(generator)
+
+    def is_spent(self) -> bool:
+        return getattr(self._generator(), "gi_frame", None) is None
+
+    def stop(self, now: Round) -> bool:
+        generator = self._generator()
+        if generator is None or self.is_spent():
+            return True
+        if generator.gi_running:
+            return now.overdue  # whoever is inside it gets the cancel
+        try:
+            generator.throw(_Abort())
+        except (_Abort, StopIteration, ValueError):
+            return self.is_spent()
+        return False
+
+
+class _Abort(Exception):
+    pass

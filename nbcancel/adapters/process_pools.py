@@ -1,0 +1,147 @@
+"""``ProcessPoolExecutor``, of the standard library and of loky.
+
+The private names of both are used only here, and ``_Tasks.attach`` checks them.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import itertools
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from ..core.frames import transparent
+from ..core.members import Round
+from . import tickets
+from .ownership import pool_starters, pool_task_starters
+from .registry import Adapter
+
+_ticket_numbers = itertools.count()
+
+
+class ProcessPoolAdapter(Adapter):
+    module = "concurrent.futures.process"
+    makes_shared_pools = False
+
+    def install(self) -> None:
+        executor = sys.modules[self.module].ProcessPoolExecutor
+        stock_init, stock_submit = executor.__init__, executor.submit
+
+        @functools.wraps(stock_init)
+        @transparent
+        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+            stock_init(self, *args, **kwargs)
+            if family := pool_starters.family_for(sys._getframe(1), branches=False):
+                family.add(_OwnExecutor(self))
+
+        @functools.wraps(stock_submit)
+        @transparent  # a forked worker runs above this frame
+        def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+            family = pool_task_starters.family_for(sys._getframe(1), fn)
+            if family is None or not callable(fn):
+                return stock_submit(self, fn, *args, **kwargs)
+            batch = family.obtain(weakref.ref(self), _Tasks)
+            ticket = next(_ticket_numbers)
+            try:
+                return stock_submit(
+                    self, tickets.run_ticket, batch.address, ticket, fn, *args, **kwargs
+                )
+            finally:
+                batch.attach(self)
+
+        self.patch(executor, "submit", submit)
+        if not self.makes_shared_pools:
+            self.patch(executor, "__init__", init)
+
+
+class LokyAdapter(ProcessPoolAdapter):
+    module = "loky.process_executor"
+    makes_shared_pools = True
+
+
+class _Tasks(tickets.Batch):
+    def __init__(self) -> None:
+        super().__init__()
+        # The executor's manager thread has all that is needed, and outlives `shutdown`.
+        self._manager: weakref.ref[Any] | None = None
+
+    def attach(self, executor: Any) -> None:
+        if self._manager is None:
+            manager = getattr(executor, "_executor_manager_thread", None)
+            if all(hasattr(manager, name) for name in ("processes", "pending_work_items")):
+                self._manager = weakref.ref(manager)
+                self._is_stock = isinstance(executor, concurrent.futures.ProcessPoolExecutor)
+                self._recipe = [
+                    getattr(executor, name, None)
+                    for name in ("_mp_context", "_initializer", "_initargs")
+                ]
+
+    def is_finished(self) -> bool:
+        return self._manager is not None and not self._items()
+
+    def is_spent(self) -> bool:
+        return self._manager is not None and not self.workers()
+
+    def holds(self, awaited: object) -> bool:
+        return any(item.future is awaited for item in self._items().values())
+
+    def workers(self) -> Iterable[Any]:
+        manager = self._manager and self._manager()
+        return list(manager.processes.values()) if manager else []
+
+    def drop_queued(self) -> None:
+        for item in self._items().values():
+            item.future.cancel()
+
+    def replace(self, worker: Any, ticket: int, now: Round) -> None:
+        manager = self._manager and self._manager()
+        found = [(key, item) for key, item in self._items().items() if item.args[1] == ticket]
+        if not (manager and found and self._is_stock):
+            now.note(
+                f"killed pool worker {worker.pid}, which did not answer. That breaks its pool: "
+                "make a new one."
+            )
+            return
+        stock = sys.modules["concurrent.futures.process"]
+        (work_id, item), (context, initializer, initargs) = found[0], self._recipe
+        queues = (manager.call_queue, manager.result_queue)
+        successor = context.Process(
+            target=stock._process_worker,
+            args=(*queues, initializer, initargs, manager.max_tasks_per_child),
+        )
+        successor.start()
+        manager.processes[successor.pid] = successor
+        del manager.processes[worker.pid]
+        manager.result_queue.put(stock._ResultItem(work_id, exception=tickets.stopped()))
+        # Once it has taken that result, the manager no longer watches for the worker's death.
+        concurrent.futures.wait([item.future], timeout=5)
+        worker.kill()
+        worker.join(1)
+
+    def _items(self) -> dict[int, Any]:
+        manager = self._manager and self._manager()
+        return {
+            work_id: item
+            for work_id, item in (manager.pending_work_items.copy() if manager else {}).items()
+            if item.fn is tickets.run_ticket and item.args[0] == self.address
+            if not item.future.done()
+        }
+
+
+class _OwnExecutor(tickets.OwnPool):
+    def __init__(self, executor: Any) -> None:
+        super().__init__()
+        self._executor = weakref.ref(executor)
+
+    def is_spent(self) -> bool:
+        return getattr(self._executor(), "_processes", None) is None
+
+    def workers(self) -> Iterable[Any]:
+        return list((getattr(self._executor(), "_processes", None) or {}).values())
+
+    def end(self) -> None:
+        if executor := self._executor():
+            executor.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,74 @@
+"""``ThreadPoolExecutor``, and so ``asyncio.to_thread``. A step owns its tasks, not the pool."""
+
+from __future__ import annotations
+
+import concurrent.futures.thread as stock
+import functools
+import gc
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ..core import reaper
+from ..core.attached import run_owned
+from ..core.family import Family, current
+from ..core.frames import transparent
+from .ownership import USER, exemption, pool_task_starters
+from .registry import Adapter
+
+
+class ThreadPoolAdapter(Adapter):
+    module = "concurrent.futures.thread"
+
+    def install(self) -> None:
+        stock_submit = stock.ThreadPoolExecutor.submit
+        role_of = pool_task_starters.get
+        has_interpreter_pools = sys.version_info >= (3, 14)
+
+        @functools.wraps(stock_submit)
+        @transparent
+        def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+            family = current()
+            if family is not None:
+                try:
+                    is_users = role_of(fn.__code__.co_filename) is USER
+                except Exception:
+                    is_users = False
+                if exemption() or (has_interpreter_pools and _uses_interpreters(self)):
+                    family = None
+                elif not is_users:
+                    family = pool_task_starters.choose(family, sys._getframe(1), fn)
+            if family is None:
+                return stock_submit(self, fn, *args, **kwargs)
+            if kwargs:
+                return stock_submit(self, run_owned, family, fn, *args, **kwargs)
+            return stock_submit(self, run_owned, family, fn, *args)
+
+        self.patch(stock.ThreadPoolExecutor, "submit", submit)
+        reaper.sweepers.append(_cancel_queued)
+
+    def uninstall(self) -> None:
+        if _cancel_queued in reaper.sweepers:
+            reaper.sweepers.remove(_cancel_queued)
+
+
+def _uses_interpreters(pool: object) -> bool:
+    return any(kind.__name__ == "InterpreterPoolExecutor" for kind in type(pool).__mro__)
+
+
+def _cancel_queued(family: Family) -> None:
+    """Cancel the futures that are still queued. One that this misses fails when its turn comes."""
+    for item in _queued_items():
+        arguments = item.task[1] if hasattr(item, "task") else getattr(item, "args", ())
+        if arguments and isinstance(arguments[0], Family) and arguments[0].home is family:
+            item.future.cancel()
+
+
+def _queued_items() -> Iterator[Any]:
+    references = getattr(stock, "_threads_queues", None)
+    threads = [reference() for reference in references.keyrefs()] if references else []
+    for queue in {references.get(thread) for thread in threads if thread and references}:
+        for held in gc.get_referents(queue):  # a SimpleQueue has no other way to look inside
+            for item in held[:] if isinstance(held, list) else [held]:
+                if type(item).__name__ == "_WorkItem":
+                    yield item

@@ -1,0 +1,177 @@
+"""Scopes for the threads and asyncio tasks of a family, made only when one is needed.
+
+Invariant: a thread is in ``running`` exactly while ``run_owned`` is ready for ``Cancelled``.
+Entering, leaving and attaching each change these tables with no call between check and change,
+so no other thread can run in between. A lock would cost every pool task too much.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import ambient, frames, tasks
+from .errors import Cancelled, StepCancelled
+from .manager import CancellationManager
+from .scope import Scope, describe_reason
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from .family import Family
+    from .step import Step
+
+#: By thread id: whose work each thread is doing.
+running: dict[int, Family] = {}
+#: Threads that are their family's as a whole, unlike those of a pool.
+threads: dict[threading.Thread, Family] = {}
+#: The event loops on which a family has made a task. Such a task has ``_nbcancel_family``.
+loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
+
+_scopes: dict[int, AttachedScope] = {}
+_get_ident = threading.get_ident
+_set_layer = ambient._current.set
+_reset_layer = ambient._current.reset
+
+
+class AttachedScope(Scope):
+    """Open from the start. It does not watch its manager: the family's reaper drives it."""
+
+    family: Family
+
+    def __init__(
+        self, family: Family, thread_id: int, task: asyncio.Task[Any] | None = None
+    ) -> None:
+        super().__init__(family.manager, family.layer.step)
+        self.family = family
+        self.thread_id = thread_id
+        self.task = task
+        self.on_main_thread = thread_id == threading.main_thread().ident
+        self.outer = None
+        self.is_open = True
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.family.is_doomed
+
+    @property
+    def has_been_told(self) -> bool:
+        """Whoever awaits a task passes a cancel on to it, and that one counts."""
+        return self.delivered or bool(self.task and self.task.cancelling())
+
+    def close(self) -> None:
+        self.is_open = False
+        self._stop_delivering()
+
+
+class FamilyLayer(ambient.Ambient):
+    """The one layer that all threads of a family share."""
+
+    __slots__ = ("family",)
+
+    def __init__(self, family: Family, visible: CancellationManager, step: Step | None) -> None:
+        self.family = family
+        self.visible = visible
+        self.checked = self.owner = family.manager
+        self.step = step
+        self.chosen = None
+        self.outer = ambient.NOTHING
+
+    @property
+    def scope(self) -> Scope | None:  # type: ignore[override]
+        starter = self.family.scope
+        return starter and (of_thread(_get_ident()) or starter)
+
+    def clear(self) -> None:
+        self.step = None
+        if not self.family.manager._level:  # a thread that was left behind stays cancelled
+            self.visible = self.checked = self.owner = None
+
+
+def run_owned(family: Family, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call ``fn`` as ``family``'s work. A cancel comes out as ``StepCancelled``.
+
+    Unlike ``Cancelled``, that ends no pool thread and no event loop that gets it as a result.
+    """
+    me, scope = _get_ident(), None
+    token = _set_layer(family.layer)
+    try:
+        try:
+            running[me] = family
+            if family.manager._level:
+                raise Cancelled
+            return fn(*args, **kwargs)
+        finally:
+            del running[me]
+            if me in _scopes:
+                scope = _scopes[me]
+                del _scopes[me]
+                scope.is_open = False
+            _reset_layer(token)  # one that is still on its way is raised here at the latest
+            if scope is not None:
+                scope.close()
+    except BaseException as error:
+        if scope is not None:
+            scope.close()
+            family = scope.family
+        frames.without_our_frames(error)
+        told = isinstance(error, Cancelled) or tasks.is_task_cancellation(error)
+        if not (told and family.is_doomed):
+            raise
+        stopped = StepCancelled(f"the task was cancelled: {describe_reason(family.manager)}")
+        raise stopped.with_traceback(error.__traceback__) from None
+
+
+frames.add_landing(run_owned.__code__)
+
+
+def claim_thread(thread_id: int, family: Family) -> bool:
+    """Move a running thread to ``family``. False if it was started outside all steps."""
+    if scope := of_thread(thread_id):
+        scope.family, scope.manager = family, family.manager
+        if scope.is_open:
+            running[thread_id] = family
+            return True
+    return False
+
+
+def of_thread(thread_id: int) -> AttachedScope | None:
+    scope = _scopes.get(thread_id)
+    if scope is None and (family := running.get(thread_id)):
+        scope = AttachedScope(family, thread_id)
+        if thread_id in running and running[thread_id] is family and thread_id not in _scopes:
+            _scopes[thread_id] = scope
+        return _scopes.get(thread_id)
+    return scope
+
+
+def of_task(task: asyncio.Task[Any], thread_id: int) -> AttachedScope | None:
+    names = getattr(task, "__dict__", {})
+    if "_nbcancel_family" not in names:
+        return None
+    if "_nbcancel_scope" not in names:
+        names.setdefault(
+            "_nbcancel_scope", AttachedScope(names["_nbcancel_family"], thread_id, task)
+        )
+    scope: AttachedScope = names["_nbcancel_scope"]
+    return scope
+
+
+def here() -> AttachedScope | None:
+    """The scope of the owned task, or else of the owned thread, that is calling."""
+    task = tasks.current_task()
+    return (task and of_task(task, _get_ident())) or of_thread(_get_ident())
+
+
+def _forget_other_threads() -> None:
+    for table in (running, _scopes):
+        for thread_id in set(table) - {_get_ident()}:
+            del table[thread_id]
+    threads.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
