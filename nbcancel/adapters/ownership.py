@@ -76,7 +76,7 @@ class Starters(dict[str, str]):
     ) -> None:
         self._roles = {
             **dict.fromkeys(helpers, HELPER),
-            **dict.fromkeys(plumbing, PLUMBING),
+            **dict.fromkeys([*plumbing, "threading", "contextlib"], PLUMBING),
             **dict.fromkeys(for_user, USER),
             "asyncio.events": loop,
             "nbcancel": OURS,

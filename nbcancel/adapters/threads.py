@@ -16,7 +16,7 @@ from ..core.scope import scope_here
 from .ownership import Starters, hide_own_frame
 from .registry import Adapter
 
-_starters = Starters(plumbing=["threading", "multiprocessing.dummy"])
+_starters = Starters(plumbing=["multiprocessing.dummy"])
 
 
 class ThreadAdapter(Adapter):

@@ -32,6 +32,7 @@ threads: dict[threading.Thread, Family] = {}
 loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 
 _scopes: dict[int, AttachedScope] = {}
+_attaching: dict[asyncio.Task[Any], AttachedScope] = {}
 _get_ident = threading.get_ident
 _set_layer = ambient._current.set
 _reset_layer = ambient._current.reset
@@ -149,14 +150,12 @@ def of_thread(thread_id: int) -> AttachedScope | None:
 
 
 def of_task(task: asyncio.Task[Any], thread_id: int) -> AttachedScope | None:
-    names = getattr(task, "__dict__", {})
-    if "_nbcancel_family" not in names:
-        return None
-    if "_nbcancel_scope" not in names:
-        names.setdefault(
-            "_nbcancel_scope", AttachedScope(names["_nbcancel_family"], thread_id, task)
-        )
-    scope: AttachedScope = names["_nbcancel_scope"]
+    scope: AttachedScope | None = getattr(task, "_nbcancel_scope", None)
+    if scope is None and (family := getattr(task, "_nbcancel_family", None)):
+        made = AttachedScope(family, thread_id, task)
+        scope = _attaching.setdefault(task, made)  # the reaper may be doing the same
+        scope = task._nbcancel_scope = getattr(task, "_nbcancel_scope", scope)  # type: ignore[attr-defined]
+        _attaching.pop(task, None)
     return scope
 
 
