@@ -41,8 +41,8 @@ class KernelDevice(Device):
         """Threads cannot be ended: those that are blocked have been reported and left behind."""
 
 
-def run_here(job: Job) -> None:
-    """Run the job on this thread, and finish it."""
+def run_here(job: Job, *, may_leave_behind: bool = True) -> None:
+    """Run the job on this thread, and finish it. A worker is killed, and never left behind."""
     step = job.step
     if step.manager.is_cancelled and not job.is_cleanup:
         job.finish()
@@ -68,13 +68,15 @@ def run_here(job: Job) -> None:
         clock.call_later(_MOMENT / 4, watch_for_blocking)
 
     step._start()
-    step.manager._watch(on_cancel)
+    if may_leave_behind:
+        step.manager._watch(on_cancel)
     result, error = None, None
     try:
         result = _call(scope, job)
     except BaseException as raised:
         error = raised
-    step.manager._unwatch(on_cancel)
+    if may_leave_behind:
+        step.manager._unwatch(on_cancel)
     if step.manager.is_cancelled:
         family.settle(scope)
     try:

@@ -14,3 +14,7 @@ _portable = os.environ.get("NBCANCEL_PORTABLE", "")
 
 LINUX = sys.platform == "linux" and _portable in ("", "0")
 WITHOUT_SIGNALS = not hasattr(signal, "pthread_kill") or _portable == "2"
+
+#: True while the kernel forks its snapshot, and in that snapshot until it resumes. Hooks that
+#: run after a fork use it to tell a future kernel from a user's child process.
+forking_snapshot = False

@@ -62,6 +62,14 @@ class BaseSession:
         steps = [(step._original and step._original()) or step for step in steps]
         return sorted(steps, key=lambda step: step.id)
 
+    def step(self, step_id: int) -> Step:
+        """The step with this id."""
+        steps = {step.id: step for step in self.steps}
+        if step_id not in steps:
+            latest = ", ".join(map(str, list(steps)[-20:])) or "none"
+            raise ValueError(f"there is no step {step_id!r}; the latest are: {latest}")
+        return steps[step_id]
+
     def run(
         self,
         fn: Callable[..., Any],

@@ -55,6 +55,8 @@ class Step(concurrent.futures.Future[Any]):
         self.progress: tuple[float, float | None] | None = None
         #: What nbcancel has told the user about this step.
         self.notes: list[str] = []
+        #: A background cell's values that would have overwritten newer ones in the notebook.
+        self.withheld: dict[str, Any] = {}
         self._patience = patience
         # The step that is blocked in `run` or `map` on this one; None for a background step.
         self._caller = caller

@@ -28,6 +28,13 @@ def rewrite(lines: list[str]) -> list[str]:
     return [call, *lines[1:]]
 
 
+def take_first_line(body: str) -> tuple[str, str | None]:
+    """Another magic's body with its leading ``%%timeout`` line blanked, and that line's text."""
+    first, newline, rest = body.partition("\n")
+    match = _MAGIC_LINE.fullmatch(first)
+    return (newline + rest, match[1] or "") if match else (body, None)
+
+
 def was_rewritten(body: str) -> bool:
     return body == _BODY_SET_ASIDE
 

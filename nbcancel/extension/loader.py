@@ -15,7 +15,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from ..core import interrupts
 from ..core.durations import parse_duration, parse_timeout
 from ..core.step import Step
+from ..devices.cells import preferences
 from ..devices.session import Session
+from ..kernel import hidden
 from ..kernel.cells import CellSteps
 from ..kernel.clicks import ClickRouter
 from ..kernel.insides import Unsupported
@@ -40,7 +42,7 @@ class Extension:
         self._panel: Panel | None = None
         self._router = ClickRouter(self._kernel)
         self._stops = StopListener(self._kernel)
-        self._cells = CellSteps(shell, self.session, self._stops)
+        self.cells = CellSteps(shell, self.session, self._stops)
         self.worker_cells = WorkerCells(self)
         with contextlib.ExitStack() as undo:
             self._install(undo)
@@ -54,6 +56,7 @@ class Extension:
         if self._session is None or self._session.closed:
             self._session = Session()
             self._session._listeners.append(self._refresh_panel)
+            self._session._reset_hooks.append(lambda: hidden.release(self.shell))
             self._apply_settings()
         return self._session
 
@@ -66,7 +69,7 @@ class Extension:
         return self._panel
 
     def cell_step(self, magic: str) -> Step:
-        step = self._cells.current_step
+        step = self.cells.current_step
         if step is None:
             raise UsageError(f"{magic} must be in a cell of its own, after %load_ext nbcancel")
         return step
@@ -80,9 +83,10 @@ class Extension:
         undo.callback(lambda: self._panel and self._panel.close())
         self.session()
         undo.callback(lambda: self._session and self._session.close())
+        undo.callback(preferences.forget)
         self._settings.observe(lambda change: self._apply_settings())
-        self._cells.install()
-        undo.callback(self._cells.uninstall)
+        self.cells.install()
+        undo.callback(self.cells.uninstall)
         _append(undo, shell.configurables, self._settings)
         _append(undo, shell.input_transformers_cleanup, cell_timeout.rewrite)
         self._register_magics(undo)
@@ -125,7 +129,8 @@ class Extension:
             self._panel.refresh()
 
     def _between_cells(self, _: object = None) -> None:
-        self.worker_cells.bring_in_results()
+        if not self.cells.is_in_statement:  # as when a cell runs another
+            self.worker_cells.bring_in_results()
 
 
 def _append(undo: contextlib.ExitStack, items: list[Any], item: object) -> None:

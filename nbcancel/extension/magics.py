@@ -157,7 +157,6 @@ class NbCancelMagics(Magics):
         arguments = _STEP.parse_line(line)
         return self._extension.worker_cells.run(
             cell,
-            line=line,
             device=arguments.device,
             timeout=arguments.timeout and (read_timeout(" ".join(arguments.timeout)) or 0),
             name=arguments.name and " ".join(arguments.name),

@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, TracebackType
 from typing import Any
 
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
@@ -35,7 +35,10 @@ _NAME_LENGTH = 60
 class _Cell:
     step: Step
     scope: Scope
+    front_end_id: str | None
     awaits: bool = False
+    # An error from a worker, and the part of its traceback that is the cell's own.
+    remote: tuple[BaseException, TracebackType | None] | None = None
     # What IPython wanted to show after the cancel.
     held_error: BaseException | None = None
 
@@ -76,6 +79,20 @@ class CellSteps:
         cell = self._running.get(threading.get_ident())
         return cell.step if cell else None
 
+    @property
+    def current_cell_id(self) -> str | None:
+        cell = self._running.get(threading.get_ident())
+        return cell.front_end_id if cell else None
+
+    @property
+    def is_in_statement(self) -> bool:
+        cell = self._running.get(threading.get_ident())
+        return cell is not None and cell.scope.code is not None
+
+    def show_without_magic(self, error: BaseException) -> None:
+        """Once ``error`` is raised, show the frames that it has now, and not the magic's."""
+        self._running[threading.get_ident()].remote = error, error.__traceback__
+
     async def _run_as_step(self, raw_cell: str, *args: Any, **kwargs: Any) -> ExecutionResult:
         run = functools.partial(self._run_cell_async, raw_cell, *args, **kwargs)
         if step := self.current_step:
@@ -90,7 +107,8 @@ class CellSteps:
         step._is_cell = True
         step._outlet = outlet = CellOutlet(self._shell)
         step._force_advice = lambda: FORCE_ADVICE
-        cell = self._running[threading.get_ident()] = _Cell(step, Scope(step.manager, step))
+        cell = _Cell(step, Scope(step.manager, step), kwargs.get("cell_id"))
+        self._running[threading.get_ident()] = cell
         step._start()
         try:
             with self._stops.aimed_at(step):
@@ -141,9 +159,15 @@ class CellSteps:
     def _show_or_hold(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         cell = self._running.get(threading.get_ident())
         error = exc_tuple[1] if exc_tuple else sys.exception()
-        if cell and cell.step.manager.is_cancelled and error is not None:
+        if cell is None or error is None:
+            self._showtraceback(exc_tuple, *args, **kwargs)
+            return
+        if cell.remote and cell.remote[0] is error and error.__traceback__:
+            error.__traceback__.tb_next = cell.remote[1]  # IPython skips the first frame, its own
+        if cell.step.manager.is_cancelled:
             self._hold(cell, error)
         else:
+            frames.without_our_frames(error)
             self._showtraceback(exc_tuple, *args, **kwargs)
 
     def _hold(self, cell: _Cell, error: BaseException) -> None:

@@ -44,6 +44,18 @@ class CellOutlet(Outlet):
         kind = "update_display_data" if update else "display_data"
         self._send(kind, json_clean({**content, "transient": transient or {}}))
 
+    def result(self, data: dict[str, Any], metadata: dict[str, Any], number: int) -> None:
+        """Show the value of the cell's last expression."""
+        if not self._header:
+            hook = self._shell.displayhook
+            hook.write_output_prompt()
+            hook.write_format_data(data, metadata)
+        elif self._is_redirected(self._shell.display_pub, ZMQDisplayPublisher):
+            self.display(data, metadata)
+        else:
+            content = {"data": encode_images(data), "metadata": metadata, "execution_count": number}
+            self._send("execute_result", json_clean(content))
+
     def clear(self, wait: bool) -> None:
         if self._is_redirected(self._shell.display_pub, ZMQDisplayPublisher):
             self._shell.display_pub.clear_output(wait)

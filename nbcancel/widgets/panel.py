@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets
 
+from ..core import ambient
 from ..core.errors import summarize
 from ..core.helpers import call_and_log, spawn
+from ..core.outlet import Outlet, Stream
 from ..core.step import PRESS_SECONDS, Step
 from ..kernel.clicks import ClickRouter
 from . import tables
@@ -114,8 +116,15 @@ class Panel:
             spawn("reset", self._act, self._reset_devices)  # other buttons must work meanwhile
 
     def _reset_devices(self) -> None:
+        session, transcript = self._session(), _Transcript()
+
+        def reset_devices() -> object:
+            ambient.live().step._outlet = transcript  # type: ignore[union-attr]
+            return session.reset_devices()
+
         try:
-            self._message = str(self._session().reset_devices())
+            report = session.run(reset_devices, timeout=0)
+            self._message = f"{transcript.text}{report}"
         finally:
             self._resetting = False
 
@@ -161,6 +170,15 @@ class Panel:
         self._buttons.children = [self._cancel_all, self._reset, *self._confirm]
         for button in before:
             self.discard(button)
+
+
+class _Transcript(Outlet):
+    """A click has no cell, so what a reset prints goes to the panel."""
+
+    text = ""
+
+    def write(self, stream: Stream, text: str) -> None:
+        self.text += text
 
 
 class _RunningRow:

@@ -1,0 +1,71 @@
+"""What the kernel and a worker say to each other about a cell."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class CellRequest:
+    #: Python, after IPython has rewritten magics and shell commands.
+    source: str
+    filename: str
+    variables: Any
+    #: Which of the last statements show their value, as in ``ast_node_interactivity``.
+    interactivity: str
+    preferences_version: str
+    #: False when a spare worker replays a ``--setup`` cell only for its effects.
+    wants_variables: bool
+
+
+@dataclass
+class CellReply:
+    variables: Any
+    error: Any
+    preferences: dict[str, bytes]
+
+
+@dataclass
+class Display:
+    data: dict[str, Any]
+    metadata: dict[str, Any] | None
+    transient: dict[str, Any] | None
+    update: bool
+
+
+@dataclass
+class Result:
+    """The value of the last expression, formatted."""
+
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+
+
+@dataclass
+class Clear:
+    wait: bool
+
+
+@dataclass
+class Prompt:
+    """Answered with the text, or with the exception to raise."""
+
+    text: str
+    secret: bool
+
+
+@dataclass
+class VariableQuestion:
+    question: Any
+
+
+class PreferencesQuestion:
+    pass
+
+
+def run_cell(request: CellRequest) -> CellReply:
+    """The job's function. It is here so that the kernel need not import the worker's shell."""
+    from .runner import run
+
+    return run(request)

@@ -1,0 +1,114 @@
+"""One cell in a worker: take the variables in, run it, and pack what changed."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import getpass
+import linecache
+from collections.abc import Iterator
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import ExecutionResult
+
+from ... import variables
+from ...adapters.patches import Patches
+from ...core import ambient, family
+from ...core.frames import call_interruptibly, transparent, without_our_frames
+from .. import caller
+from . import preferences
+from .messages import CellReply, CellRequest, PreferencesQuestion, Prompt, VariableQuestion
+from .shell import WorkerShell
+
+_preferences_version = ""
+
+
+@functools.cache
+def _shell() -> WorkerShell:
+    return WorkerShell.around(variables.worker_module())
+
+
+def run(request: CellRequest) -> CellReply:
+    global _preferences_version
+    shell = _shell()
+    incoming = variables.Incoming(request.variables, lambda q: caller.ask(VariableQuestion(q)))
+    if request.preferences_version != _preferences_version:
+        preferences.write(caller.ask(PreferencesQuestion()))
+        _preferences_version = request.preferences_version
+    before = preferences.read()
+    value, error = _execute(shell, request)
+    scope = ambient.live().scope
+    if scope and scope.manager.is_cancelled:
+        family.settle(scope)  # its threads must not change variables while those are packed
+    changed = {
+        name: state for name, state in preferences.read().items() if before.get(name) != state
+    }
+    if changed:
+        _preferences_version = ""
+    packed_error = error and variables.pack_error(without_our_frames(_explained(error)))
+    reply = incoming.reply(value, None) if request.wants_variables else None
+    return CellReply(reply, packed_error, changed)
+
+
+def _execute(shell: WorkerShell, request: CellRequest) -> tuple[object, BaseException | None]:
+    source, filename = request.source, request.filename
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    result = ExecutionResult(None)
+    with _prompts_go_to_the_kernel(), shell.builtin_trap, shell.display_trap:
+        shell.follow_matplotlib()
+        _trigger(shell, "pre_execute")
+        statements = shell.compile.ast_parse(source, filename).body
+        running = shell.run_ast_nodes(
+            statements, filename, request.interactivity, shell.compile, result
+        )
+        with contextlib.suppress(StopIteration):
+            running.send(None)  # it never suspends: the shell has its own loop for `await`
+        shell.follow_matplotlib()
+        _trigger(shell, "post_execute")
+    outcome = shell.last_value, shell.error or result.error_before_exec
+    shell.last_value = shell.error = None
+    return outcome
+
+
+def _trigger(shell: WorkerShell, event: str) -> None:
+    for hook in list(shell.events.callbacks[event]):
+        try:
+            call_interruptibly(hook)
+        except BaseException as error:
+            shell.error = shell.error or error
+
+
+def _explained(error: BaseException) -> BaseException:
+    if isinstance(error, UsageError) and "not found" in str(error):
+        return UsageError(f"{error} Under %%step, load its extension in the same cell.")
+    return error
+
+
+@contextlib.contextmanager
+def _prompts_go_to_the_kernel() -> Iterator[None]:
+    patches = Patches()
+    patches.replace(builtins, "input", _input)
+    patches.replace(getpass, "getpass", _getpass)
+    try:
+        yield
+    finally:
+        patches.undo()
+
+
+@transparent
+def _input(prompt: object = "", /) -> Any:
+    return _answer(caller.ask(Prompt(str(prompt), secret=False)))
+
+
+@transparent
+def _getpass(prompt: str = "Password: ", stream: object = None) -> Any:
+    return _answer(caller.ask(Prompt(prompt, secret=True)))
+
+
+def _answer(answer: object) -> object:
+    if isinstance(answer, BaseException):
+        ambient.checkpoint()
+        raise answer
+    return answer

@@ -1,0 +1,139 @@
+"""The IPython shell inside a worker. It shows nothing itself: it sends all to the kernel."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from types import CodeType, ModuleType
+from typing import Any
+
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from ...core import ambient, family
+from ...core.frames import call_interruptibly
+from ...core.scope import Scope
+from .. import caller
+from .messages import Clear, Display, Result
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+_KERNEL_ONLY_MAGICS = {
+    "line": ("debug", "pdb", "gui", "steps", "cancel", "wait", "devices", "reset_devices"),
+    "cell": ("debug", "step", "timeout"),
+}
+
+
+def _without_widget(data: dict[str, Any]) -> dict[str, Any]:
+    if _WIDGET in data:
+        print(
+            "nbcancel: widgets do not work under %%step, so this one is shown as text. "
+            "Make and show it in a plain cell.",
+            file=sys.stderr,
+        )
+    return {kind: value for kind, value in data.items() if kind != _WIDGET}
+
+
+class _Publisher(DisplayPublisher):
+    def publish(  # type: ignore[override]
+        self,
+        data: dict[str, Any],
+        metadata: dict[str, Any] | None = None,
+        *,
+        transient: dict[str, Any] | None = None,
+        update: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        caller.tell(Display(_without_widget(data), metadata, transient, update))
+
+    def clear_output(self, wait: bool = False) -> None:
+        caller.tell(Clear(wait))
+
+
+class _ResultHook(DisplayHook):
+    def __call__(self, result: object = None) -> None:
+        shell: Any = self.shell
+        if result is not None:
+            shell.last_value = result
+            data, metadata = shell.display_formatter.format(result)
+            if data:
+                caller.tell(Result(_without_widget(data), metadata))
+
+
+class WorkerShell(InteractiveShell):
+    last_value: object = None
+    error: BaseException | None = None
+
+    @classmethod
+    def around(cls, module: ModuleType) -> WorkerShell:
+        config = Config({"HistoryManager": {"enabled": False}})
+        shell: WorkerShell = cls.instance(
+            user_module=module,
+            config=config,
+            display_pub_class=_Publisher,
+            displayhook_class=_ResultHook,
+        )
+        for kind, names in _KERNEL_ONLY_MAGICS.items():
+            for name in names:
+                shell.register_magic_function(_refusal(kind, name), kind, name)
+        shell.loop = asyncio.new_event_loop()
+        return shell
+
+    loop: asyncio.AbstractEventLoop
+
+    def init_virtualenv(self) -> None:
+        """``sys.path`` is the notebook's."""
+
+    def enable_gui(self, gui: str | None = None) -> None:
+        if gui not in (None, "inline"):
+            raise UsageError(f"a {gui} window cannot be opened under %%step: use a plain cell")
+
+    def ask_exit(self) -> None:
+        raise UsageError("exit() cannot end the kernel from under %%step: use a plain cell")
+
+    async def run_code(
+        self, code_obj: CodeType, result: Any = None, *, async_: bool = False
+    ) -> bool:
+        """Run a statement. Its error is kept for the kernel to show, or raised if it is nested."""
+        try:
+            if async_:
+                self.loop.run_until_complete(self._await_statement(code_obj))
+            else:
+                ambient.live().scope.raise_if_owed()  # type: ignore[union-attr]
+                call_interruptibly(exec, code_obj, self.user_global_ns, self.user_ns)
+        except BaseException as error:
+            self.error = error
+            return True
+        return self.error is not None
+
+    async def _await_statement(self, code: CodeType) -> None:
+        outer = ambient.live().scope
+        assert outer is not None
+        scope = Scope(outer.manager)
+        scope.delivered, outer.delivered = outer.delivered, True  # this task takes the cancel
+        try:
+            await scope.run_async(eval, code, self.user_global_ns, self.user_ns)
+        except BaseException as error:  # a KeyboardInterrupt must not reach the loop
+            self.error = error
+        outer.delivered = scope.delivered
+        if scope.manager.is_cancelled:
+            await family.settle_async(scope)
+
+    def follow_matplotlib(self) -> None:
+        """Its inline backend joins a shell when it is imported, which may have been earlier."""
+        inline: Any = sys.modules.get("matplotlib_inline.backend_inline")
+        if inline is None or inline.flush_figures in self.events.callbacks["post_execute"]:
+            return
+        if "inline" in sys.modules["matplotlib"].get_backend():
+            self.enable_matplotlib("inline")
+
+
+def _refusal(kind: str, name: str) -> Any:
+    magic = f"%%{name}" if kind == "cell" else f"%{name}"
+
+    def refuse(line: str, cell: str | None = None) -> None:
+        raise UsageError(f"{magic} does not work under %%step: use it in a plain cell")
+
+    return refuse

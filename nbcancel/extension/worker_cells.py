@@ -1,0 +1,165 @@
+"""``%%step``: the kernel's side of running a cell on a device.
+
+A foreground cell's own step moves to the device, so the panel shows one row and Stop needs no
+passing on. A background cell gets a step of its own, and its variables wait for a gap between cells.
+"""
+
+from __future__ import annotations
+
+import collections
+import sys
+import traceback
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+
+from ..core import ambient
+from ..core.device import Device, Holder, Job
+from ..core.errors import Cancelled
+from ..core.scope import cancellation
+from ..core.step import Step
+from . import cell_timeout
+from .arguments import read_timeout
+from .cell_job import CellJob
+
+if TYPE_CHECKING:
+    from .loader import Extension
+
+
+@dataclass
+class _Setup:
+    body: str
+    # The identity of each value that it last bound, to tell which the user has rebound since.
+    bound: dict[str, int]
+
+
+class WorkerCells:
+    def __init__(self, extension: Extension) -> None:
+        self._extension = extension
+        self._shell = extension.shell
+        self._arrived: collections.deque[tuple[CellJob, _Setup | None]] = collections.deque()
+
+    def run(
+        self,
+        body: str,
+        *,
+        device: str,
+        timeout: float | None,
+        name: str | None,
+        background: bool,
+        setup: bool,
+    ) -> Any:
+        """``timeout`` is 0 for never, and None for the default."""
+        cell, session = self._extension.cell_step("%%step"), self._extension.session()
+        try:
+            target: Any = session._device(device)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        body, inner_timeout = cell_timeout.take_first_line(body)
+        if inner_timeout is not None:
+            timeout = min(filter(None, (timeout, read_timeout(inner_timeout))), default=0)
+        if setup and background:
+            raise UsageError(
+                "--setup and --background cannot be combined: later steps need it done"
+            )
+        if target.name == "kernel" and (setup or background):
+            raise UsageError("--setup and --background need a worker, such as --device cpu")
+        if background:
+            seconds = session._timeout if timeout is None else timeout
+            self._start_in_background(target, body, name or cell.name, seconds)
+            return None
+        cell.name, cell.device = name or cell.name, target.name
+        cell._changed()
+        if timeout is not None:
+            cell._choose_deadline(timeout or None)
+        if target.name == "kernel":
+            return cell_timeout.run_body(self._shell, body)
+        target.set_up()  # what --setup cells bind must be there before this cell's inputs are taken
+        self.bring_in_results()
+        before = self._identities() if setup else {}
+        worker = self._run_in_foreground(target, body, cell)
+        if setup:
+            self._remember_setup(target, name, _Setup(body, self._changed_since(before)), worker)
+        return None
+
+    def bring_in_results(self) -> None:
+        """Apply the variables of background steps that have ended. Call between cells."""
+        while self._arrived:
+            job, setup = self._arrived.popleft()
+            try:
+                notes = self._apply_setup(job, setup) if setup else job.apply()
+            except Exception as error:
+                notes = [f"the variables of {job.step._title} did not arrive: {error}"]
+            for note in notes:
+                job.step.notes.append(note)
+                print(f"nbcancel: {note}", file=sys.stderr)
+
+    def _run_in_foreground(self, device: Device, body: str, cell: Step) -> Holder | None:
+        from ..devices.waiting import run_and_wait
+
+        ambient.checkpoint()
+        cell_job = CellJob(self._shell, body, background=False)
+        run_and_wait(device, cell_job.job_for(cell))
+        for note in cell_job.apply():
+            cell._note(note)
+        error = cell_job.error()
+        if cell.manager.is_cancelled:
+            stopped = cancellation(cell.manager)
+            error = error or stopped
+        if error is not None:
+            self._extension.cells.show_without_magic(error)
+            raise error
+        return cell_job.holder
+
+    def _start_in_background(
+        self, device: Device, body: str, name: str, seconds: float | None
+    ) -> None:
+        session = self._extension.session()
+        cell_job = CellJob(self._shell, body, background=True)
+        step = session._open_step(Step, name, device.name, seconds or None, foreground=False)
+        print(f"{step._title} is running in the background on {device.name}.")
+        session._dispatch(device, self._background_job(cell_job, step, None))
+
+    def _background_job(self, cell_job: CellJob, step: Step, setup: _Setup | None) -> Job:
+        def conclude() -> None:
+            error = cell_job.error()
+            self._arrived.append((cell_job, setup))
+            if error is not None and not isinstance(error, Cancelled):
+                shown = "".join(traceback.format_exception(error))
+                step._outlet.write("stderr", f"{step._title} failed:\n{shown}")
+            elif step.manager.is_cancelled:
+                step._outlet.write("stderr", f"{step._title} stopped: {step.manager.reason}\n")
+            step._end(error=error)
+
+        return cell_job.job_for(step, then=conclude)
+
+    def _remember_setup(
+        self, device: Any, name: str | None, setup: _Setup, worker: Holder | None
+    ) -> None:
+        def replay(step: Step, is_home: bool) -> Job:
+            cell_job = CellJob(self._shell, setup.body, background=True, wants_variables=is_home)
+            return self._background_job(cell_job, step, setup)
+
+        # An edited cell replaces its earlier self, if the front end says which cell it is.
+        key = name or self._extension.cells.current_cell_id or setup.body
+        device.add_setup(key, replay, ran_on=worker)
+
+    def _apply_setup(self, job: CellJob, setup: _Setup) -> list[str]:
+        """A replay renews what the cell bound, but not a name that the user has since reused."""
+        namespace, before = self._shell.user_ns, self._identities()
+        reused = {
+            name: namespace[name]
+            for name, identity in setup.bound.items()
+            if before.get(name, identity) != identity
+        }
+        notes = job.apply()
+        namespace.update(reused)
+        setup.bound.update(self._changed_since(before))
+        return notes
+
+    def _identities(self) -> dict[str, int]:
+        return {name: id(value) for name, value in self._shell.user_ns.copy().items()}
+
+    def _changed_since(self, before: dict[str, int]) -> dict[str, int]:
+        return dict(self._identities().items() - before.items())

@@ -1,0 +1,134 @@
+import sys
+
+import pexpect
+import psutil
+
+from tests.harness.kernel import kernel_environment
+from tests.harness.waiting import PATIENCE, wait_until_gone
+
+SNAPSHOT = """
+def snapshot():
+    import signal, sys
+    shell = get_ipython(); kernel = shell.kernel
+    wakeup = signal.set_wakeup_fd(-1); signal.set_wakeup_fd(wakeup)
+    return dict(
+        signals={number: signal.getsignal(number) for number in signal.valid_signals()},
+        wakeup=wakeup,
+        methods=[{k for k, v in vars(owner).items() if callable(v)} for owner in (shell, kernel)],
+        magics={kind: set(table) for kind, table in shell.magics_manager.magics.items()},
+        events={name: list(hooks) for name, hooks in shell.events.callbacks.items()},
+        transformers=list(shell.input_transformers_cleanup),
+        configurables=list(shell.configurables),
+        finders=list(sys.meta_path),
+        channel=(kernel.shell_stream.socket, kernel.shell_stream._recv_callback),
+    )
+import threading
+def our_threads():
+    return [t.name for t in threading.enumerate() if t.name.startswith("nbcancel")]
+"""
+
+
+def test_unloading_puts_everything_back(each_kernel):
+    kernel = each_kernel
+    kernel.run("%unload_ext nbcancel")
+    kernel.run(SNAPSHOT)
+    kernel.run("before = snapshot()")
+    kernel.run("%load_ext nbcancel")
+    assert kernel.value("snapshot() != before")
+    kernel.run("%steps")
+    worker = int(kernel.run("%%step\nimport os; os.getpid()").result)
+    kernel.run("import nbcancel; s = nbcancel.get_session().submit(nbcancel.Queue().get)")
+    kernel.run("%unload_ext nbcancel")
+    assert kernel.value("[k for k, v in snapshot().items() if before[k] != v]") == []
+    assert kernel.value("s.state") == "cancelled"
+    kernel.wait_until(lambda: not kernel.value("our_threads()"), "our threads to end")
+    wait_until_gone(worker)
+    assert not kernel.buttons("Cancel all")
+    cell = kernel.start("print('began', flush=True)\nwhile True: pass").wait_for("began")
+    kernel.stop()
+    assert cell.wait().ename == "KeyboardInterrupt"
+
+
+def test_reloading_with_cells_queued(each_kernel):
+    codes = ["%reload_ext nbcancel", "x = 1", "%reload_ext nbcancel", "x + 1"]
+    cells = [each_kernel.start(code) for code in codes]
+    assert [cell.wait().status for cell in cells] == ["ok"] * 4
+    assert each_kernel.attempt("%%timeout 10ms\nwhile True: pass").ename == "DeadlineExceeded"
+
+
+def test_closing_the_notebooks_session_does_not_end_the_notebook(kernel):
+    kernel.run("import nbcancel\nwith nbcancel.get_session() as old: pass")
+    assert kernel.attempt("old.run(int)").ename == "SessionClosed"
+    assert kernel.value("nbcancel.get_session().run(int)") == 0
+
+
+def test_it_can_be_loaded_in_every_kernel(start_kernel):
+    for ipykernel in (6, 7):
+        arguments = ["--IPKernelApp.extensions=nbcancel"]
+        kernel = start_kernel(ipykernel, load=False, arguments=arguments)
+        kernel.run("%steps")
+        cell = kernel.start("while True: pass")
+        kernel.click("Cancel")
+        assert cell.wait().ename == "Cancelled"
+
+
+def test_shutting_down_is_clean(each_kernel):
+    each_kernel.run("%steps")
+    each_kernel.run("%%step\npass")
+    process = each_kernel.manager.provisioner.process
+    family = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+    each_kernel.manager.request_shutdown()
+    assert process.wait(PATIENCE) == 0
+    wait_until_gone(*family)
+    assert "Traceback" not in (each_kernel.folder / "kernel.log").read_text()
+
+
+def test_uncancelled_cells_behave_as_on_a_stock_kernel(start_kernel):
+    codes = [
+        "x = 1\nx + 1",
+        "x;",
+        "def f(): raise ValueError('no')\nf()",
+        "1 +",
+        "raise KeyboardInterrupt",
+        "raise SystemExit(3)",
+        "import asyncio\nawait asyncio.sleep(0, 'slept')",
+        "await asyncio.sleep(0); raise asyncio.CancelledError",
+        "import contextvars; v = contextvars.ContextVar('v'); v.set(2);",
+        "v.get(0)",
+        "%%capture out\nprint(1)",
+        "out.stdout, _, len(In)",
+    ]
+
+    def transcript(kernel, first):
+        kernel.run(first)
+        cells = map(kernel.attempt, codes)
+        return [(c.status, c.ename, c.result, c.stdout, c.traceback) for c in cells]
+
+    stock = transcript(start_kernel(load=False), "pass")
+    assert transcript(start_kernel(load=False), "%load_ext nbcancel") == stock
+
+
+def test_terminal_ipython(tmp_path):
+    terminal = pexpect.spawn(
+        sys.executable,
+        ["-m", "IPython", "--simple-prompt", "--no-banner", "--ext=nbcancel"],
+        env=kernel_environment(IPYTHONDIR=str(tmp_path)),
+        encoding="utf-8",
+        timeout=PATIENCE,
+        echo=False,
+    )
+
+    def type_in(code, expected):
+        terminal.expect(r"In \[\d+\]: ")
+        terminal.sendline(code)
+        terminal.expect(expected)
+
+    with terminal:
+        type_in("import time; kept = 41; print('beg' + 'an'); time.sleep(600)", "began")
+        terminal.sendintr()
+        terminal.expect("Stop was pressed")
+        type_in("%steps", r"Step +Name +Device +State[^\n]*\n1 +import time.* cancelled")
+        type_in("get_ipython().run_cell_magic('timeout', '10ms', 'time.sleep(600)')", "timed out")
+        type_in("get_ipython().run_cell_magic('step', '', 'kept + 1')", r"Out\[4\]: 42")
+        type_in("exit", pexpect.EOF)
+    assert terminal.exitstatus == 0

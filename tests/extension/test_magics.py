@@ -1,0 +1,95 @@
+def test_a_timeout_cell_is_a_plain_cell(kernel):
+    cell = kernel.run("%%timeout 2 Min\nimport asyncio\nx = await asyncio.sleep(0, 3)\nx + 1")
+    assert (cell.result, kernel.value("x")) == ("4", 3)
+    assert kernel.run("%%timeout 1m\n%%time\nx * 2").result == "6"
+    assert "----> 3 1 / 0" in kernel.attempt("%%timeout 1m\nx = 5\n1 / 0").traceback
+
+
+def test_a_timeout_ends_the_cell(each_kernel):
+    each_kernel.run("import asyncio, nbcancel, time\n%config NbCancel.grace = '100ms'")
+    for body in (
+        "time.sleep(600)",
+        "await asyncio.sleep(600)",
+        "%%time\nwhile True: pass",
+        "%%timeout 1h\nwhile True: pass",
+        "while True:\n  try: time.sleep(1)\n  except: pass",
+    ):
+        cell = each_kernel.attempt(f"%%timeout 100 ms\n{body}")
+        assert cell.ename == "DeadlineExceeded"
+        assert cell.evalue.endswith("timed out after 100 ms")
+        assert each_kernel.value("nbcancel.get_session().steps[-2].state") == "timed_out"
+
+
+def test_the_default_deadline_and_what_replaces_it(start_kernel):
+    kernel = start_kernel(arguments=["--NbCancel.timeout=500ms"])
+    assert kernel.attempt("import nbcancel, time; time.sleep(600)").ename == "DeadlineExceeded"
+    kernel.run("%%timeout 0\nnbcancel.get_session().run(time.sleep, 0.7)")
+    kernel.run("s = nbcancel.get_session().submit(nbcancel.Queue().get)")
+    assert kernel.attempt("%%timeout 1m\n%wait").ename == "DeadlineExceeded"
+    assert kernel.value("s.state") == "timed_out"
+    kernel.run("%config NbCancel.timeout = 0")
+    kernel.run("time.sleep(0.7)")
+
+
+def test_cancel_and_wait(kernel):
+    kernel.run("import nbcancel; session = nbcancel.get_session(); q = nbcancel.Queue()")
+    kernel.run("a, b, c = (session.submit(q.get, name=name) for name in 'abc')")
+    assert '("a")' in kernel.run("%cancel {a.id}").stdout
+    assert '("c")' in kernel.run("%cancel").stdout
+    assert kernel.attempt("%wait {a.id}").ename == "StepCancelled"
+    assert kernel.run("q.put(1)\n%wait\nb.result()").result == "1"
+    assert "already ended: done" in kernel.run("%cancel {b.id}").stdout
+    kernel.run("steps = [session.submit(q.get) for _ in range(3)]\n%cancel all --force\n%wait")
+    assert kernel.value("{step.state for step in steps}") == {"cancelled"}
+    assert kernel.run("%cancel all").stdout == "No step is running.\n"
+    kernel.run("session.submit(divmod, 1, 0);")
+    assert kernel.attempt("%wait").ename == "ZeroDivisionError"
+    kernel.run("%wait")
+
+
+def test_stop_cancels_all_that_wait_is_waiting_for(kernel):
+    kernel.run("import nbcancel; session = nbcancel.get_session()")
+    kernel.run("steps = [session.submit(nbcancel.Queue().get) for _ in range(2)]")
+    cell = kernel.start(
+        "import threading, time\n"
+        "def tell():\n"
+        "    while not steps[0]._bells: time.sleep(0.01)\n"
+        "    print('waiting', flush=True)\n"
+        "threading.Thread(target=tell).start()\n"
+        "%wait",
+        stop_on_error=False,
+    )
+    cell.wait_for("waiting")
+    kernel.stop()
+    assert cell.wait().ename == "Cancelled"
+    assert kernel.value("[step.manager.is_cancelled for step in steps]") == [True, True]
+
+
+def test_bad_input_gets_one_line_and_the_session_goes_on(kernel):
+    kernel.run("import nbcancel; s = nbcancel.get_session().submit(nbcancel.Queue().get)")
+    for code, cause in [
+        ("%cancel 99", "no step '99'; unfinished steps: 2; latest finished steps: 1"),
+        ("%wait two", "no step 'two'"),
+        ("%cancel --hard", "unrecognized arguments: --hard"),
+        ("%steps now", "unrecognized arguments: now"),
+        ("%%timeout\nran = 1", "needs a duration"),
+        ("%%timeout -5\nran = 1", "cannot be negative"),
+        ("%%timeout soon\nran = 1", "cannot read the duration 'soon'"),
+        ("%%step --timeout -5s\nran = 1", "cannot be negative"),
+        ("%%step --device tpu\nran = 1", "kernel, cpu"),
+        ("%%step --fast\nran = 1", "unrecognized arguments: --fast"),
+        ("%%step --name 'open\nran = 1", "no closing quotation"),
+        ("%%step --setup --background\nran = 1", "cannot be combined"),
+        ("%reset_devices tpu", "'tpu'"),
+    ]:
+        cell = kernel.attempt(code)
+        assert (cell.status, cell.text.count("\n")) == ("error", 1), code
+        assert cause in cell.text
+    assert "cannot read the duration" in kernel.attempt("%config NbCancel.timeout = 'x'").text
+    assert kernel.value("s.state, 'ran' in globals()") == ("running", False)
+
+
+def test_help(kernel):
+    for magic in "%steps %cancel %wait %%timeout %%step %devices %reset_devices".split():
+        (page,) = kernel.run(f"{magic}?").replies[0]["payload"]
+        assert f"Usage: {magic}" in page["data"]["text/plain"]

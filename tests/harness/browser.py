@@ -1,0 +1,120 @@
+"""A real Jupyter server on loopback, and a real Chromium looking at one notebook."""
+
+import contextlib
+import json
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from .kernel import kernel_environment
+from .waiting import PATIENCE, wait_until
+
+QUIET_CHROMIUM = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+expect.set_options(timeout=PATIENCE * 1000)
+
+
+class NotebookPage:
+    def __init__(self, page):
+        self.page = page
+
+    def cell(self, index):
+        """A code cell."""
+        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
+
+    def output(self, index):
+        return self.cell(index).locator(".jp-OutputArea")
+
+    def start(self, index):
+        self.cell(index).locator(".cm-content").click()
+        self.page.keyboard.press("Control+Enter")
+
+    def wait(self, index):
+        expect(self.cell(index).locator(".jp-InputPrompt")).to_contain_text(re.compile(r"\d"))
+
+    def run(self, index):
+        self.start(index)
+        self.wait(index)
+
+    def command(self, name):
+        self.page.evaluate("name => { window.jupyterapp.commands.execute(name); }", name)
+
+    def stop(self):
+        self.page.locator('[data-command="notebook:interrupt-kernel"]').first.click()
+
+    def button(self, label):
+        return self.page.get_by_role("button", name=label, exact=True)
+
+    def wait_for_kernel(self):
+        self.page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'"
+        )
+
+
+@contextlib.contextmanager
+def open_notebook(folder, notebook, ipykernel=7, front_end="lab"):
+    """``notebook`` is a file to copy, or the text of each cell."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        pytest.skip("needs chromium on PATH")
+    if isinstance(notebook, Path):
+        shutil.copy(notebook, folder / "test.ipynb")
+    else:
+        made = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, notebook)))
+        made.metadata.kernelspec = {"name": "python3", "display_name": "Python"}
+        nbformat.write(made, folder / "test.ipynb")
+    with _server(folder, ipykernel, front_end) as (url, token), sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_CHROMIUM)
+        with contextlib.closing(browser):
+            page = browser.new_page(viewport={"width": 1100, "height": 1800})
+            page.set_default_timeout(PATIENCE * 1000)
+            route = "lab/tree" if front_end == "lab" else "notebooks"
+            page.goto(f"{url}{route}/test.ipynb?token={token}")
+            opened = NotebookPage(page)
+            opened.wait_for_kernel()
+            yield opened
+
+
+@contextlib.contextmanager
+def _server(folder, ipykernel, front_end):
+    token, home = secrets.token_hex(16), folder / ".jupyter"
+    environment = kernel_environment(
+        ipykernel,
+        IPYTHONDIR=str(folder / ".ipython"),
+        JUPYTER_CONFIG_DIR=str(home),
+        JUPYTER_DATA_DIR=str(home),
+        JUPYTER_RUNTIME_DIR=str(home),
+    )
+    app = "LabApp" if front_end == "lab" else "JupyterNotebookApp"
+    command = [sys.executable, "-m", "jupyterlab" if front_end == "lab" else "notebook"]
+    command += ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
+    command += [f"--IdentityProvider.token={token}", f"--{app}.expose_app_in_browser=True"]
+    # Nothing may ask the internet for news, updates or extensions.
+    command += ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
+    command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    with (
+        open(folder / "server.log", "wb") as log,
+        subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log) as server,
+    ):
+        try:
+            yield wait_until(lambda: _url(home), "the Jupyter server"), token
+        finally:
+            server.terminate()
+
+
+def _url(home):
+    for path in home.glob("jpserver-*.json"):
+        with contextlib.suppress(ValueError):
+            return json.loads(path.read_text())["url"]
+    return None
