@@ -84,6 +84,9 @@ class Brood(Member):
         self._end_deaf_orphans()
         return not self._living
 
+    def kill(self) -> None:
+        _kill_all(self._find())
+
     def _find(self) -> list[psutil.Process]:
         """Parents come before their children, so that no shell goes on to its next command."""
         import psutil
@@ -133,15 +136,11 @@ class Brood(Member):
                     process.terminate()
 
     def _kill(self, now: Round) -> bool:
-        import psutil
-
         if not self._killed_at:
             self._killed_at = time.monotonic()
             if asked := [_describe(process) for process in self._living if process in self._asked]:
                 now.note(f"killed what did not end when it was asked to: {now.some(asked)}.")
-        for process in self._living:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        _kill_all(self._living)
         if time.monotonic() - self._killed_at < _KILL_SECONDS:
             return False
         now.note(
@@ -188,6 +187,14 @@ def is_running(handle: object) -> bool:
     with contextlib.suppress(psutil.Error):
         return (pid := pid_of(handle)) is not None and _is_alive(psutil.Process(pid))
     return False
+
+
+def _kill_all(processes: list[psutil.Process]) -> None:
+    import psutil
+
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -17,6 +17,7 @@ import signal
 import subprocess
 import threading
 
+from ..core import platform
 from .ownership import Exemption, exemption, unowned
 
 # The outer shell exits at once: a cell that waits for all its children must not wait for this.
@@ -34,10 +35,26 @@ _guardian = 0
 _lifeline: int | None = None
 
 
-def start() -> None:
+def start(exported: tuple[int, int, int] | None = None) -> None:
     """Shelter the processes that are started from now on. Only for a process with no terminal."""
-    global _wanted
+    global _wanted, _group, _guardian, _lifeline
     _wanted = os.name == "posix"
+    if exported:
+        _group, _guardian, _lifeline = exported
+        os.set_inheritable(_lifeline, False)
+
+
+def export() -> tuple[int, int, int] | None:
+    """What ``start`` needs to go on with the same guardian after an ``exec``."""
+    if _lifeline is None:
+        return None
+    os.set_inheritable(_lifeline, True)
+    return _group, _guardian, _lifeline
+
+
+def descriptors() -> set[int]:
+    """What a snapshot must keep open, so that sheltered processes outlive a move to it."""
+    return set() if _lifeline is None else {_lifeline}
 
 
 def stop() -> None:
@@ -60,7 +77,7 @@ def terminate_all() -> None:
 
 def group() -> int:
     """The process group for a child that is about to start, or 0 to leave it in this one."""
-    if not _wanted or exemption() is Exemption.APART:
+    if not _wanted or _is_apart():
         return 0
     with _lock:
         if not _has_guardian():
@@ -73,6 +90,10 @@ def group() -> int:
 def enter(process_group: int) -> None:
     with contextlib.suppress(OSError):
         os.setpgid(0, process_group)
+
+
+def _is_apart() -> bool:
+    return exemption() is Exemption.APART or platform.forking_snapshot
 
 
 def _start_guardian() -> None:
@@ -127,7 +148,7 @@ def _drop_lifeline() -> None:
 def _in_forked_child() -> None:
     global _lock, _wanted
     _lock = threading.RLock()
-    if exemption() is not Exemption.APART:  # such as a snapshot, which may become the kernel
+    if not _is_apart():  # a snapshot may become the kernel
         _wanted = False
         _drop_lifeline()
 

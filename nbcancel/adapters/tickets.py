@@ -22,6 +22,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -52,7 +53,7 @@ class Batch(Member):
 
     def __init__(self) -> None:
         self.address = (_folder(), next(_batch_numbers))
-        self.is_marked = False
+        self._is_marked = False
         self._last_active = 0.0
 
     def is_finished(self) -> bool:
@@ -72,9 +73,9 @@ class Batch(Member):
 
     def stop(self, now: Round) -> bool:
         folder, number = self.address
-        if not self.is_marked:
-            with open(_mark(folder, number), "w"):
-                self.is_marked = True
+        if not self._is_marked:
+            Path(_mark(folder, number)).touch()
+            self._is_marked = True
             self._last_active = time.monotonic()
             self.drop_queued()
         busy = False
@@ -89,6 +90,12 @@ class Batch(Member):
                         os.kill(worker.pid, _SIGNAL)
         waited = time.monotonic() - self._last_active
         return not busy and (self.is_finished() or waited > _RESULTS_SECONDS)
+
+    def kill(self) -> None:
+        Path(_mark(*self.address)).touch()
+        for worker in self.workers():
+            if announcement_of(worker)[_BATCH] == self.address[1]:
+                worker.kill()
 
     def _kill(self, worker: Any, ticket: int, now: Round) -> None:
         import psutil
@@ -238,6 +245,10 @@ class OwnPool(Member):
     def end(self) -> None:
         """Start to shut the pool down, without waiting."""
         raise NotImplementedError
+
+    def kill(self) -> None:
+        for worker in self.workers():
+            worker.kill()
 
     def stop(self, now: Round) -> bool:
         if not self._ended_at:

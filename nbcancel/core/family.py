@@ -21,6 +21,7 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from . import ambient, attached
+from .helpers import call_and_log
 from .manager import CancellationManager, Level
 from .members import Member
 from .waits import Waits
@@ -242,6 +243,15 @@ def ensure(scope: Scope) -> Family:
             scope.family = Family(scope, scope.manager)
             scope.family._arm()
         return scope.family
+
+
+def kill_now(scope: Scope) -> None:
+    """Kill the processes of a scope that will never close. Any thread may call this."""
+    for nested in (scope, *scope._nested()):
+        root = nested.family
+        for owner in (root, *root.sides.values()) if root else ():
+            for member in list(owner.members.values()):
+                call_and_log(member.kill)
 
 
 def settle(scope: Scope) -> None:

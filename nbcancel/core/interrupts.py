@@ -75,6 +75,26 @@ def withdraw_async_error(thread_id: int) -> None:
     import ctypes
 
     async_raiser()(thread_id, ctypes.py_object())  # type: ignore[arg-type]
+    calm_interpreter()
+
+
+class _Calm(BaseException):
+    pass
+
+
+def calm_interpreter() -> None:
+    """Lower the flag that an asynchronous exception raises for all threads, by taking one here.
+
+    Before 3.13 it stays up for as long as the target is blocked. That slows all Python code, and
+    a traced thread spins on it for ever. The target raises it again when it takes the GIL.
+    """
+    if sys.version_info < (3, 13):
+        try:
+            async_raiser()(threading.get_ident(), _Calm)
+            for _ in range(3):
+                pass
+        except _Calm:
+            pass
 
 
 def waker(frame: FrameType) -> Callable[[], None] | None:

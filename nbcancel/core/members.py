@@ -36,6 +36,9 @@ class Member:
         """Do what is due, and say whether the work is gone. Called until it says so."""
         raise NotImplementedError
 
+    def kill(self) -> None:
+        """Kill its processes at once, without waiting: this process is about to be replaced."""
+
     def is_spent(self) -> bool:
         """Whether there will never be anything to stop, so that the family may forget this."""
         return False

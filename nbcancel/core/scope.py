@@ -255,6 +255,7 @@ class Scope:
             _in_flight[self.thread_id] = self
             self._sent_at = now
             raise_in_thread(self.thread_id, _Incoming)
+            interrupts.calm_interpreter()
             if wake:
                 wake()
 
