@@ -1,8 +1,162 @@
-from .registry import Adapter
+"""DuckDB: interrupts the connection that a cancelled thread is blocked on.
+
+No call is wrapped: DuckDB finds data frames by name in its caller's variables, and a wrapper would
+be that caller. On the main thread DuckDB runs signal handlers and returns by itself. But it turns
+what they raise into a ``RuntimeError``, and lets a write run on in the background, which then
+blocks the next statement. Both are put right here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import duckdb
+
+from ..core import clock, frames, interrupts, scope
+from ..core.errors import Cancelled
+from ..core.scope import Scope
+from . import operands
+from .stalls import Stall, StallAdapter, note, owed_here, quietly, scopes_here, swallowed_here
+
+_PATIENCE = 0.005
+_EXECUTES = {"execute", "executemany"}
 
 
-class DuckDBAdapter(Adapter):
+class DuckDBAdapter(StallAdapter):
     module = "duckdb"
 
     def install(self) -> None:
-        pass
+        methods = vars(duckdb.DuckDBPyConnection)
+        self._methods = set(map(id, methods.values()))
+        self._functions = {id(vars(duckdb)[name]) for name in methods.keys() & duckdb.__all__}
+        self._interrupted: WeakKeyDictionary[Scope, Any] = WeakKeyDictionary()
+        self.intercept(duckdb.Error, self._replace_error)
+        scope.raise_hooks.append(self._before_raising)
+        super().install()
+
+    def uninstall(self) -> None:
+        super().uninstall()
+        if self._before_raising in scope.raise_hooks:
+            scope.raise_hooks.remove(self._before_raising)
+
+    def on_stall(self, stall: Stall) -> None:
+        if stall.seconds < _PATIENCE or (connection := self._connection_of(stall)) is None:
+            return
+        if _is_shared(connection, stall):
+            stall.note_once(
+                "A DuckDB query goes on, as other work is using the same connection and would "
+                "be interrupted too. Give each thread its own connection.cursor()."
+            )
+        elif stall.take_turn():
+            self._interrupted[stall.scope] = connection
+            with contextlib.suppress(duckdb.Error):  # it is closed
+                connection.interrupt()
+
+    def _replace_error(self, message: str) -> Cancelled | None:
+        for here in scopes_here():
+            if (connection := self._interrupted.pop(here, None)) is not None:
+                _recover(connection)
+        from_python_function = "Python exception" in message and "Cancelled" in message
+        return owed_here() or (swallowed_here() if from_python_function else None)
+
+    def _before_raising(self, frame: FrameType, cancelled: Cancelled) -> None:
+        if not (scopes := scopes_here()):
+            return
+        stall = Stall(scopes[0], frame)
+        connection = self._connection_of(stall)
+
+        def interrupt() -> bool:
+            if connection is None or _is_shared(connection, stall):
+                return False
+            with contextlib.suppress(duckdb.Error), quietly():
+                connection.interrupt()
+            return True
+
+        # On its way out, DuckDB may wait for its own threads, which have not been told.
+        timer = clock.call_later(_PATIENCE, interrupt) if connection is not None else None
+
+        def on_event(error: object) -> None:
+            if timer:
+                timer.cancel()
+            if type(error) is RuntimeError and "Query interrupted" in str(error):
+                if interrupt():
+                    _recover(connection)
+                raise cancelled
+
+        _watch_next_event(frame, on_event)
+
+    def _connection_of(self, stall: Stall) -> Any:
+        likely = stall.calls(self._methods) or stall.may_call(_EXECUTES)
+        found = _used_by_python_layer(stall.frame)
+        found = found or _connections_among(stall.operands(search=likely))
+        if not found and stall.calls(self._functions):
+            return duckdb.default_connection()
+        return found[0] if found else None
+
+
+def _connections_among(objects: list[object]) -> list[object]:
+    holders = [
+        found
+        for found in objects
+        if type(found) is duckdb.DuckDBPyRelation or type(found).__name__.endswith("method")
+    ]
+    candidates = [*objects, *operands.held_by(holders)]
+    return [found for found in candidates if type(found) is duckdb.DuckDBPyConnection]
+
+
+def _used_by_python_layer(top: FrameType) -> list[object]:
+    """Since DuckDB 2, relations are written in Python and hold their connection."""
+    for frame in frames.outwards(top):
+        if not str(frame.f_globals.get("__name__")).startswith("duckdb."):
+            break
+        if found := _connections_among(list(frame.f_locals.values())):
+            return found
+    return []
+
+
+def _is_shared(connection: object, stall: Stall) -> bool:
+    return stall.is_shared(connection, _connections_among) or any(
+        found is connection for top in stall.bystanders() for found in _used_by_python_layer(top)
+    )
+
+
+def _recover(connection: Any) -> None:
+    """An interrupt aborts an explicit transaction, and DuckDB has no way to save part of one."""
+    with contextlib.suppress(duckdb.Error), quietly():
+        if hasattr(connection, "abort"):  # or DuckDB 2 would report the interrupt a second time
+            connection.abort()
+        try:
+            connection.execute("select 1 where false").fetchall()
+        except duckdb.TransactionException:
+            connection.rollback()
+            note(
+                "The cancelled query aborted its DuckDB transaction, which has been rolled back: "
+                "any changes since it began are gone."
+            )
+
+
+def _watch_next_event(frame: FrameType, tell: Callable[[object], None]) -> None:
+    """Trace the frame for one event: the arrival of the error that is about to be raised."""
+    thread_tracer, frame_tracer = sys.gettrace(), frame.f_trace
+
+    def on_event(frame: FrameType, event: str, arg: Any) -> None:
+        frame.f_trace = frame_tracer
+        if sys.gettrace() is _ignore_calls:
+            sys.settrace(None)
+        if frame_tracer:
+            frame_tracer(frame, event, arg)
+        tell(arg[1] if event == "exception" else None)
+
+    frame.f_trace = on_event
+    if thread_tracer is None:
+        interrupts.calm_interpreter()
+        sys.settrace(_ignore_calls)
+
+
+def _ignore_calls(frame: FrameType, event: str, arg: object) -> None:
+    """A frame's own trace function is called only while the thread has one."""

@@ -1,8 +1,158 @@
-from .registry import Adapter
+"""psycopg 3: cancels the query on the server, and leaves the connection ready for the next one.
+
+psycopg does the first half itself when ``Cancelled`` reaches it. But only the main thread can be
+reached while it waits, and the transaction stays aborted, so that every later query fails.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import select
+import weakref
+from typing import Any
+
+import psycopg
+from psycopg.pq import ExecStatus, TransactionStatus
+
+from ..core import ambient
+from ..core.frames import transparent
+from ..core.helpers import spawn
+from .stalls import Stall, StallAdapter, note, owed_here
+
+_PATIENCE = 0.005
+_SERVER_SECONDS = 5.0
+_COPYING = (ExecStatus.COPY_IN, ExecStatus.COPY_OUT, ExecStatus.COPY_BOTH)
 
 
-class PsycopgAdapter(Adapter):
+class PsycopgAdapter(StallAdapter):
     module = "psycopg"
 
     def install(self) -> None:
-        pass
+        # The one private name: rollback() itself would wait for the lock that the query holds.
+        self._rollback = psycopg.Connection._rollback_gen
+        self._with_savepoints: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._hook_blocking()
+        self._hook_async()
+        super().install()
+
+    def on_stall(self, stall: Stall) -> None:
+        calls = stall.inside(self._wait_code)
+        if calls and stall.seconds >= _PATIENCE:
+            connection = calls[0]["connection"]
+            active = connection.pgconn.transaction_status == TransactionStatus.ACTIVE
+            if active and stall.take_turn():
+                spawn("psycopg", _cancel_query, connection)
+
+    def _hook_blocking(self) -> None:
+        plain_wait, plain_execute = psycopg.Connection.wait, psycopg.Cursor.execute
+
+        @functools.wraps(plain_wait, assigned=("__name__", "__doc__"))
+        @transparent
+        def wait(connection: Any, *args: Any, **kwargs: Any) -> Any:
+            before = connection.pgconn.transaction_status
+            try:
+                return plain_wait(connection, *args, **kwargs)
+            except psycopg.errors.QueryCanceled:
+                if (cancelled := owed_here()) is None:
+                    raise
+            except KeyboardInterrupt:
+                recover(connection, before)
+                raise
+            recover(connection, before)
+            raise cancelled
+
+        def recover(connection: Any, before: int) -> None:
+            if self._should_roll_back(connection, before):
+                with contextlib.suppress(psycopg.Error):
+                    plain_wait(connection, self._rollback(connection))
+                    _report_rollback(before)
+
+        @functools.wraps(plain_execute, assigned=("__name__", "__doc__"))
+        @transparent
+        def execute(cursor: Any, *args: Any, **kwargs: Any) -> Any:
+            result = plain_execute(cursor, *args, **kwargs)
+            if cursor.statusmessage == "SAVEPOINT":
+                self._with_savepoints.add(cursor.connection)
+            return result
+
+        self._wait_code = wait.__code__
+        self.patches.replace(psycopg.Connection, "wait", wait)
+        self.patches.replace(psycopg.Cursor, "execute", execute)
+
+    def _hook_async(self) -> None:
+        plain_wait, plain_execute = psycopg.AsyncConnection.wait, psycopg.AsyncCursor.execute
+
+        @functools.wraps(plain_wait, assigned=("__name__", "__doc__"))
+        @transparent
+        async def wait(connection: Any, *args: Any, **kwargs: Any) -> Any:
+            before = connection.pgconn.transaction_status
+            try:
+                return await plain_wait(connection, *args, **kwargs)
+            except BaseException as error:
+                ended = isinstance(error, Exception | GeneratorExit)
+                if not ended and self._should_roll_back(connection, before):
+                    with contextlib.suppress(psycopg.Error):
+                        await plain_wait(connection, self._rollback(connection))
+                        _report_rollback(before)
+                raise
+
+        @functools.wraps(plain_execute, assigned=("__name__", "__doc__"))
+        @transparent
+        async def execute(cursor: Any, *args: Any, **kwargs: Any) -> Any:
+            result = await plain_execute(cursor, *args, **kwargs)
+            if cursor.statusmessage == "SAVEPOINT":
+                self._with_savepoints.add(cursor.connection)
+            return result
+
+        self.patches.replace(psycopg.AsyncConnection, "wait", wait)
+        self.patches.replace(psycopg.AsyncCursor, "execute", execute)
+
+    def _should_roll_back(self, connection: Any, before: int) -> bool:
+        """Only if we aborted the transaction and no part of it can be saved.
+
+        Inside ``with connection.transaction():`` psycopg refuses, and the block sees to it.
+        """
+        manager = ambient.live().checked
+        if manager is None or not manager.is_cancelled or connection.closed:
+            return False
+        _drain(connection)
+        aborted = connection.pgconn.transaction_status == TransactionStatus.INERROR
+        if not aborted or before == TransactionStatus.INERROR:
+            return False
+        if before != TransactionStatus.IDLE and connection in self._with_savepoints:
+            note(
+                "The cancelled query has aborted its PostgreSQL transaction. Roll back, to a "
+                "savepoint or altogether, before using the connection again."
+            )
+            return False
+        return True
+
+
+def _report_rollback(before: int) -> None:
+    if before != TransactionStatus.IDLE:
+        note(
+            "The cancelled query aborted its PostgreSQL transaction, which has been rolled back: "
+            "any changes since the last commit are gone."
+        )
+
+
+def _cancel_query(connection: Any) -> None:
+    with contextlib.suppress(psycopg.Error):  # the step is then reported as not having stopped
+        if hasattr(connection, "cancel_safe"):  # since psycopg 3.2
+            connection.cancel_safe(timeout=_SERVER_SECONDS)
+        else:
+            connection.cancel()
+
+
+def _drain(connection: Any) -> None:
+    """Read the cancelled query's answer, which psycopg cannot if it was interrupted mid-step."""
+    pgconn = connection.pgconn
+    with contextlib.suppress(psycopg.Error):
+        while pgconn.transaction_status == TransactionStatus.ACTIVE and not pgconn.pipeline_status:
+            pgconn.consume_input()
+            if pgconn.is_busy():
+                if not select.select([pgconn.socket], [], [], _SERVER_SECONDS)[0]:
+                    return
+            elif (result := pgconn.get_result()) is None or result.status in _COPYING:
+                return

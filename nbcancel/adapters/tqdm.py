@@ -1,8 +1,57 @@
+"""tqdm: a step's progress is that of its outermost open bar, as of when that was last drawn."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from tqdm.std import tqdm
+
+from ..core import ambient
+from ..core.frames import transparent
+from ..core.step import Step
+from .patches import Patches
 from .registry import Adapter
 
 
 class TqdmAdapter(Adapter):
     module = "tqdm"
 
+    def __init__(self) -> None:
+        self._patches = Patches()
+        self._shown: weakref.WeakKeyDictionary[Step, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+
     def install(self) -> None:
-        pass
+        # Every kind of bar, the notebook's too, goes through these, and seldom: not once an item.
+        for name in ("__init__", "refresh", "close"):
+            self._patches.replace(tqdm, name, self._reporting(getattr(tqdm, name)))
+
+    def uninstall(self) -> None:
+        self._patches.undo()
+
+    def _reporting(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        @transparent
+        def report_and_call(bar: Any, *args: Any, **kwargs: Any) -> Any:
+            self._report(bar)  # a bar is open only before close(), and only after __init__()
+            result = method(bar, *args, **kwargs)
+            self._report(bar)
+            return result
+
+        return report_and_call
+
+    def _report(self, bar: Any) -> None:
+        step = ambient.live().step
+        if step is None or step.done() or not _is_open(bar):
+            return
+        shown = self._shown[step]() if step in self._shown else None
+        if shown is not bar and _is_open(shown):
+            return
+        self._shown[step] = weakref.ref(bar)
+        step.progress = (bar.n, bar.total)
+
+
+def _is_open(bar: Any) -> bool:
+    return not getattr(bar, "disable", True) and hasattr(bar, "n")

@@ -1,0 +1,52 @@
+"""Stops the generator or ``py_function`` that a cancelled TensorFlow call is still waiting for.
+
+TensorFlow runs those on its own threads and does not say for whom. So one is stopped only if it can
+be nobody else's: no other thread is in TensorFlow, and it is the only one. A force takes them all.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Collection
+from types import CodeType, FrameType
+
+from ...core import frames, interrupts
+from ...core.errors import Cancelled
+from ..stalls import Stall
+
+
+class PythonOps:
+    def __init__(self, outermost: CodeType) -> None:
+        self._outermost = outermost
+        self._told: weakref.WeakKeyDictionary[Stall, set[int]] = weakref.WeakKeyDictionary()
+
+    def stop(self, stall: Stall, calls: Collection[CodeType]) -> None:
+        others = [top for top in stall.bystanders() if not self._is_python_op(top)]
+        if any(frame.f_code in calls for top in others for frame in frames.outwards(top)):
+            return
+        running = {
+            thread_id: top
+            for thread_id, top in sys._current_frames().items()
+            if self._is_python_op(top)
+        }
+        if len(running) > 1 and not stall.scope.manager.is_forced:
+            return
+        told = self._told.setdefault(stall, set())
+        for thread_id in running.keys() - told:
+            if self._raise_in(thread_id, running[thread_id]):
+                told.add(thread_id)
+
+    def _is_python_op(self, top: FrameType) -> bool:
+        return list(frames.outwards(top))[-1].f_code is self._outermost
+
+    def _raise_in(self, thread_id: int, top: FrameType) -> bool:
+        if not frames.is_interruptible(top) or frames.is_fragile(top):
+            return False
+        raise_in_thread, wake = interrupts.async_raiser(), interrupts.waker(top)
+        if interrupts.top_frame(thread_id) is not top:
+            return False
+        raise_in_thread(thread_id, Cancelled)
+        if wake:
+            wake()
+        return True
