@@ -1,0 +1,36 @@
+"""Decides, from the handles that a job uses, which worker it must run in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..core.device import Holder
+from . import residents
+from .handles import Handle
+from .receiver import Reduced
+from .usage import Usage
+
+
+class Borrower:
+    """The first handle on the job's device picks the worker. Other workers' values are copied."""
+
+    def __init__(self, device: str | None) -> None:
+        self.holder: Holder | None = None
+        self.handles: list[Handle] = []
+        self.usage = Usage()
+        self._device = device
+        self._copies: dict[Handle, Any] = {}
+
+    def reduce(self, handle: Handle) -> Reduced:
+        handle._check()
+        holder, resident = handle._holder, handle._resident
+        self.handles.append(handle)
+        self.usage.add(resident.usage)
+        if self.holder is None and self._device in (None, holder.device):
+            self.holder = holder
+        if holder is self.holder:
+            return residents.lookup, (resident.key,)
+        if handle not in self._copies:
+            where = (resident.key, resident.name, holder.device)
+            self._copies[handle] = holder.call(f"copy {resident.name}", residents.export, *where)
+        return residents.adopt, (self._copies[handle],)

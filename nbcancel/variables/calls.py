@@ -1,0 +1,162 @@
+"""Function calls on a device. Arguments are copied: changing them there changes nothing here."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from ..core.device import Holder
+from ..core.errors import DeviceLost
+from . import process, randomness, residents
+from .borrowing import Borrower
+from .handles import Handle
+from .namespace import lent_to_calls, worker_namespace
+from .packing import HoldsRuntime, Packer, Parcel, Unpacker, main_namespace, why_not
+from .receiver import Receiver
+
+_MISSING = object()
+
+
+def pack_call(
+    fn: Callable[..., Any], args: tuple[Any, ...], *, background: bool, device: str | None = None
+) -> tuple[Any, Holder | None]:
+    """Also returns the worker that the call must run in, if it uses a resident of ``device``."""
+    namespace = main_namespace()
+    borrower = Borrower(device)
+    packer = _packer(namespace, borrower)
+    sent: set[str] = set()
+    absent: list[str] = []
+    try:
+        packer.dump((fn, args))
+    except DeviceLost:
+        raise
+    except Exception as error:
+        raise _name_the_culprit(fn, args, error, device) from None
+    count = 0
+    while True:
+        if borrower.handles:
+            packer.uses(borrower.usage)
+        if not (names := packer.usage.reads - sent):
+            break
+        sent |= names
+        for name in names:
+            if (value := namespace.get(name, _MISSING)) is _MISSING:
+                absent.append(name)
+            elif not name.startswith("__"):
+                _dump_global(packer, name, value, fn)
+                count += 1
+    packed = (
+        process.capture_process_state(),
+        tuple(packer.seal(copy=background)),
+        count,
+        absent,
+        # A handle must outlive the packing, or its value could be released before the call.
+        _KeepAlive(borrower.handles) if borrower.handles else None,
+    )
+    return packed, borrower.holder
+
+
+class _KeepAlive:
+    def __init__(self, handles: list[Handle]) -> None:
+        self.handles = handles
+
+    def __reduce__(self) -> Any:
+        return tuple, ()
+
+
+def _packer(namespace: dict[str, Any], borrower: Borrower) -> Packer:
+    return Packer(namespace, is_outbound=True, keeps_views=False, reduce_handle=borrower.reduce)
+
+
+def _name_of(fn: Any) -> str:
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def _dump_global(packer: Packer, name: str, value: Any, fn: Any) -> None:
+    try:
+        packer.dump((name, value))
+    except DeviceLost:
+        raise
+    except Exception as error:
+        raise pickle.PicklingError(
+            f"{_name_of(fn)} uses the global variable {name!r} ({type(value).__name__}), "
+            f"which cannot be sent to a worker: {why_not(error)}"
+        ) from None
+
+
+def _name_the_culprit(fn: Any, args: Any, error: Exception, device: str | None) -> Exception:
+    def fails(value: Any) -> bool:
+        try:
+            _packer(main_namespace(), Borrower(device)).dump(value)
+        except Exception:
+            return True
+        return False
+
+    name = _name_of(fn)
+    code = getattr(fn, "__code__", None)
+    parameters = code.co_varnames[hasattr(fn, "__self__") : code.co_argcount] if code else ()
+    suspects = []
+    for position, value in enumerate(args):
+        known_as = f", {parameters[position]!r}," if position < len(parameters) else ""
+        suspects.append((f"argument {position + 1}{known_as} of {name}", value))
+    for variable, cell in zip(
+        getattr(code, "co_freevars", ()), getattr(fn, "__closure__", None) or (), strict=False
+    ):
+        if fails(cell):
+            suspects.append((f"the variable {variable!r} that {name} uses", cell.cell_contents))
+    what, value = next((pair for pair in suspects if fails(pair[1])), (f"the function {name}", fn))
+    return pickle.PicklingError(
+        f"{what} ({type(value).__name__}) cannot be pickled for a worker: {why_not(error)}"
+    )
+
+
+def unpack_call(packed: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    state, parcel, count, absent, _ = packed
+    process.apply_process_state(state)
+    namespace = worker_namespace()
+    unpacker = Unpacker(Parcel(*parcel), Receiver(namespace, is_worker=True))
+    fn, args = unpacker.load()
+    for _ in range(count):
+        name, namespace[name] = unpacker.load()
+        lent_to_calls.add(name)
+    for name in absent:
+        namespace.pop(name, None)
+    randomness.make_independent()
+    return fn, args
+
+
+def pack_result(value: Any) -> Any:
+    """What holds a runtime stays here. Anything else that cannot be pickled is an error."""
+    if type(value) in residents.ATOMS:
+        return (value,)
+    try:
+        return _pack_around(value, []), []
+    except Exception:
+        sorter = residents.Sorter(is_twin=lambda value: False)
+        sorter.sort(value, "result")
+    for leaf, name, error in sorter.found.values():
+        if not isinstance(error, HoldsRuntime) and not residents.contains_runtime(leaf):
+            raise pickle.PicklingError(
+                f"the {name} ({type(leaf).__name__}) cannot be pickled to leave its worker: "
+                f"{why_not(error)}"
+            ) from None
+    found = list(sorter.found.values())
+    parcel = _pack_around(value, [leaf for leaf, _, _ in found])
+    return parcel, [
+        residents.keep(leaf, name, residents.reason_for(error)) for leaf, name, error in found
+    ]
+
+
+def _pack_around(value: Any, staying: list[Any]) -> tuple[Any, ...]:
+    packer = Packer(worker_namespace(), is_outbound=False, keeps_views=False, twins=staying)
+    packer.dump(value)
+    return tuple(packer.seal())
+
+
+def unpack_result(packed: Any, holder: Holder) -> Any:
+    if len(packed) == 1:
+        return packed[0]
+    parcel, staying = packed
+    handles = [Handle(resident, holder) for resident in staying]
+    return Unpacker(Parcel(*parcel), Receiver(main_namespace(), is_worker=False), handles).load()

@@ -1,0 +1,200 @@
+"""Pickles values for another process, and loads them there.
+
+Both sides number the objects of a pickle alike, in their memos. Objects that the two already
+share (*twins*) are put into the memos beforehand, so a later pickle refers to them and does not
+copy them. Number 0 is always the ``Receiver``.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import linecache
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cloudpickle
+
+from ..adapters import runtimes
+from . import functions, modules
+from .handles import Handle
+from .receiver import RECEIVER, Receiver, Reduced
+from .reducers import reducer_for
+from .usage import Usage
+
+if TYPE_CHECKING:
+    from .memory import Region, RegionIndex, Span
+
+#: Smaller regions are not worth a buffer of their own.
+_OUT_OF_BAND = 1 << 16
+
+
+class HoldsRuntime(pickle.PicklingError):
+    """Loading the value would start a framework's runtime."""
+
+
+class Block(NamedTuple):
+    """One region on its way."""
+
+    #: None if the receiver is to ask for it.
+    data: Any
+    size: int
+    writable: bool
+    shared: bool
+    #: How many arrays lie in it.
+    users: int
+
+
+class Parcel(NamedTuple):
+    """One or more pickles that share a memo, with all that they refer to."""
+
+    pickles: Any
+    buffers: list[Any]
+    blocks: list[Block]
+    places: list[tuple[int, int]]
+    sources: dict[str, Any]
+    submodules: list[str]
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        *,
+        is_outbound: bool,
+        keeps_views: bool,
+        twins: Sequence[Any] = (),
+        known_regions: RegionIndex | None = None,
+        known_region_count: int = 0,
+        reduce_handle: Callable[[Handle], Reduced] | None = None,
+    ) -> None:
+        """Only what is outbound, from a notebook to a worker, may hold a runtime."""
+        self.file = io.BytesIO()
+        self.buffers: list[pickle.PickleBuffer] = []
+        super().__init__(self.file, 5, self.buffers.append)
+        self.namespace = namespace
+        self.is_outbound = is_outbound
+        self.keeps_views = keeps_views
+        self.usage = Usage()
+        self.filenames: set[str] = set()
+        self.modules: list[Any] = []
+        self.private_scopes: dict[int, dict[str, Any]] = {}
+        self.spans: list[Span] = []
+        self.regions: list[Region] = []
+        self._known_regions = known_regions
+        self._known_region_count = known_region_count
+        self._reduce_handle = reduce_handle
+        memo = {0: (0, RECEIVER)}
+        seen: set[int] = set()
+        for number, twin in enumerate(twins, 1):
+            # Two objects of the sender can be one here, but each number needs an entry.
+            memo[number] = (number, object() if id(twin) in seen else twin)
+            seen.add(id(twin))
+        self.memo = memo
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        if cls is Handle and self._reduce_handle is not None:
+            return self._reduce_handle(value)
+        if not self.is_outbound and (runtime := runtimes.runtime_held_by(value)):
+            raise HoldsRuntime(f"it holds {runtime.name}'s runtime")
+        reducer = reducer_for(cls)
+        return NotImplemented if reducer is None else reducer(self, value)
+
+    def reduce_as_cloudpickle(self, value: Any) -> Any:
+        return super().reducer_override(value)
+
+    def uses(self, usage: Usage) -> None:
+        """A function of the notebook has been packed."""
+        self.usage.add(usage)
+
+    def place(self, span: Span) -> Any:
+        """Take in an array's memory. ``Receiver.locate`` understands the result."""
+        if self._known_regions is not None and (known := self._known_regions.find(span)):
+            return known
+        self.spans.append(span)
+        return len(self.spans) - 1
+
+    def merge_spans(self) -> tuple[list[tuple[int, int]], list[int]]:
+        """Make ``regions``. Returns each span's place, and the number of spans in each region."""
+        from .memory import merge
+
+        self.regions, places = merge(self.spans)
+        self.spans = []
+        users = [0] * len(self.regions)
+        for index, _ in places:
+            users[index] += 1
+        return [(index + self._known_region_count, offset) for index, offset in places], users
+
+    def seal(self, *, copy: bool = False) -> Parcel:
+        """With ``copy``, later changes to the values do not show in the parcel."""
+        blocks, places = [], []
+        if self.spans:
+            places, users = self.merge_spans()
+            for region, count in zip(self.regions, users, strict=True):
+                data = as_sendable(region.view(), copy=copy)
+                blocks.append(Block(data, region.size, region.writable, True, count))
+        buffers = [as_sendable(buffer.raw(), copy=copy) for buffer in self.buffers]
+        return Parcel(
+            as_sendable(self.file.getbuffer()),
+            buffers,
+            blocks,
+            places,
+            functions.sources_of(self.filenames),
+            modules.submodules(self.modules, self.usage.attributes) if self.modules else [],
+        )
+
+
+def as_sendable(data: memoryview, *, copy: bool = False) -> Any:
+    if len(data) < _OUT_OF_BAND:
+        return bytearray(data)
+    return pickle.PickleBuffer(bytearray(data) if copy else data)
+
+
+class Unpacker(pickle.Unpickler):
+    """Each ``load()`` gives the parcel's next value."""
+
+    def __init__(
+        self,
+        parcel: Parcel,
+        receiver: Receiver,
+        twins: Sequence[Any] = (),
+        regions: Sequence[Region] | None = None,
+    ) -> None:
+        """``regions`` stand in for the parcel's blocks."""
+        if parcel.sources:
+            linecache.cache.update(parcel.sources)
+        modules.import_quietly(parcel.submodules)
+        if parcel.blocks:
+            receiver.regions += map(region_of, parcel.blocks) if regions is None else regions
+            receiver.places = parcel.places
+        # Assigning to `memo` has no effect, so a pickle fills it: each twin is fetched as a
+        # persistent object, memoized, and popped.
+        primer = b"\x80\x05" + b"NQ\x940" * (len(twins) + 1) + b"N."
+        super().__init__(io.BytesIO(primer + parcel.pickles), buffers=parcel.buffers)
+        self._next_twin = functools.partial(next, iter([receiver, *twins]))
+        self.load()
+        del self._next_twin
+
+    def persistent_load(self, key: Any) -> Any:
+        return self._next_twin()
+
+
+def region_of(block: Block) -> Region:
+    from .memory import Region
+
+    region = Region.of_buffer(block.data, writable=block.writable, shared=block.shared)
+    region.bases["sole"] = block.users == 1
+    return region
+
+
+def main_namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def why_not(error: BaseException) -> str:
+    """The cause of a failure to pickle, in one line."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200] if lines else type(error).__name__

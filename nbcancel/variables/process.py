@@ -1,0 +1,134 @@
+"""The working folder, ``sys.path`` and environment, which a worker takes from its notebook."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import pickle
+import sys
+from typing import NamedTuple
+
+from . import modules
+
+
+class State(NamedTuple):
+    folder: str | None
+    path: list[str]
+    environment: dict[str, str]
+
+
+class Change(NamedTuple):
+    """What a step did to the state. None means unchanged, and in ``environment`` deleted."""
+
+    folder: str | None
+    path: list[str] | None
+    environment: dict[str, str | None]
+
+
+#: Lists, with commas, the environment variables that a worker keeps as they are.
+_PINNED = "NBCANCEL_PINNED_ENV"
+
+_follows = True
+#: The variables that came from the notebook or went to it. Others are the worker's own.
+_shared_variables: set[str] = set()
+
+
+def keep_own_process_state() -> None:
+    """In a worker on another machine, where the notebook's folders and settings mean nothing."""
+    global _follows
+    _follows = False
+
+
+def _folder() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
+
+
+def _raw_environment() -> dict[object, object]:
+    """Comparing this is a hundred times faster than decoding ``os.environ``."""
+    raw = getattr(os.environ, "_data", None)
+    return raw if isinstance(raw, dict) else dict(os.environ)  # type: ignore[arg-type]
+
+
+def current() -> State:
+    return State(_folder(), list(sys.path), dict(os.environ))
+
+
+class _Mark:
+    """Remembers the state that went with some packed bytes."""
+
+    def __init__(self, packed: bytes) -> None:
+        self.packed = packed
+        self.state = current()
+        self._raw = (_folder(), list(sys.path), dict(_raw_environment()))
+
+    def still_holds(self) -> bool:
+        return self._raw == (_folder(), sys.path, _raw_environment())
+
+
+_captured: _Mark | None = None
+_applied: _Mark | None = None
+
+
+def capture_process_state() -> tuple[bytes, modules.Reloads]:
+    global _captured
+    mark = _captured
+    if mark is None or not mark.still_holds():
+        mark = _captured = _Mark(pickle.dumps(current()))
+    return mark.packed, modules.capture_reloads()
+
+
+def apply_process_state(captured: tuple[bytes, modules.Reloads]) -> None:
+    global _applied
+    packed, reloads = captured
+    if not _follows:
+        return
+    if _applied is None or _applied.packed != packed or not _applied.still_holds():
+        wanted = pickle.loads(packed)
+        change = _difference(current(), wanted)
+        for name in change.environment.keys() - wanted.environment.keys() - _shared_variables:
+            del change.environment[name]
+        _shared_variables.update(wanted.environment)
+        apply_change(change)
+        _applied = _Mark(packed)
+    modules.follow_reloads(reloads)
+
+
+def change_since_applied() -> Change | None:
+    if _applied is None or _applied.still_holds():
+        return None
+    change = _difference(_applied.state, current())
+    _shared_variables.update(change.environment)
+    return change
+
+
+def _difference(old: State, new: State) -> Change:
+    pinned = {_PINNED, *os.environ.get(_PINNED, "").split(",")}
+    names = (old.environment.keys() | new.environment.keys()) - pinned
+    return Change(
+        new.folder if new.folder != old.folder else None,
+        new.path if new.path != old.path else None,
+        {
+            name: new.environment.get(name)
+            for name in names
+            if new.environment.get(name) != old.environment.get(name)
+        },
+    )
+
+
+def apply_change(change: Change) -> None:
+    if change.folder is not None:
+        with contextlib.suppress(FileNotFoundError):
+            os.chdir(change.folder)
+    if change.path is not None:
+        sys.path[:] = change.path
+    if change.folder is not None or change.path is not None:
+        importlib.invalidate_caches()
+    for name, value in change.environment.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,0 +1,189 @@
+"""Chooses how each type is pickled, where pickle's and cloudpickle's way will not do."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import io
+import os
+import pickle
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import classes, functions, modules
+from .receiver import Reduced
+
+if TYPE_CHECKING:
+    from .packing import Packer
+
+Reducer = Callable[["Packer", Any], Any]
+
+
+@functools.lru_cache(maxsize=2048)
+def reducer_for(cls: type) -> Reducer | None:
+    if (reducer := _BY_TYPE.get(cls)) is not None:
+        return reducer
+    for base, reducer in _BY_BASE:
+        if issubclass(cls, base):
+            return reducer
+    if (numpy := sys.modules.get("numpy")) and issubclass(cls, numpy.ndarray):
+        from .arrays import reduce_array
+
+        return reduce_array
+    packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
+    if "pandas" in packages:
+        from . import dataframes
+
+        return dataframes.reducer_for(cls)
+    if "torch" in packages:
+        from . import tensors
+
+        if issubclass(cls, sys.modules["torch"].Tensor):
+            return tensors.reduce_tensor
+        if issubclass(cls, sys.modules["torch"].optim.Optimizer):
+            return tensors.reduce_optimizer
+    return None
+
+
+def _module(packer: Packer, module: types.ModuleType) -> Any:
+    if vars(module) is packer.namespace:
+        return __import__, ("__main__",)
+    packer.modules.append(module)
+    name = module.__name__
+    if sys.modules.get(name, module) is not module:
+        name = next((key for key, value in sys.modules.items() if value is module), name)
+    if name in sys.modules and not modules.goes_by_value(module):
+        return _import, (name,)
+    return packer.dispatch_table[types.ModuleType](module)
+
+
+def _import(name: str) -> types.ModuleType:
+    if name not in sys.modules:
+        __import__(name.partition(".")[0])  # which may be what makes the rest exist
+        __import__(name)
+    return sys.modules[name]
+
+
+def _file(packer: Packer, file: Any) -> Reduced:
+    """cloudpickle would turn an open file into a copy of its text."""
+    for name in ("stdin", "stdout", "stderr"):
+        if file is getattr(sys, name):
+            return getattr, (sys, name)
+    if not file.closed:
+        raise pickle.PicklingError(f"cannot pickle an open file ({getattr(file, 'name', file)})")
+    # What `with open(...) as file` leaves behind.
+    is_text = isinstance(file, io.TextIOBase)
+    return _closed_file, (getattr(file, "name", None), getattr(file, "mode", "r"), is_text)
+
+
+def _closed_file(name: Any, mode: str, is_text: bool) -> Any:
+    raw: Any = io.FileIO(os.devnull, "r" if "r" in mode else "w")
+    raw.name = name
+    file: Any = io.BufferedReader(raw) if "r" in mode else io.BufferedWriter(raw)
+    if is_text:
+        file = io.TextIOWrapper(file, "utf-8")
+        file.mode = mode
+    file.close()
+    return file
+
+
+def _stream(packer: Packer, stream: Any) -> Any:
+    is_standard = stream is sys.stdout or stream is sys.stderr
+    return _file(packer, stream) if is_standard else NotImplemented
+
+
+def _exception(packer: Packer, error: BaseException) -> Any:
+    """Pickle calls the class with ``args``, which is wrong for most that define ``__init__``."""
+    cls = type(error)
+    native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    if cls is native or cls.__reduce__ is not native.__reduce__:
+        return NotImplemented
+    arguments = error.__reduce__()[1]
+    return rebuild_exception, (cls, arguments), dict(vars(error)), None, None, _update
+
+
+def rebuild_exception(cls: Any, arguments: tuple[Any, ...]) -> BaseException:
+    native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    error: BaseException
+    try:
+        error = native.__new__(cls, *arguments)
+    except TypeError:
+        return cls(*arguments)  # type: ignore[no-any-return]
+    with contextlib.suppress(TypeError):
+        native.__init__(error, *arguments)
+    return error
+
+
+def _update(target: Any, attributes: dict[str, Any]) -> None:
+    vars(target).update(attributes)
+
+
+def _cached_function(packer: Packer, cached: Any) -> Any:
+    if functions.is_importable(cached):
+        return NotImplemented
+    attributes = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
+    return _cache, (cached.__wrapped__, cached.cache_parameters()), attributes, None, None, _update
+
+
+def _cache(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _cached_property(packer: Packer, cached: Any) -> Reduced:
+    return type(cached), (cached.func,), {"attrname": cached.attrname}
+
+
+def _weak_reference(packer: Packer, reference: Any) -> Reduced:
+    return _refer_weakly, (reference(),)
+
+
+def _refer_weakly(target: Any) -> Any:
+    return weakref.ref(set() if target is None else target)
+
+
+def _weak_mapping(packer: Packer, mapping: Any) -> Reduced:
+    return type(mapping), (), None, None, iter(list(mapping.items()))
+
+
+def _new_type(packer: Packer, new_type: Any) -> Any:
+    if functions.is_importable(new_type):
+        return NotImplemented
+    return typing.NewType, (new_type.__name__, new_type.__supertype__), dict(vars(new_type))
+
+
+def _method(packer: Packer, method: types.MethodType) -> Reduced:
+    return _bind, (method.__func__, method.__self__)
+
+
+def _bind(function: Any, instance: Any) -> Any:
+    return types.MethodType(function, instance)
+
+
+_BY_TYPE: dict[Any, Reducer] = {
+    types.FunctionType: functions.reduce_function,
+    types.CodeType: functions.reduce_code,
+    types.CellType: functions.reduce_cell,
+    types.MethodType: _method,
+    type(functools.cache(len)): _cached_function,
+    functools.cached_property: _cached_property,
+    typing.NewType: _new_type,
+    weakref.ref: _weak_reference,
+    weakref.WeakKeyDictionary: _weak_mapping,
+    weakref.WeakValueDictionary: _weak_mapping,
+    io.TextIOWrapper: _file,
+    io.BufferedReader: _file,
+    io.BufferedWriter: _file,
+    io.BufferedRandom: _file,
+}
+_BY_BASE: list[tuple[type, Reducer]] = [
+    (type, classes.reduce_class),
+    (enum.Enum, classes.reduce_member),
+    (types.ModuleType, _module),
+    (BaseException, _exception),
+    (io.TextIOBase, _stream),
+]

@@ -1,0 +1,214 @@
+"""The values that a worker keeps on a notebook's behalf. All of this runs in the worker."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import itertools
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ..adapters import runtimes
+from . import classes, usage
+from .handles import Resident
+from .namespace import worker_namespace
+from .packing import HoldsRuntime, Packer, Unpacker, why_not
+from .receiver import Receiver
+
+_values: dict[int, Any] = {}
+_keys = itertools.count(1)
+
+_PLAIN = (list, tuple, dict)
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_MOST_OBJECTS_TO_SEARCH = 200_000
+
+
+def keep(value: Any, name: str, reason: str) -> Resident:
+    key = next(_keys)
+    _values[key] = value
+    return Resident(key, name, describe(value), reason, globals_needed_by(value))
+
+
+def lookup(key: int) -> Any:
+    return _values[key]
+
+
+def release(key: int) -> None:
+    _values.pop(key, None)
+
+
+def kept() -> dict[int, Any]:
+    return _values
+
+
+def describe(value: Any) -> str:
+    kind = type(value).__name__
+    with contextlib.suppress(Exception):
+        if hasattr(value, "shape") and hasattr(value, "dtype"):
+            dtype = getattr(value.dtype, "name", value.dtype)
+            text = f"{kind} {dtype}{list(value.shape)}"
+            return f"{text} = {runtimes.to_host(value).item()}" if not value.shape else text
+    with contextlib.suppress(Exception):
+        text = " ".join(repr(value).split())
+        if text.startswith("<") and text.endswith(">"):
+            text = text[1:-1]
+        return text if len(text) <= 120 else f"{text[:117]}..."
+    return kind
+
+
+def reachable_from(value: Any) -> Iterable[Any]:
+    """What the value refers to, short of modules and of libraries' classes and globals."""
+    namespace = worker_namespace()
+    seen = {id(namespace), id(_values), id(value)}
+    pending = collections.deque([value])
+    while pending and len(seen) < _MOST_OBJECTS_TO_SEARCH:
+        yield (current := pending.popleft())
+        if isinstance(current, types.FunctionType):
+            inner = [current.__closure__, current.__defaults__, vars(current)]
+        elif isinstance(current, type):
+            inner = gc.get_referents(current) if classes.goes_by_value(current) else []
+        else:
+            inner = gc.get_referents(current)
+        for other in inner:
+            kind = type(other)
+            if kind not in ATOMS and id(other) not in seen:
+                seen.add(id(other))
+                if not issubclass(kind, types.ModuleType) and not _is_globals(other):
+                    pending.append(other)
+
+
+def _is_globals(value: Any) -> bool:
+    return type(value) is dict and ("__spec__" in value or value is sys.modules)
+
+
+def contains_runtime(value: Any) -> bool:
+    return any(map(runtimes.runtime_held_by, reachable_from(value)))
+
+
+def globals_needed_by(value: Any) -> usage.Usage:
+    needed, namespace = usage.Usage(), worker_namespace()
+    for found in reachable_from(value):
+        if type(found) is types.FunctionType and found.__globals__ is namespace:
+            needed.add(usage.of_function(found.__code__))
+    return needed
+
+
+class Sorter:
+    """Finds what cannot travel. In a plain list, tuple or dict, that is only the leaves."""
+
+    def __init__(self, staying: Sequence[Any] = (), *, is_twin: Callable[[Any], bool]) -> None:
+        """``staying`` are in the notebook already, as handles or otherwise."""
+        #: By id: the value, its name, and the error that packing it gave.
+        self.found: dict[int, tuple[Any, str, BaseException]] = {}
+        #: The ids of the plain containers that lead to them.
+        self.containers: set[int] = set()
+        self._staying = {id(value): value for value in staying}
+        self._is_twin = is_twin
+        self._trials: dict[bool, _Trial] = {}
+
+    def sort(self, value: Any, name: str) -> None:
+        if type(value) in ATOMS or any(
+            id(value) in known for known in (self.found, self.containers, self._staying)
+        ):
+            return
+        if (error := self.obstacle(value, tolerant=self._is_twin(value))) is None:
+            return
+        if type(value) in _PLAIN and not isinstance(error, RecursionError):
+            is_dict = type(value) is dict
+            if not is_dict or self.obstacle(list(value), tolerant=True) is None:
+                self.containers.add(id(value))
+                for key, item in value.items() if is_dict else enumerate(value):
+                    self.sort(item, f"{name}[{key!r:.40}]")
+                return
+        self.found[id(value)] = (value, name, error)
+
+    def obstacle(self, value: Any, *, tolerant: bool) -> BaseException | None:
+        """A new object made of residents is one too; one that came with handles in it is not."""
+        if (trial := self._trials.get(tolerant)) is None:
+            trial = self._trials[tolerant] = _Trial(self._staying, tolerant)
+        try:
+            trial.dump(value)
+        except Exception as error:
+            del self._trials[tolerant]  # its memo now vouches for objects that failed
+            return error.with_traceback(None)
+        trial.file.seek(0)
+        return None
+
+
+class _Trial(Packer):
+    def __init__(self, staying: dict[int, Any], tolerant: bool) -> None:
+        twins = list(staying.values()) if tolerant else []
+        super().__init__(worker_namespace(), is_outbound=False, keeps_views=True, twins=twins)
+        self._staying = staying
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._staying and not runtimes.runtime_held_by(value):
+            raise HoldsRuntime("it is made of values that stay there")
+        return super().reducer_override(value)
+
+
+def reason_for(error: BaseException) -> str:
+    if isinstance(error, HoldsRuntime):
+        return str(error)
+    return f"it cannot be pickled ({why_not(error)})"
+
+
+def fetch(key: int, name: str) -> Any:
+    return HostCopy(_values[key], name)
+
+
+class HostCopy:
+    """Loads as the value with host data in place of everything that needs a runtime."""
+
+    def __init__(self, value: Any, name: str) -> None:
+        data = runtimes.to_host(value)
+        packer = _HostPacker(worker_namespace(), is_outbound=False, keeps_views=False)
+        try:
+            packer.dump(value if data is NotImplemented else data)
+        except Exception as error:
+            raise TypeError(
+                f"{name} has no data that could be fetched, as {reason_for(error)}: "
+                "take what you need from it in a %%step cell"
+            ) from None
+        self._parcel = packer.seal()
+
+    def __reduce__(self) -> Any:
+        return _load_here, (self._parcel,)
+
+
+class _HostPacker(Packer):
+    def reducer_override(self, value: Any) -> Any:
+        if runtimes.runtime_held_by(value):
+            data = runtimes.to_host(value)
+            if data is not NotImplemented:
+                return _same, (data,)
+        return super().reducer_override(value)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _load_here(parcel: Any) -> Any:
+    return Unpacker(parcel, Receiver(vars(sys.modules["__main__"]), is_worker=False)).load()
+
+
+def export(key: int, name: str, device: str) -> Any:
+    """A copy for another worker. The notebook passes it on without loading it."""
+    packer = Packer(worker_namespace(), is_outbound=True, keeps_views=True)
+    try:
+        packer.dump(_values[key])
+    except Exception as error:
+        raise pickle.PicklingError(
+            f"{name} lives in another worker, on {device}, and cannot be copied from there "
+            f"({why_not(error)})"
+        ) from None
+    return pickle.dumps(packer.seal(), 5)
+
+
+def adopt(exported: bytes) -> Any:
+    return Unpacker(pickle.loads(exported), Receiver(worker_namespace(), is_worker=True)).load()

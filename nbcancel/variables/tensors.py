@@ -1,0 +1,125 @@
+"""PyTorch's CPU tensors, as views of the regions that they lie in."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import TYPE_CHECKING, Any
+
+from .memory import Span
+from .receiver import RECEIVER, Receiver, Reduced
+
+if TYPE_CHECKING:
+    from .packing import Packer
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a dense CPU tensor that its memory, layout and attributes describe fully."""
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.device.type == "cpu"
+        and value.layout is torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_conj() or value.is_neg())
+    )
+
+
+def reduce_tensor(packer: Packer, tensor: Any) -> Reduced | Any:
+    if not is_plain(tensor):
+        return NotImplemented
+    arguments = (type(tensor), reduce_data(packer, tensor), tensor.requires_grad, tensor.is_leaf)
+    return _tensor, (RECEIVER, *arguments), extras(tensor), None, None, set_extras
+
+
+def reduce_data(packer: Packer, tensor: Any) -> tuple[Any, ...]:
+    shape, strides, place = tuple(tensor.shape), tensor.stride(), None
+    if tensor.numel():
+        last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        start = tensor.data_ptr()
+        end = start + (last + 1) * tensor.element_size()
+        place = packer.place(Span(start, end, tensor, True, tensor.untyped_storage()))
+    return place, shape, strides, tensor.dtype
+
+
+def layout(tensor: Any) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def extras(tensor: Any) -> tuple[Any, dict[str, Any], Any]:
+    has_grad = tensor.is_leaf or tensor.retains_grad
+    hooks = getattr(tensor, "_backward_hooks", None) if tensor.is_leaf else None
+    return tensor.grad if has_grad else None, dict(vars(tensor)), list((hooks or {}).values())
+
+
+def set_extras(tensor: Any, state: tuple[Any, dict[str, Any], Any]) -> None:
+    grad, attributes, hooks = state
+    if grad is not None or tensor.is_leaf:
+        tensor.grad = grad
+    vars(tensor).clear()
+    vars(tensor).update(attributes)
+    for hook in hooks:
+        if hook not in extras(tensor)[2]:
+            tensor.register_hook(hook)
+
+
+def build_data(receiver: Receiver, data: tuple[Any, ...]) -> Any:
+    import torch
+
+    place, shape, strides, dtype = data
+    empty = torch.empty(0, dtype=dtype, device="cpu")
+    if place is None:
+        return empty.new_empty(shape)
+    region, offset = receiver.locate(place)
+    start, size = region.start + offset, empty.element_size()
+    for storage, address in region.storages:
+        covers = (
+            address <= region.start and region.start + region.size <= address + storage.nbytes()
+        )
+        if covers and (start - address) % size == 0:
+            return empty.set_(storage, (start - address) // size, shape, strides)
+    skipped = offset % size
+    if (storage := region.bases.get(f"torch{skipped}")) is None:
+        memory = region.as_array()[skipped:]
+        storage = torch.from_numpy(memory).untyped_storage()
+        region.bases[f"torch{skipped}"] = storage
+    return empty.set_(storage, offset // size, shape, strides)
+
+
+def _tensor(
+    receiver: Receiver, cls: Any, data: tuple[Any, ...], requires_grad: bool, is_leaf: bool
+) -> Any:
+    import torch
+
+    tensor = build_data(receiver, data)
+    if cls is torch.nn.Parameter:
+        return cls(tensor, requires_grad)
+    if is_leaf:
+        return tensor.requires_grad_(requires_grad)
+    with torch.enable_grad():
+        return _graph_left_behind().apply(
+            torch.empty(0, device="cpu", requires_grad=True), [tensor]
+        )
+
+
+@functools.cache
+def _graph_left_behind() -> Any:
+    """As a leaf, the copy would take ``backward()`` and silently train nothing."""
+    import torch
+
+    def forward(context: Any, anchor: Any, boxed: list[Any]) -> Any:
+        return boxed[0]
+
+    def backward(context: Any, gradient: Any) -> Any:
+        raise RuntimeError(
+            "this tensor was computed in another process, and its autograd graph stayed there: "
+            "call backward() in the cell that computes it"
+        )
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("GraphLeftBehind", (torch.autograd.Function,), methods)
+
+
+def reduce_optimizer(packer: Packer, optimizer: Any) -> Reduced:
+    """Its own pickling drops what a learning rate scheduler has attached to it."""
+    return object.__new__, (type(optimizer),), {**vars(optimizer), **optimizer.__getstate__()}
