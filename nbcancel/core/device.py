@@ -91,3 +91,19 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """End whatever the device still runs, within a bounded time."""
+
+    def descriptors(self) -> set[int] | None:
+        """A snapshot is about to be forked: what it must keep open, or None to try again soon."""
+        return set()
+
+    def forget_snapshot(self) -> None:  # noqa: B027 - most devices note nothing for one
+        """That snapshot has been dropped."""
+
+    def hand_over(self) -> None:  # noqa: B027
+        """This process is about to be given up for that snapshot. It must return within 0.1 s."""
+
+    def take_over(self, steps: list[Step]) -> None:
+        """This process is that snapshot, and has no other thread. ``steps`` were on the device."""
+        for step in steps:
+            cause = f"{self.name} was cut off when the kernel went back to its snapshot"
+            step._end(error=DeviceLost(f"{step._title} was lost: {cause}"))

@@ -11,16 +11,22 @@ import contextlib
 import mmap
 import os
 import pickle
+import select
 import socket
 import struct
 import threading
+import time
 import weakref
 from typing import Any, NamedTuple
+
+from ..core import platform
+from . import splicing
 
 _HEADER = struct.Struct("<QQQ")  # tag, size of the pickle, number of buffers
 _SMALL = 1 << 16
 _HUGE_PAGE = 2 << 20
 _SOCKET_BUFFER = 1 << 20
+_BRISK_SECONDS = 0.0005
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 _private: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -50,6 +56,7 @@ class Channel:
         with contextlib.suppress(OSError):
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
         self.socket = connection
+        self._can_lend = platform.LINUX and isinstance(connection, socket.socket)
         self._sending = threading.RLock()
         keep_from_children(connection)
 
@@ -73,7 +80,9 @@ class Channel:
                 self.socket.sendall(head, _NO_SIGPIPE)
                 self.socket.sendall(data, _NO_SIGPIPE)
             for buffer in filter(len, buffers):
-                self.socket.sendall(buffer, _NO_SIGPIPE)
+                lend = len(buffer) > _HUGE_PAGE and self._can_lend
+                sent = splicing.send_most(self.socket, buffer) if lend else 0
+                self.socket.sendall(buffer[sent:], _NO_SIGPIPE)
 
     def receive(self) -> Any:
         return self.receive_parcel()[1].open()
@@ -84,6 +93,19 @@ class Channel:
         data = self._read(size)
         return tag, Parcel(data, [self._read(size) for size in sizes])
 
+    def receive_whole(self) -> Any:
+        """Take a message without buffers in one system call, so that it is never left half read."""
+        if not platform.LINUX:
+            return self.receive()
+        head = self.socket.recv(_HEADER.size, socket.MSG_PEEK)
+        if len(head) < _HEADER.size:
+            return self.receive()
+        return pickle.loads(self._read(_HEADER.size + _HEADER.unpack(head)[1])[_HEADER.size :])
+
+    def take_over(self) -> None:
+        """In a fork that goes on in its parent's place."""
+        self._sending = threading.RLock()
+
     def hang_up(self) -> None:
         """Wake whoever is blocked on either end."""
         with contextlib.suppress(OSError):
@@ -92,9 +114,10 @@ class Channel:
     def close(self) -> None:
         self.socket.close()
 
-    def _read(self, size: int) -> memoryview:
+    def _read(self, size: int, start: bytes = b"") -> memoryview:
         view = memoryview(bytearray(size) if size < _HUGE_PAGE else _allocate(size))
-        done = 0
+        done = len(start)
+        view[:done] = start
         while done < size:
             count = self.socket.recv_into(
                 view[done:], min(size - done, 1 << 30), socket.MSG_WAITALL
@@ -103,6 +126,58 @@ class Channel:
                 raise ConnectionAbortedError("the other process has gone")
             done += count
         return view
+
+
+class JobChannel(Channel):
+    """A channel for quick exchanges. It reads ahead, so its socket cannot be selected on.
+
+    Waking a process takes longer than a short call does. So while messages have been coming at
+    once, it looks for the next one for an instant before it sleeps.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection)
+        self._ahead = b""
+        self._is_brisk = False
+        self._poll = None
+        if platform.LINUX:
+            self._poll = select.poll()
+            self._poll.register(connection, select.POLLIN)
+
+    @property
+    def can_wait(self) -> bool:
+        return bool(self._poll and not self._ahead)
+
+    def wait(self) -> None:
+        """Wait for a message, and take none of it."""
+        if self._poll:
+            self._poll.poll()
+
+    def take_over(self) -> None:
+        super().take_over()
+        self._ahead = b""
+        if self._poll:  # the old one may count as being in use, by a thread that is gone
+            self._poll = select.poll()
+            self._poll.register(self.socket, select.POLLIN)
+
+    def receive_parcel(self) -> tuple[int, Parcel]:
+        if not self._ahead:
+            began = time.perf_counter()
+            if self._is_brisk and self._poll:
+                while not self._poll.poll(0) and time.perf_counter() - began < _BRISK_SECONDS:
+                    os.sched_yield()
+            self._ahead = data = self.socket.recv(4096)
+            self._is_brisk = time.perf_counter() - began < _BRISK_SECONDS
+            if len(data) > _HEADER.size:
+                tag, size, count = _HEADER.unpack_from(data)
+                if not count and len(data) == _HEADER.size + size:
+                    self._ahead = b""
+                    return tag, Parcel(data[_HEADER.size :], [])
+        return super().receive_parcel()
+
+    def _read(self, size: int, start: bytes = b"") -> memoryview:
+        start, self._ahead = self._ahead[:size], self._ahead[size:]
+        return super()._read(size, start)
 
 
 def _allocate(size: int) -> mmap.mmap:
@@ -124,6 +199,8 @@ def keep_from_children(closable: Any) -> None:
 
 
 def _close_private() -> None:
+    if platform.forking_snapshot:
+        return
     for closable in list(_private):
         with contextlib.suppress(OSError):
             closable.close()

@@ -16,15 +16,12 @@ import threading
 import time
 from types import FrameType
 
-import psutil
-
-from ..adapters.runtimes import live_runtimes
 from ..core import frames, platform
 from ..core.deadline import Patience
 from ..core.helpers import call_and_log, spawn
 from ..core.manager import CancellationManager, Level
 from ..core.step import Step
-from . import installed
+from . import installed, leftovers
 from .channel import Channel
 from .protocol import NOTE
 from .threads import ThreadLimit
@@ -43,14 +40,16 @@ else:
 class StandIn(Step):
     """What the work sees as its step. Notes and shields go on to the real one."""
 
-    def __init__(
-        self, number: int, real: tuple[int, str, str, float, float], jobs: Channel, control: Control
-    ) -> None:
-        super().__init__(*real[:3], CancellationManager(), Patience(*real[3:]))
-        self.number = number
+    def __init__(self, jobs: Channel, control: Control) -> None:
+        super().__init__(0, "", "", CancellationManager(), Patience())
+        self.number = 0
         self.is_unpacked = False
         self._jobs = jobs
         self._control = control
+
+    def stand_in(self, number: int, real: tuple[int, str, str, float, float]) -> None:
+        self.number = number
+        self.id, self.name, self.device, self._patience.grace, self._patience.shield_limit = real
 
     def _note(self, text: str) -> None:
         if self._control.step is self:
@@ -80,7 +79,7 @@ class Control:
         self._last_share: tuple[int, int | None] = (0, None)
         self._is_limiting = False
         self._python_ran = self._is_wrapping_up = False
-        self._runtime_is_busy = False
+        self._has_leftovers = False
         self._progress: object = None
         self._modules_seen = self._modules_told = len(sys.modules)
         signal.signal(_PROBE, self._on_probe)
@@ -104,14 +103,12 @@ class Control:
             self._modules_told = len(sys.modules)
             self.channel.offer(("imported", installed.modules()[0], dict(os.environ)))
 
-    def wait_for_runtimes(self) -> None:
-        """JAX frees a cancelled caller but computes on, so the step has not stopped until it ends."""
-        if not any("jax" in name.lower() for name in live_runtimes()):
-            return
-        self._runtime_is_busy = True
-        while _native_threads_are_busy() or _native_threads_are_busy():
+    def wait_for_leftovers(self) -> None:
+        """A cancelled step has not stopped while its native work goes on."""
+        while leftovers.are_busy():
+            self._has_leftovers = True
             time.sleep(0.01)
-        self._runtime_is_busy = False
+        self._has_leftovers = False
 
     def _run(self) -> None:
         selector = selectors.DefaultSelector()
@@ -158,7 +155,10 @@ class Control:
         self._modules_seen = len(sys.modules)
 
     def _vouch(self, step: StandIn) -> None:
-        if self._runtime_is_busy or not step.is_unpacked:
+        if not step.is_unpacked:
+            return
+        if self._has_leftovers or leftovers.are_stuck():
+            self.channel.offer(("stuck", step.number))
             return
         main = threading.main_thread().ident or 0
         ran, self._python_ran = self._python_ran, False
@@ -182,16 +182,3 @@ class Control:
             self._is_limiting = True
             call_and_log(self._limit.set, self._threads)
             self._is_limiting = False
-
-
-def _native_threads_are_busy() -> bool:
-    if not platform.LINUX:
-        before = time.process_time()
-        time.sleep(0.02)
-        return time.process_time() - before > 0.004
-    ours = {thread.native_id for thread in threading.enumerate()}
-    for thread in psutil.Process().threads():
-        with contextlib.suppress(psutil.Error):
-            if thread.id not in ours and psutil.Process(thread.id).status() == "running":
-                return True
-    return False

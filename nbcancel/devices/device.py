@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import platform
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
+from ..core import platform
 from ..core.device import Device, DeviceStatus, Holder, Job
 from ..core.errors import DeviceLost, SessionClosed
 from ..core.helpers import call_and_log, spawn
@@ -22,6 +23,7 @@ from .mapping import run_map
 from .pool import Pool
 from .process import WorkerProcess
 from .protocol import Call
+from .succession import Succession
 from .threads import usable_cores
 from .waiting import CtrlCStops
 
@@ -98,6 +100,7 @@ class WorkerDevice(Device):
     def close(self) -> None:
         self._closed = True
         self._end_workers("the session was closed")
+        self.forget_snapshot()
 
     def reset(self) -> int:
         """End all its processes, and return the bytes that this freed."""
@@ -110,6 +113,28 @@ class WorkerDevice(Device):
             gpus.wait_until_released(self.gpu, pids)
             freed += max(0, on_gpu - (gpus.used_bytes(self.gpu) or 0))
         return freed
+
+    def descriptors(self) -> set[int] | None:
+        self.forget_snapshot()
+        self._succession = Succession(self)
+        return self._succession.descriptors if self._succession.is_complete else None
+
+    def forget_snapshot(self) -> None:
+        succession, self._succession = self._succession, None
+        if succession:
+            succession.close()
+
+    def hand_over(self) -> None:
+        if self._succession:
+            self._succession.hand_over()
+
+    def take_over(self, steps: list[Step]) -> None:
+        succession, self._succession = self._succession, None
+        if succession:
+            succession.take_over()
+        else:  # another thread made the device as the snapshot was taken
+            self._begin_afresh()
+            super().take_over(steps)
 
     def announce(self, step: Step) -> None:
         """Tell the step what the user has not yet been told about this device."""
@@ -140,7 +165,7 @@ class WorkerDevice(Device):
         return step
 
     def await_death(self, worker: Worker, step: Step | None) -> None:
-        """For whoever has the worker and has lost touch with it. ``step`` is what it was running."""
+        """For whoever has the worker and has lost touch with it, while it ran ``step``."""
         if not worker.process.wait_until_gone(0.5):  # time to die of its own cause
             worker.process.kill()
             worker.process.wait_until_gone()
@@ -158,12 +183,15 @@ class WorkerDevice(Device):
         self.width = 1 if self.gpu else self.cores
         self._launcher: Launcher | None = None
         self._news: list[str] = []
+        self._succession: Succession | None = None
+        #: The unfinished background jobs, by their trails' keys.
+        self.background: dict[int, Dispatch] = {}
         self.pool = Pool(self._new_worker, self.cores, 1 if self.gpu else max(2, self.cores))
 
     def _about(self) -> str:
         cores = f"{self.cores} core{'s' * (self.cores > 1)}"
         gpu = self.gpu and f"{self.gpu.model}, {sizes.format_bytes(self.gpu.memory_bytes)}"
-        return f"{gpu or cores}, Python {platform.python_version()}"
+        return f"{gpu or cores}, Python {sys.version.split()[0]}"
 
     def _new_worker(self) -> Worker:
         if self._closed:
@@ -204,7 +232,7 @@ class WorkerDevice(Device):
             worker.losses = worker.losses or worker.held()
             worker.was_home |= worker is pool.home
             pool.remove(worker)
-            # One that never worked is not replaced unasked: its replacement might die too, for ever.
+            # One that never worked is not replaced unasked: that might go on for ever.
             if worker.was_home and (step or worker.jobs_done) and not worker.was_dismissed:
                 with contextlib.suppress(OSError, SessionClosed):
                     pool.ensure_home()
@@ -232,6 +260,8 @@ class WorkerDevice(Device):
 
 def _forget_workers() -> None:
     """The workers stay the parent's. A forked child that uses a device starts its own."""
+    if platform.forking_snapshot:
+        return
     for device in list(_devices):
         for worker in device.pool.workers:
             worker.lost = (

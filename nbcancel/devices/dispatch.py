@@ -6,16 +6,21 @@ background job gets a thread only once it has a worker.
 
 from __future__ import annotations
 
+import pickle
 import queue
 import threading
 from typing import TYPE_CHECKING, Any
 
 from .. import variables
-from ..core.device import Job
+from ..core import partial
+from ..core.device import Holder, Job
 from ..core.errors import DeviceLost, summarize
 from ..core.helpers import spawn
+from ..core.manager import Level
+from ..core.scope import describe_reason
 from .link import Ending, Worker, WorkerGone, list_names
 from .pool import Lane, Ticket
+from .trail import Trail
 
 if TYPE_CHECKING:
     from .device import MakeJob, WorkerDevice
@@ -27,7 +32,7 @@ class Dispatch:
     def __init__(self, device: WorkerDevice, job: Job, width: int = 0) -> None:
         self._device = device
         self._pool = device.pool
-        self._job = job
+        self.job = job
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._has_thread = job.foreground
         self._is_granted = False
@@ -36,9 +41,8 @@ class Dispatch:
         if job.raw:
             self._call = job.fn, job.args
         else:
-            args = job.args if job.items is None else tuple(job.items)
             background = bool(width) or not (job.foreground or job.needs_home)
-            self._call, needed = variables.pack_call(job.fn, args, background=background)
+            self._call, needed = _pack(job, device.name, background)
             if holder and needed and needed is not holder:
                 raise ValueError(f"{job.step._title} needs values that live in different workers")
             holder = holder or needed
@@ -58,15 +62,43 @@ class Dispatch:
         else:
             lane = Lane.MAP if width else Lane.FOREGROUND if job.foreground else Lane.BACKGROUND
         self._ticket = Ticket(lane, job.step, self._on_grant, width or 1)
+        self._ticket.is_foreground = job.foreground
+        self._is_running_already = False
+        if not job.foreground:
+            self.trail = Trail()
 
     def start(self) -> None:
-        self._pool.enter(self._ticket)
-        if self._job.foreground:
+        if self.job.foreground:
+            self._pool.enter(self._ticket)
             self._run()
-        else:
-            self._job.step.manager._watch(self._on_stop)
-            if self._is_granted:
-                self._job.step.manager._unwatch(self._on_stop)
+            return
+        self._device.background[self.trail.key] = self
+        self._pool.enter(self._ticket)
+        self.job.step.manager._watch(self._on_stop)
+        if self._is_granted:
+            self.job.step.manager._unwatch(self._on_stop)
+
+    @property
+    def is_finishing(self) -> bool:
+        return (self.trail.has_reply or self._call is None) and not self.job.step.done()
+
+    def queue_again(self) -> None:
+        """In a resumed snapshot, for a job that was never sent."""
+        self._forget_thread()
+        self.start()
+
+    def listen_again(self, worker: Worker) -> None:
+        """In a resumed snapshot, for a job that ``worker`` is running."""
+        self._forget_thread()
+        self._pool.running[worker], self._ticket.worker = self._ticket, worker
+        self._device.background[self.trail.key] = self
+        self._is_running_already = True
+        self._on_grant()
+
+    def _forget_thread(self) -> None:
+        self._bell, self._has_thread, self._is_granted = queue.SimpleQueue(), False, False
+        self.trail.journal = None
+        self.job.step.manager._unwatch(self._on_stop)
 
     def _on_grant(self) -> None:
         self._is_granted = True
@@ -74,7 +106,7 @@ class Dispatch:
             self._bell.put(None)
         else:
             self._has_thread = True
-            spawn(f"step-{self._job.step.id}", self._run)
+            spawn(f"step-{self.job.step.id}", self._run)
 
     def _on_stop(self) -> None:
         if self._is_called_off():
@@ -82,11 +114,11 @@ class Dispatch:
         self._bell.put(None)
 
     def _is_called_off(self) -> bool:
-        manager = self._job.step.manager
-        return manager.is_forced if self._job.is_cleanup else manager.is_cancelled
+        manager = self.job.step.manager
+        return manager.is_forced if self.job.is_cleanup else manager.is_cancelled
 
     def _run(self) -> None:
-        job, ticket = self._job, self._ticket
+        job, ticket = self.job, self._ticket
         ticket.thread = threading.get_ident()
         if not job.foreground:
             job.step.manager._unwatch(self._on_stop)
@@ -95,20 +127,29 @@ class Dispatch:
         except BaseException as error:
             if worker := ticket.worker:  # the exchange may have been cut anywhere
                 self._device.give_up(worker, f"was ended after {summarize(error)} in its caller")
-            self._leave()
-            job.finish(error=error)
+            self._finish(Ending(error=error))
             if not isinstance(error, Exception):
                 raise
             return
-        self._leave()
-        job.finish(ending.result, ending.error, got_away=ending.got_away)
+        self._finish(ending)
 
-    def _leave(self) -> None:
+    def _finish(self, ending: Ending) -> None:
+        job = self.job
         if not self._is_granted:
             self._pool.withdraw(self._ticket)
         self._give_back()
         self._ticket.grant = str  # no cycle may keep the job's arguments alive
         self._call = None
+        if not job.foreground and self.trail.journal:
+            manager = job.step.manager
+            reason = describe_reason(manager) if manager.is_cancelled else None
+            loss = str(ending.error) if isinstance(ending.error, DeviceLost) else None
+            self.trail.note("ended", (reason, loss))
+        try:
+            job.finish(ending.result, ending.error, got_away=ending.got_away)
+        finally:
+            if not job.foreground:
+                self._device.background.pop(self.trail.key, None)
 
     def _give_back(self) -> None:
         if worker := self._ticket.worker:
@@ -117,15 +158,18 @@ class Dispatch:
                 self._device.check(worker)
 
     def _attempt(self, may_retry: bool) -> Ending:
-        job, ticket = self._job, self._ticket
+        job, ticket = self.job, self._ticket
         if not (self._is_granted and ticket.worker and ticket.worker.process.is_ready):
             self._wait_for_worker()
         worker = ticket.worker
-        if self._is_called_off():
+        if self._is_called_off() and not self._is_running_already:
             return Ending()
         if worker is None:
             return Ending(error=self._why_no_worker())
+        trail = None if job.foreground else self.trail
         try:
+            if self._is_running_already:
+                return worker.see_through(job, None, trail)
             if not worker.process.is_ready:
                 raise WorkerGone(had_job=False)
             self._device.announce(job.step)
@@ -136,7 +180,7 @@ class Dispatch:
             if job.on_home_lost:
                 worker.suspended = {s: worker.suspended[s] for s in worker.waiting_steps()}
                 worker.suspended[job.step] = job.on_home_lost
-            return worker.exchange(job, self._call, ticket.share)
+            return worker.exchange(job, self._call, ticket.share, trail)
         except WorkerGone as gone:
             worker.suspended.pop(job.step, None)
             self._device.await_death(worker, job.step if gone.had_job else None)
@@ -150,7 +194,7 @@ class Dispatch:
         return self._attempt(may_retry=False)
 
     def _wait_for_worker(self) -> None:
-        manager = self._job.step.manager
+        manager = self.job.step.manager
         manager._watch(self._on_stop)
         try:
             while not self._is_granted:
@@ -167,7 +211,7 @@ class Dispatch:
     def _why_no_worker(self) -> BaseException:
         lane, error = self._ticket.lane, self._ticket.error
         if isinstance(lane, Worker):
-            return DeviceLost(f"{self._job.step._title} needs a worker that is gone: {lane.lost}")
+            return DeviceLost(f"{self.job.step._title} needs a worker that is gone: {lane.lost}")
         assert error is not None
         return DeviceLost(f"{self._device.name} could not start a worker: {summarize(error)}")
 
@@ -177,14 +221,14 @@ class Dispatch:
                 self._replay(worker, key, make_job)
 
     def _replay(self, worker: Worker, key: object, make_job: MakeJob) -> None:
-        device, caller = self._device, self._job.step
+        device, caller = self._device, self.job.step
         step = device.open_step_for(caller, "setup")
         finish, ending = step._end, Ending()
         try:
             job = make_job(step, worker is self._pool.home)
             finish, call = job.finish, (job.fn, job.args)
             if not job.raw:
-                call = variables.pack_call(job.fn, job.args, background=True)[0]
+                call = _pack(job, device.name, True)[0]
             ending = worker.exchange(job, call, self._ticket.share)
         except WorkerGone as gone:
             device.await_death(worker, step if gone.had_job else None)
@@ -204,16 +248,19 @@ class Dispatch:
             caller._note(f"A setup cell failed on a fresh worker of {device.name}: {step._summary}")
 
     def _mourn(self, worker: Worker) -> Ending:
-        step, process, name = self._job.step, worker.process, self._device.name
+        step, process, name = self.job.step, worker.process, self._device.name
         held = worker.losses
         losses = f" Lost with the worker: {list_names(held)}." if held else ""
         after = f"Your notebook's variables are unchanged.{losses}"
-        if worker.was_home and not worker.was_dismissed:
+        if worker.was_dismissed:  # it raced with a reset
+            step._stop(Level.CANCEL, worker.lost)
+            return Ending()
+        if worker.was_home:
             after += " The device has been started afresh."
         if process.was_forced:
             step._note(f"{step._title} was forced to stop by ending its {name} worker. {after}")
             return Ending()
-        if not process.is_ready and not worker.was_dismissed:
+        if not process.is_ready:
             how = "no process came" if process.pid is None else f"it {worker.describe_death()[0]}"
             cause = process.last_words() or how
             return Ending(error=DeviceLost(f"{name} could not start a worker: {cause}"))
@@ -221,3 +268,13 @@ class Dispatch:
             step._note(f"{worker.lost}. {after}")
             return Ending()
         return Ending(error=DeviceLost(f"{worker.lost}. {after}"))
+
+
+def _pack(job: Job, device: str, background: bool) -> tuple[Any, Holder | None]:
+    args = job.args if job.items is None else tuple(job.items)
+    try:
+        return variables.pack_call(job.fn, args, background=background, device=device)
+    except pickle.PicklingError:
+        if job.fn is partial.advance and (recipe := args[1]):  # name it as the user passed it
+            variables.pack_call(*recipe, background=False, device=device)
+        raise

@@ -12,7 +12,10 @@ import socket
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Mapping, Sequence
+
+import psutil
 
 from ..core import platform
 from ..core.helpers import spawn
@@ -42,6 +45,9 @@ class _Template:
             for key in {*environment, *self.environment} - _VOLATILE
         )
 
+    def dismiss(self) -> None:
+        _dismiss(self.requests)
+
     def ask(self, descriptors: Sequence[int]) -> None:
         socket.send_fds(self.requests, [b"."], descriptors)
 
@@ -54,7 +60,8 @@ class Launcher:
         self._lock = threading.RLock()
         self._template: _Template | None = None
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by close()
+        self._inherited: list[psutil.Process] = []
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - closed by close()
         self._wanted: tuple[list[str], dict[str, str]] | None = None
         self._unfit: set[str] = set()
         self._successor: Channel | None = None
@@ -91,12 +98,29 @@ class Launcher:
         """The last line that a helper process printed, to explain why no worker came."""
         with self._lock, contextlib.suppress(ValueError, IndexError):
             self._log.seek(0)
-            return self._log.read().decode(errors="replace").strip().splitlines()[-1]
+            return (self._log.read() or b"").decode(errors="replace").strip().splitlines()[-1]
         return ""
 
     def pids(self) -> list[int]:
         """The processes that all the others descend from."""
-        return [process.pid for process in self._processes if process.returncode is None]
+        own = [process.pid for process in self._processes if process.returncode is None]
+        return own + [process.pid for process in self._inherited if _is_running(process)]
+
+    def descriptors(self) -> set[int]:
+        template = self._template
+        sockets = [template.requests.fileno()] if template else []
+        return set() if self._log.closed else {self._log.fileno(), *sockets} - {-1}
+
+    def take_over(self, descriptors: set[int]) -> None:
+        """In a fork that goes on in its parent's place, and has kept these descriptors."""
+        self._lock = threading.RLock()
+        self._successor, self._wanted, self.is_importing = None, None, False
+        if self._template and self._template.requests.fileno() not in descriptors:
+            self._template = None
+        pids, self._processes, self._inherited = self.pids(), [], []
+        for pid in pids:
+            with contextlib.suppress(psutil.Error):
+                self._inherited.append(psutil.Process(pid))
 
     def close(self) -> None:
         """Call this after the workers have ended."""
@@ -110,6 +134,9 @@ class Launcher:
                 process.wait(_EXIT_SECONDS)
             except subprocess.TimeoutExpired:
                 process.kill()
+        end = time.monotonic() + _EXIT_SECONDS
+        while any(map(_is_running, self._inherited)) and time.monotonic() < end:
+            time.sleep(0.005)
 
     def _environment(self) -> dict[str, str]:
         return {**os.environ, **self.overrides}
@@ -132,7 +159,7 @@ class Launcher:
 
     def _drop(self) -> None:
         if self._template:
-            self._template.requests.close()
+            self._template.dismiss()
         if self._successor:
             self._successor.hang_up()
         self._template = None
@@ -162,7 +189,7 @@ class Launcher:
                 report, their_report = blocking_pair()
                 stack.callback(report.close)
                 unused = stack.enter_context(contextlib.ExitStack())
-                unused.callback(requests.close)
+                unused.callback(_dismiss, requests)
                 keep_from_children(requests)
                 channel = self._successor = Channel(report)
                 with their_requests, their_report:
@@ -179,10 +206,22 @@ class Launcher:
                 )
                 if culprit is None and same and self._template is template:
                     unused.pop_all()
-                    template.requests.close()
+                    template.dismiss()
                     template.requests, template.after_imports = requests, after_imports
                     template.modules.update(names)
             return culprit
+
+
+def _dismiss(requests: socket.socket) -> None:
+    """Closing alone would go unseen while a snapshot of this process holds a copy."""
+    with requests, contextlib.suppress(OSError):
+        requests.shutdown(socket.SHUT_RDWR)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def blocking_pair() -> tuple[socket.socket, socket.socket]:

@@ -16,6 +16,7 @@ from .channel import Parcel
 from .process import WorkerProcess
 from .protocol import ASK, DONE, Call, Outcome
 from .sizes import format_bytes
+from .trail import IDLE, UNTRACED, Trail
 
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT")
 
@@ -61,7 +62,7 @@ class Worker:
         self._posted: collections.deque[Call] = collections.deque()
 
     def __repr__(self) -> str:
-        return f"<worker {self.process.pid} of {self.device}>"
+        return f"<a worker of {self.device}>"
 
     def call(self, name: str, fn: Callable[..., Any], *args: Any) -> Any:
         return self._run_step(self, name, (fn, args))
@@ -69,10 +70,6 @@ class Worker:
     def post(self, fn: Callable[..., Any], *args: Any) -> None:
         if self.lost is None:
             self._posted.append((fn, args))
-
-    @property
-    def has_posts(self) -> bool:
-        return bool(self._posted)
 
     def held(self) -> list[str]:
         """What would be lost with it."""
@@ -82,10 +79,12 @@ class Worker:
     def waiting_steps(self) -> list[Step]:
         return [step for step in self.suspended.copy() if not step.done()]
 
-    def exchange(self, job: Job, call: Any, threads: int | None) -> Ending:
+    def exchange(
+        self, job: Job, call: Any, threads: int | None, trail: Trail | None = None
+    ) -> Ending:
         """Run the job. Raises ``WorkerGone`` if the process ends first."""
-        step, process = job.step, self.process
-        posted = [self._posted.popleft() for _ in range(len(self._posted))]
+        step = job.step
+        posted = [self._posted.popleft() for _ in range(len(self._posted))] if self._posted else []
         about = step.id, step.name, step.device, step._patience.grace, step._patience.shield_limit
         each = job.items is not None
         try:
@@ -93,17 +92,30 @@ class Worker:
         except Exception as error:
             self._posted.extendleft(reversed(posted))
             return Ending(error=error)
+        return self.see_through(job, order, trail)
+
+    def see_through(self, job: Job, order: Parcel | None, trail: Trail | None) -> Ending:
+        """With no order, the worker is running the job already."""
+        step, process, record = job.step, self.process, self.process.record
         step._force_advice = self._force_advice
         job.holder = self
         step._start()
-        number = process.begin(step)
         try:
-            parcel = self._converse(job, order, number)
+            with process.gate:
+                record.is_torn, record.job = True, trail.key if trail else UNTRACED
+                reply = self._converse(job, order, trail)
+                if trail:
+                    trail.replied(process.pid, reply)
+                record.job, record.is_torn = IDLE, False
         finally:
             process.end()
         self.jobs_done += 1
+        return self.decode(job, reply)
+
+    def decode(self, job: Job, reply: Parcel) -> Ending:
+        step = job.step
         try:
-            outcome = Outcome(*parcel.open())
+            outcome = Outcome(*reply.open())
             self.runtimes = outcome.runtimes
             step.progress = outcome.progress or step.progress
             if outcome.reason is not None and not step.manager.is_cancelled:
@@ -115,16 +127,20 @@ class Worker:
             return Ending(error=error)
         return Ending(value, None, outcome.got_away)
 
-    def _converse(self, job: Job, order: Parcel, number: int) -> Parcel:
-        jobs, had_job = self.process.jobs, False
+    def _converse(self, job: Job, order: Parcel | None, trail: Trail | None) -> Parcel:
+        process, jobs, had_job = self.process, self.process.jobs, order is None
         try:
-            jobs.send_parcel(order, number)
+            if trail:
+                trail.sending()
+            process.begin(job.step, order)
             while True:
+                if trail:
+                    process.wait_outside_gate()
                 kind, parcel = jobs.receive_parcel()
                 had_job = True
                 if kind == DONE:
                     return parcel
-                self.process.output.drain()
+                process.output.drain()
                 if kind == ASK:
                     jobs.send_parcel(_answer(job, parcel))
                 else:

@@ -6,10 +6,12 @@ spread evenly, and quick ones share the cost of a call.
 
 from __future__ import annotations
 
+import pickle
 import threading
 import time
 from typing import TYPE_CHECKING, Any
 
+from .. import variables
 from ..core.deadline import Deadline
 from ..core.device import Job
 from ..core.helpers import spawn
@@ -64,6 +66,8 @@ class _Map:
             began = time.monotonic()
             try:
                 self._run_chunk(chunk)
+            except pickle.PicklingError as error:
+                self._fail(self._blame(chunk, error))
             except BaseException as error:
                 self._fail(error)
             fitting = len(chunk) * _CHUNK_SECONDS / max(time.monotonic() - began, 1e-6)
@@ -99,6 +103,16 @@ class _Map:
         Dispatch(
             self._device, Job(part, self._job.fn, (), finish, True, items), self._width
         ).start()
+
+    def _blame(self, chunk: range, error: Exception) -> Exception:
+        """An error from packing counts the arguments of a chunk, which the user never saw."""
+        for index in (None, *chunk):
+            args = () if index is None else (self._items[index],)
+            try:
+                variables.pack_call(self._job.fn, args, background=False, device=self._device.name)
+            except Exception as own:
+                return own if index is None else pickle.PicklingError(f"item {index}: {own}")
+        return error
 
     def _fail(self, error: BaseException) -> None:
         with self._lock:

@@ -75,6 +75,9 @@ class Output:
                 self.resume_at = max(self._paid_until, now + _BATCH_SECONDS * (total < 1 << 15))
         return total > 0
 
+    def take_over(self) -> None:
+        self._lock = threading.RLock()
+
     def close(self) -> None:
         with self._lock:
             self.drain()

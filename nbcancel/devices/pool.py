@@ -31,7 +31,17 @@ class Lane(Enum):
 class Ticket:
     """A place in a lane. ``grant`` is called once, under the pool's lock, and must not block."""
 
-    __slots__ = ("error", "grant", "lane", "share", "step", "thread", "width", "worker")
+    __slots__ = (
+        "error",
+        "grant",
+        "is_foreground",
+        "lane",
+        "share",
+        "step",
+        "thread",
+        "width",
+        "worker",
+    )
 
     def __init__(
         self, lane: Lane | Worker, step: Step, grant: Callable[[], object], width: int = 1
@@ -41,6 +51,7 @@ class Ticket:
         #: How many jobs, this one included, are known to be about to run side by side.
         self.width = width
         self.grant = grant
+        self.is_foreground = True
         self.worker: Worker | None = None
         #: Why no worker could be started.
         self.error: Exception | None = None
@@ -67,6 +78,15 @@ class Pool:
     def tickets(self) -> list[Ticket]:
         with self.lock:
             return [*self.running.values(), *(t for lane in self._waiting.values() for t in lane)]
+
+    def forget_jobs(self) -> list[Ticket]:
+        """In a fork that goes on in its parent's place: keep only the workers."""
+        self.lock = threading.RLock()
+        tickets = self.tickets()
+        self.running, self._waiting, self._sweep = {}, {}, None
+        for ticket in tickets:
+            ticket.worker = None
+        return tickets
 
     def enter(self, ticket: Ticket) -> None:
         with self.lock:

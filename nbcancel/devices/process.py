@@ -24,10 +24,11 @@ from ..core import platform
 from ..core.helpers import call_and_log, spawn
 from ..core.manager import Level
 from ..core.step import Step
-from .channel import Channel, keep_from_children
+from .channel import Channel, JobChannel, Parcel, keep_from_children
 from .launcher import Launcher, blocking_pair
 from .output import Output
 from .protocol import Ends
+from .trail import Record
 
 # How long a forced worker may run no Python before it is killed.
 _MOMENT = 0.04
@@ -49,6 +50,9 @@ class WorkerProcess:
         self.exit_code: int | None = None
         self.peak_bytes = 0
         self.output = Output()
+        self.record = Record.shared()
+        #: Held, with ``record.is_torn`` set, while ``jobs`` may be between two messages' ends.
+        self.gate = threading.Lock()
         self._launcher = launcher
         #: Called like ``watch``'s callback, for whoever waits for it to start.
         self.on_ready: Callable[[], None] | None = None
@@ -72,7 +76,7 @@ class WorkerProcess:
             for _ in range(2):
                 pipes.append(self.output.open_pipe())
                 theirs.callback(os.close, pipes[-1])
-            self.jobs, self._control = Channel(jobs), Channel(control)
+            self.jobs, self._control = JobChannel(jobs), Channel(control)
             launcher.launch(Ends(lifeline, their_jobs, their_control, *pipes))
             self._resources = ours.pop_all()
 
@@ -81,15 +85,56 @@ class WorkerProcess:
         self._on_change = on_change
         spawn("monitor", self._monitor)
 
-    def begin(self, step: Step) -> int:
-        """Mirror ``step`` in the next job, and return that job's number."""
+    def begin(self, step: Step, order: Parcel | None) -> None:
+        """Send a job, unless it is running already, and mirror ``step`` in it."""
         with self._guard:
-            self._number += 1
+            if order:
+                self.record.number = self._number = self._number + 1
+                self.record.is_shielded = False
+            elif self.record.is_shielded:
+                self._set_shielded(step, True)
             self._step = step
             self._forced_at = 0.0
         self.output.outlet = step._outlet
         step.manager._watch(self._pass_stop_on)
-        return self._number
+        if order:
+            self.jobs.send_parcel(order, self._number)
+
+    def wait_outside_gate(self) -> None:
+        """Wait for the next message in a state in which a snapshot can take over."""
+        if self.jobs.can_wait:
+            self.record.is_torn = False
+            self.gate.release()
+            try:
+                self.jobs.wait()
+            finally:
+                self.gate.acquire()
+                self.record.is_torn = True
+
+    def descriptors(self) -> set[int]:
+        sockets = self._lifeline, self._woken, self._wake, self.jobs.socket, self._control.socket
+        found = {end.fileno() for end in sockets} - {-1}
+        with contextlib.suppress(ValueError):  # closed this instant
+            found |= {pipe.fileno() for pipe in self.output.pipes}
+        return found
+
+    def take_over(self) -> bool:
+        """In a fork that goes on in its parent's place; ``watch`` must follow. False if it died."""
+        self.gate, self._guard, self._gone = threading.Lock(), threading.RLock(), threading.Event()
+        for part in (self.jobs, self._control, self.output):
+            part.take_over()
+        self.on_ready = None
+        if step := self._step:
+            self._step = None
+            step.manager._unwatch(self._pass_stop_on)
+            self._set_shielded(step, False)
+        record = self.record
+        self._number, self._control_thread = record.number, record.control_thread or None
+        self.is_ready = bool(record.pid and record.control_thread)
+        is_alive = bool(record.pid) and psutil.pid_exists(record.pid)
+        self.pid = record.pid if is_alive else None
+        self._reports = b"%d\n" % record.pid if record.pid else b""
+        return is_alive
 
     def end(self) -> None:
         with self._guard:
@@ -113,7 +158,7 @@ class WorkerProcess:
             self._lifeline.shutdown(socket.SHUT_WR)
 
     def stop(self) -> None:
-        """Let an idle worker save its files and run its exit handlers, then make sure it is gone."""
+        """Let an idle worker save its files and run its exit handlers, then see it gone."""
         self.jobs.hang_up()
         if self._step or not self.is_ready or not self.wait_until_gone(_EXIT_SECONDS):
             self.kill()
@@ -188,12 +233,12 @@ class WorkerProcess:
 
     def _read_control(self) -> None:
         try:
-            kind, *arguments = self._control.receive()
+            kind, *arguments = self._control.receive_whole()
         except OSError:
             self._control_is_open = False
             return
         call_and_log(getattr(self, f"_on_{kind}"), *arguments)
-        if kind == "alive":
+        if kind in ("alive", "stuck"):
             self._kill_if_stuck()
 
     def _read_reports(self) -> bool:
@@ -204,7 +249,7 @@ class WorkerProcess:
         self._reports += data
         lines = self._reports.split(b"\n")[:-1]
         if lines:
-            self.pid = int(lines[0])
+            self.record.pid = self.pid = int(lines[0])
             self._check_ready()
         if len(lines) > 1:
             self.exit_code, self.peak_bytes = map(int, lines[1].split())
@@ -216,7 +261,7 @@ class WorkerProcess:
             self._changed()
 
     def _on_hello(self, control_thread: int) -> None:
-        self._control_thread = control_thread
+        self.record.control_thread = self._control_thread = control_thread
         self._check_ready()
 
     def _on_imported(self, names: list[str], environment: dict[str, str]) -> None:
@@ -230,6 +275,7 @@ class WorkerProcess:
     def _on_shield(self, number: int, shielded: bool) -> None:
         with self._guard:
             if self._step and number == self._number:
+                self.record.is_shielded = shielded
                 self._set_shielded(self._step, shielded)
 
     def _set_shielded(self, step: Step, shielded: bool) -> None:
@@ -239,6 +285,10 @@ class WorkerProcess:
     def _on_alive(self, number: int, extra_seconds: float) -> None:
         if number == self._number and self._forced_at:
             self._hear(extra_seconds)
+
+    def _on_stuck(self, number: int) -> None:
+        if number == self._number:
+            self._kill_at = min(self._kill_at, self._heard_at + _MOMENT)
 
     def _hear(self, extra_seconds: float) -> None:
         self._heard_at, self._cpu_when_heard = time.monotonic(), self._cpu_seconds()

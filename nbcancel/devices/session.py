@@ -62,6 +62,34 @@ class Session(BaseSession):
             finally:
                 self._resetter = None
 
+    def _descriptors(self) -> set[int] | None:
+        """Call it just before forking a snapshot, which must keep these. None: try again soon."""
+        kept: set[int] = set()
+        for device in list(self._devices.values()):
+            descriptors = device.descriptors()
+            if descriptors is None:
+                return None
+            kept |= descriptors
+        return kept
+
+    def _forget_snapshot(self) -> None:
+        """The snapshot has been dropped, so nothing more need be noted for it."""
+        for device in list(self._devices.values()):
+            device.forget_snapshot()
+
+    def _hand_over(self) -> None:
+        """In a kernel that is about to be given up for its snapshot. There is no way back."""
+        for device in list(self._devices.values()):
+            device.hand_over()
+
+    def _take_over(self, state: object = None) -> None:
+        """In the resumed snapshot, once the old kernel can read no more from the workers."""
+        self._resetting, self._resetter = threading.Lock(), None
+        for name, device in list(self._devices.items()):
+            if name != "kernel":
+                steps = [s for s in self._unfinished() if s.device == name and not s._is_cell]
+                device.take_over(steps)
+
     def _reset_losses(self, *names: str) -> list[str]:
         return [name for device in self._worker_devices(names) for name in device.held()]
 

@@ -13,7 +13,6 @@ import os
 import signal
 import socket
 import sys
-import threading
 from typing import Any, NoReturn
 
 from .. import variables
@@ -24,7 +23,7 @@ from ..core.helpers import call_and_log
 from ..core.local import run_here
 from ..core.scope import describe_reason
 from . import caller
-from .channel import Channel, Parcel
+from .channel import Channel, JobChannel, Parcel
 from .control import Control, StandIn
 from .protocol import DONE, Ends, Order, Outcome
 
@@ -48,17 +47,17 @@ def serve(ends: Ends) -> NoReturn:
         os.close(pipe)
     _ignore_interrupts()
     _reseed()
-    jobs, control_channel = (_connect(end) for end in (ends.jobs, ends.control))
+    jobs = JobChannel(_connect(ends.jobs))
     variables.worker_module()
-    control = Control(control_channel)
+    control = Control(Channel(_connect(ends.control)))
     me = os.getpid()
     while True:
+        turn = _Turn(jobs, control, me)  # made while the caller is busy with the last outcome
         try:
             number, parcel = jobs.receive_parcel()
         except OSError:
             _exit()
-        turn = _Turn(jobs, control, number, me)
-        turn.run(parcel)
+        turn.run(number, parcel)
         del parcel, turn
         control.tell_imports()
 
@@ -66,21 +65,21 @@ def serve(ends: Ends) -> NoReturn:
 class _Turn:
     """One job, from its order to its outcome."""
 
-    def __init__(self, jobs: Channel, control: Control, number: int, pid: int) -> None:
+    def __init__(self, jobs: Channel, control: Control, pid: int) -> None:
         self._jobs = jobs
         self._control = control
-        self._number = number
+        self._step = StandIn(jobs, control)
         self._pid = pid
         self._ending: tuple[Any, BaseException | None, bool] = (None, None, False)
 
-    def run(self, parcel: Parcel) -> None:
-        step, raw = None, True
+    def run(self, number: int, parcel: Parcel) -> None:
+        step, raw = self._step, True
         try:
             order = Order(*parcel.open())
             raw = order.raw
             for fn, args in order.posted:
                 call_and_log(fn, *args)
-            step = StandIn(self._number, order.step, self._jobs, self._control)
+            step.stand_in(number, order.step)
             self._control.begin(step, order.threads)
             caller.channel = self._jobs
             if order.is_cleanup or not step.manager.is_cancelled:
@@ -88,15 +87,15 @@ class _Turn:
                 job = Job(step, fn, args, self._finish, True, is_cleanup=order.is_cleanup)
                 job.items = list(args) if order.each else None
                 step.is_unpacked = True
-                run_here(job)
+                run_here(job, may_leave_behind=False)
         except BaseException as error:
             self._ending = None, error, False
         if os.getpid() != self._pid:  # the work forked, and its child came back here
             _flush()
             os._exit(_exit_code(self._ending[1]))
-        if step and step.manager.is_cancelled:
-            self._control.wait_for_runtimes()
-        reply = self._reply(step, raw)
+        if step.manager.is_cancelled:
+            self._control.wait_for_leftovers()
+        reply = self._reply(raw)
         self._ending = None, None, False
         _flush()
         with caller.turn, contextlib.suppress(OSError):
@@ -107,13 +106,12 @@ class _Turn:
     def _finish(
         self, result: Any = None, error: BaseException | None = None, *, got_away: bool = False
     ) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._ending = result, error, got_away
+        self._ending = result, error, got_away
 
-    def _reply(self, step: StandIn | None, raw: bool) -> Parcel:
+    def _reply(self, raw: bool) -> Parcel:
         result, error, got_away = self._ending
-        progress = step.progress if step else None
-        reason = describe_reason(step.manager) if step and step.manager.is_cancelled else None
+        step, progress = self._step, self._step.progress
+        reason = describe_reason(step.manager) if step.manager.is_cancelled else None
 
         def parcel(failed: bool, value: Any) -> Parcel:
             runtimes = tuple(live_runtimes())
@@ -127,10 +125,10 @@ class _Turn:
         return parcel(True, variables.pack_error(error))
 
 
-def _connect(descriptor: int) -> Channel:
+def _connect(descriptor: int) -> socket.socket:
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
-    return Channel(connection)
+    return connection
 
 
 def _ignore_interrupts() -> None:

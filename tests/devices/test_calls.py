@@ -204,7 +204,13 @@ def test_what_cannot_travel_is_named_and_the_worker_stays(session):
     assert "argument" in str(caught.value)
     with pytest.raises(Exception, match="lock"):
         session.submit(print, threading.Lock(), device="cpu").result()
-    with pytest.raises(Exception, match="ZeroDivision|division"):
+    with pytest.raises(Exception, match=r"item 40: .*lock"):
+        session.map(type, [*range(40), threading.Lock(), *range(100)])
+    with pytest.raises(Exception, match=r"'guard'.*lock"):
+        session.partial_run(lambda guard: (yield), threading.Lock(), device="cpu").send()
+    with pytest.raises(Exception, match=r"result.*lock"):
+        session.run(lambda: threading.Lock(), device="cpu")
+    with pytest.raises(Exception, match="division"):
         session.run(print, work.Strikes(lambda: 1 / 0), device="cpu")
     assert session.run(os.getpid, device="cpu") == pid
 

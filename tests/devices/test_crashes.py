@@ -46,7 +46,7 @@ def test_the_error_says_what_happened_and_what_was_lost(session, capsys):
         os.write(2, b"last words\n")
         work.die(ballast)
 
-    handle = session.run(work.resident, device="cpu")
+    handle = session.run(work.Resident, device="cpu")
     (name,) = status(session).residents
     with pytest.raises(nbcancel.DeviceLost) as caught:
         session.run(train, device="cpu")

@@ -45,7 +45,7 @@ def test_background_steps_queue_and_never_block_the_foreground(session, tmp_path
 
 def test_a_step_goes_to_the_worker_that_holds_its_values(session, tmp_path):
     home = session.run(os.getpid, device="cpu")
-    pid, handle = session.submit(lambda: (os.getpid(), work.resident()), device="cpu").result()
+    pid, handle = session.submit(lambda: (os.getpid(), work.Resident()), device="cpu").result()
     assert pid != home
     assert session.run(lambda g: (os.getpid(), next(g)), handle, device="cpu") == (pid, 0)
     assert session.submit(os.getpid, device="cpu").result() != pid
@@ -53,7 +53,7 @@ def test_a_step_goes_to_the_worker_that_holds_its_values(session, tmp_path):
 
 
 def test_a_busy_home_blocks_only_steps_that_need_its_values(session, tmp_path):
-    handle = session.run(work.resident, device="cpu")
+    handle = session.run(work.Resident, device="cpu")
     busy = session.submit(
         lambda _: work.gate(tmp_path / "a", tmp_path / "go"), handle, device="cpu"
     )
@@ -69,7 +69,7 @@ def test_a_busy_home_blocks_only_steps_that_need_its_values(session, tmp_path):
 def test_idle_spares_end_unless_they_hold_values(session, monkeypatch):
     monkeypatch.setattr(pool, "_IDLE_SECONDS", 0.05)
     session.run(int, device="cpu")
-    handle = session.submit(work.resident, device="cpu").result()
+    handle = session.submit(work.Resident, device="cpu").result()
     wait_until_gone(session.submit(os.getpid, device="cpu").result())
     assert session.run(next, handle, device="cpu") == 0
 
@@ -115,7 +115,7 @@ def test_no_two_tasks_draw_the_same_numbers(session):
 
     draws = []
     for _ in range(2):
-        random.seed(0)
+        session.map(lambda _: (random.seed(0), np.random.seed(0)), range(20))
         draws += session.map(draw, range(20))
         draws += [step.result() for step in [session.submit(draw, device="cpu") for _ in range(4)]]
     assert len({number for pair in draws for number in pair}) == 2 * len(draws)

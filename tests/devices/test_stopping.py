@@ -1,8 +1,10 @@
 """Cancel, force and shields on a worker."""
 
+import hashlib
 import os
 import signal
 import subprocess
+import threading
 import time
 
 import psutil
@@ -56,7 +58,7 @@ def test_a_force_gets_python_out_without_a_kill(session, tmp_path):
 
 @pytest.mark.parametrize("stuck", [work.hold_gil, work.block_in_c])
 def test_native_code_outlasts_a_cancel_and_ends_with_a_force(session, tmp_path, stuck):
-    handle = session.run(work.resident, device="cpu")
+    handle = session.run(work.Resident, device="cpu")
     (name,) = status(session).residents
     step = session.submit(lambda _: stuck(tmp_path / "started"), handle, device="cpu")
     pid = pid_in(tmp_path / "started")
@@ -73,6 +75,30 @@ def test_native_code_outlasts_a_cancel_and_ends_with_a_force(session, tmp_path, 
     with pytest.raises(nbcancel.DeviceLost, match="force-stopped"):
         session.run(next, handle, device="cpu")
     assert session.run(os.getpid, device="cpu") != pid
+
+
+def test_a_thread_that_computes_on_keeps_its_step_cancelling_until_a_force(tmp_path):
+    def derive():
+        work.mark(tmp_path / "started")
+        hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)
+
+    def in_a_thread():
+        thread = threading.Thread(target=derive)
+        thread.start()
+        thread.join()
+
+    with nbcancel.Session(grace=0.05) as session:
+        for wait_for_grace in (True, False):
+            step = session.submit(in_a_thread, device="cpu")
+            worker = psutil.Process(pid_in(tmp_path / "started"))
+            wait_until(lambda worker=worker: worker.threads()[-1].user_time > 0.03)
+            if wait_for_grace:
+                step.cancel()
+                wait_until(lambda step=step: any("Stop again" in note for note in step.notes))
+                assert step.state == "cancelling"
+            step.cancel(force=True)
+            assert ended(step) == "cancelled" and not worker.is_running()
+            (tmp_path / "started").unlink()
 
 
 def in_native_code(pid):

@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+from nbcancel.variables.packing import HoldsRuntime
+
 
 def wait_for(path):
     while not Path(path).exists():
@@ -77,9 +79,19 @@ def blas_threads(*_):
     return max(pool["num_threads"] for pool in threadpool_info())
 
 
-def resident():
-    """A value that cannot be pickled, and so stays in its worker."""
-    return (number for number in range(100))
+class Resident:
+    """Counts from 0. It stays in its worker as a framework's value does, without the import."""
+
+    def __init__(self, ballast=None):
+        self.ballast = ballast
+        self.count = -1
+
+    def __next__(self):
+        self.count += 1
+        return self.count
+
+    def __reduce__(self):
+        raise HoldsRuntime("it needs a runtime")
 
 
 class Strikes:
