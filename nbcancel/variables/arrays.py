@@ -123,7 +123,7 @@ def _view(
     view: Any = numpy.ndarray(shape, dtype, base, offset + first, strides)
     # What NumPy allocated itself can be resized, and has no `base`.
     is_alone = isinstance(place, int) and is_owner and region.bases.get("sole")
-    if is_alone and not receiver.is_worker and view.nbytes < _SMALL:
+    if is_alone and not (receiver.is_worker or receiver.keeps_regions) and view.nbytes < _SMALL:
         view = view.copy(order="K")
     if not writeable:
         view.flags.writeable = False

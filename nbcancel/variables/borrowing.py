@@ -7,7 +7,7 @@ from typing import Any
 from ..core.device import Holder
 from . import residents
 from .handles import Handle
-from .receiver import Reduced
+from .receiver import RECEIVER, Reduced
 from .usage import Usage
 
 
@@ -29,8 +29,8 @@ class Borrower:
         if self.holder is None and self._device in (None, holder.device):
             self.holder = holder
         if holder is self.holder:
-            return residents.lookup, (resident.key,)
+            return residents.lookup, (RECEIVER, resident.key)
         if handle not in self._copies:
             where = (resident.key, resident.name, holder.device)
             self._copies[handle] = holder.call(f"copy {resident.name}", residents.export, *where)
-        return residents.adopt, (self._copies[handle],)
+        return residents.adopt, (RECEIVER, self._copies[handle])

@@ -39,7 +39,7 @@ def reducer_for(cls: type) -> Callable[[Packer, Any], Reduced] | None:
 
 
 def _reduce_refs(packer: Packer, refs: Any) -> Reduced:
-    return _refs, (packer.is_outbound and refs.has_reference(),)
+    return _refs, (packer.leaves_views_behind and refs.has_reference(),)
 
 
 def _refs(is_used_elsewhere: bool) -> Any:
@@ -63,7 +63,7 @@ def _block(cls: Any, values: Any, indexer: Any, ndim: int, refs: Any) -> Any:
 
 def _reduce_index(packer: Packer, index: Any) -> Reduced:
     build, arguments = index.__reduce__()[:2]
-    return _index, (build, arguments, getattr(index, "_references", None))
+    return _index, (build, arguments, vars(index).get("_references"))
 
 
 def _index(build: Any, arguments: Any, refs: Any) -> Any:

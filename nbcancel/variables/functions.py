@@ -49,7 +49,7 @@ def reduce_function(packer: Packer, function: FunctionType) -> Reduced | Any:
     packer.filenames.add(code.co_filename)
     slots = [getattr(function, name) for name in SLOTS]
     state = (slots, dict(vars(function)) or None, annotations(function), private)
-    arguments = (marshal.dumps(code), home, function.__closure__)
+    arguments = (_dump_code(code, id(code)), home, function.__closure__)
     return _function, arguments, state, None, None, _fill_function
 
 
@@ -67,6 +67,12 @@ def _module_of(scope: dict[str, Any], packer: Packer) -> str | None:
         return None
     # A call's closure need not drag in the script or the test module that made it.
     return name if packer.keeps_views or not modules.is_users(module) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _dump_code(code: CodeType, identity: int) -> bytes:
+    """Cached also because marshal's output varies with reference counts."""
+    return marshal.dumps(code)
 
 
 @functools.lru_cache(maxsize=256)
@@ -100,7 +106,7 @@ def _fill_function(function: FunctionType, state: Any) -> None:
 
 
 def reduce_code(packer: Packer, code: CodeType) -> Reduced:
-    return marshal.loads, (marshal.dumps(code),)
+    return marshal.loads, (_dump_code(code, id(code)),)
 
 
 def cell_contents(cell: CellType) -> list[Any]:

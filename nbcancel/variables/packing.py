@@ -7,6 +7,7 @@ copy them. Number 0 is always the ``Receiver``.
 
 from __future__ import annotations
 
+import collections
 import functools
 import io
 import linecache
@@ -77,12 +78,14 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.namespace = namespace
         self.is_outbound = is_outbound
         self.keeps_views = keeps_views
+        self.leaves_views_behind = is_outbound and keeps_views
         self.usage = Usage()
         self.filenames: set[str] = set()
         self.modules: list[Any] = []
         self.private_scopes: dict[int, dict[str, Any]] = {}
         self.spans: list[Span] = []
         self.regions: list[Region] = []
+        self._places: list[tuple[int, int]] = []
         self._known_regions = known_regions
         self._known_region_count = known_region_count
         self._reduce_handle = reduce_handle
@@ -117,25 +120,26 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.spans.append(span)
         return len(self.spans) - 1
 
-    def merge_spans(self) -> tuple[list[tuple[int, int]], list[int]]:
-        """Make ``regions``. Returns each span's place, and the number of spans in each region."""
-        from .memory import merge
+    def merge_spans(self) -> None:
+        """Make ``regions``, once everything has been dumped."""
+        if self.spans:
+            from .memory import merge
 
-        self.regions, places = merge(self.spans)
-        self.spans = []
-        users = [0] * len(self.regions)
-        for index, _ in places:
-            users[index] += 1
-        return [(index + self._known_region_count, offset) for index, offset in places], users
+            self.regions, self._places = merge(self.spans)
+            self.spans = []
 
     def seal(self, *, copy: bool = False) -> Parcel:
         """With ``copy``, later changes to the values do not show in the parcel."""
+        self.merge_spans()
         blocks, places = [], []
-        if self.spans:
-            places, users = self.merge_spans()
-            for region, count in zip(self.regions, users, strict=True):
+        if self.regions:
+            users = collections.Counter(index for index, _ in self._places)
+            places = [(index + self._known_region_count, at) for index, at in self._places]
+            for index, region in enumerate(self.regions):
                 data = as_sendable(region.view(), copy=copy)
-                blocks.append(Block(data, region.size, region.writable, True, count))
+                blocks.append(
+                    Block(data, region.size, region.writable, region.shared, users[index])
+                )
         buffers = [as_sendable(buffer.raw(), copy=copy) for buffer in self.buffers]
         return Parcel(
             as_sendable(self.file.getbuffer()),

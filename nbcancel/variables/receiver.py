@@ -18,6 +18,10 @@ class Receiver:
     is_worker: bool
     regions: list[Region] = field(default_factory=list)
     places: list[tuple[int, int]] = field(default_factory=list)
+    #: Small arrays stay in their regions too, as the regions will be written to.
+    keeps_regions: bool = False
+    #: By key, for a notebook that loads what it had packed for a worker.
+    handles: dict[int, Any] | None = None
     undo: list[Callable[[], object]] = field(default_factory=list)
 
     def locate(self, place: int | tuple[int, int]) -> tuple[Region, int]:

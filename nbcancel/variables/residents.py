@@ -33,16 +33,20 @@ def keep(value: Any, name: str, reason: str) -> Resident:
     return Resident(key, name, describe(value), reason, globals_needed_by(value))
 
 
-def lookup(key: int) -> Any:
-    return _values[key]
+def lookup(receiver: Receiver, key: int) -> Any:
+    return _values[key] if receiver.handles is None else receiver.handles[key]
 
 
 def release(key: int) -> None:
     _values.pop(key, None)
 
 
-def kept() -> dict[int, Any]:
-    return _values
+def redescribe(used: dict[int, Any]) -> dict[int, tuple[str, usage.Usage]]:
+    """For the residents whose ids are in ``used``, by key."""
+    if not used:
+        return {}
+    values = {key: value for key, value in _values.items() if id(value) in used}
+    return {key: (describe(value), globals_needed_by(value)) for key, value in values.items()}
 
 
 def describe(value: Any) -> str:
@@ -210,5 +214,7 @@ def export(key: int, name: str, device: str) -> Any:
     return pickle.dumps(packer.seal(), 5)
 
 
-def adopt(exported: bytes) -> Any:
+def adopt(receiver: Receiver, exported: bytes) -> Any:
+    if not receiver.is_worker:
+        return None  # the notebook has the handle, and must not start a runtime
     return Unpacker(pickle.loads(exported), Receiver(worker_namespace(), is_worker=True)).load()

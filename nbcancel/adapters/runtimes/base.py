@@ -31,5 +31,9 @@ class Runtime:
         """The data of a value that holds the runtime, or ``NotImplemented`` if it has none."""
         return NotImplemented
 
+    def state(self, value: Any) -> Any:
+        """Plain data that differs once the value has changed, or ``NotImplemented``."""
+        return self.to_host(value)
+
     def free_caches(self) -> None:
         """Give back memory that no value uses. Only called while the runtime is live."""

@@ -33,5 +33,8 @@ class Jax(Runtime):
             value = jax.random.key_data(value)
         return sys.modules["numpy"].array(value)
 
+    def state(self, value: Any) -> Any:
+        return None  # its values never change
+
     def free_caches(self) -> None:
         sys.modules["jax"].clear_caches()

@@ -68,3 +68,7 @@ class Keras(Runtime):
         if self.holds(value) and hasattr(value, "assign"):
             return value.numpy()
         return NotImplemented
+
+    def state(self, value: Any) -> Any:
+        compiled_with = id(getattr(value, "optimizer", None))
+        return self.to_host(value), compiled_with, getattr(value, "trainable", None)

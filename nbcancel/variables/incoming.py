@@ -1,0 +1,279 @@
+"""The worker's side of a ``%%step`` cell: takes the variables in, and packs what changed."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ..adapters import runtimes
+from ..core.helpers import HelperThread
+from . import cache, process, randomness, residents, twins
+from .changes import Baseline
+from .inputs import Unsent
+from .memory import Region, RegionIndex
+from .messages import MemoryKey, NameQuestion, Reply, Request, Shipment
+from .namespace import lent_to_calls, worker_namespace
+from .packing import HoldsRuntime, Packer, Unpacker, as_sendable, region_of
+from .patches import Patch
+from .receiver import Receiver
+
+_NOT_VARIABLES = {"__builtins__", "__builtin__", "__warningregistry__", "__getattr__", "__doc__"}
+_MISSING = object()
+
+#: What the worker's shell keeps in the namespace for itself.
+_shells_own: dict[str, Any] | None = None
+_latest: Incoming | None = None
+
+
+class Incoming:
+    def __init__(self, request: Request, ask: Callable[[Any], Any]) -> None:
+        global _latest
+        _latest = None
+        self._request = request._replace(shipment=None)  # type: ignore[arg-type]
+        self._ask = ask
+        self._namespace = worker_namespace()
+        self._twins: dict[int, Any] = {}
+        self._count = 0
+        self._regions: list[Region] = []
+        self._cached: dict[MemoryKey, Region] = {}
+        #: By id: residents, and stand-ins for what was not sent.
+        self._staying: dict[int, Any] = {}
+        self._copied: set[int] = set()
+        self._baselines: list[Baseline] = []
+        self._threads = set(threading.enumerate())
+        process.apply_process_state(request.process_state)
+        self._clear_namespace()
+        cache.drop_those_in_use()
+        self._before = dict(self._namespace)
+        self._sent: list[str] = []
+        self._take(request.shipment)
+        self._namespace["__getattr__"] = self._look_up
+        if request.random_states is None:
+            randomness.make_independent(afresh=True)
+        else:
+            randomness.restore(request.random_states)
+
+    def _clear_namespace(self) -> None:
+        """The notebook is the truth: what it does not send again could be stale."""
+        global _shells_own
+        namespace, request = self._namespace, self._request
+        if _shells_own is None:
+            _shells_own = {name: namespace[name] for name in namespace.keys() - lent_to_calls}
+        if request.is_everything:
+            lent_to_calls.clear()
+        kept = (lent_to_calls | _names_in_use_by_threads()) - set(request.absent)
+        for name in namespace.keys() - kept - _shells_own.keys():
+            del namespace[name]
+        namespace.update(_shells_own)
+
+    def _take(self, shipment: Shipment) -> None:
+        regions = []
+        for index, block in enumerate(shipment.parcel.blocks):
+            if (key := shipment.keys.get(index)) is None:
+                regions.append(region_of(block))
+            else:
+                regions.append(cache.fetch(key, block, self._ask))
+                self._cached[key] = regions[-1]
+        receiver = Receiver(self._namespace, is_worker=True, regions=self._regions)
+        earlier = [self._twins.get(number) for number in range(1, self._count + 1)]
+        unpacker = Unpacker(shipment.parcel, receiver, earlier, regions)
+        values = dict(unpacker.load() for _ in range(shipment.count))
+        self._namespace.update(values)
+        self._before.update(values)
+        self._sent += values
+        found = twins.of_unpacker(unpacker, shipment.twins)
+        self._staying |= {id(found[n]): found[n] for n in shipment.borrowed if n in found}
+        self._staying |= {id(value): value for value in values.values() if type(value) is Unsent}
+        self._copied |= {id(found[n]) for n in shipment.copied if n in found}
+        for number in shipment.twins:
+            self._count += 1
+            if number in found:
+                self._twins[self._count] = found[number]
+        old = {key for baseline in self._baselines for key in baseline.by_id}
+        opaque = old | self._staying.keys()
+        self._baselines.append(
+            Baseline(self._namespace, self._twins.values(), self._regions, opaque)
+        )
+
+    def _look_up(self, name: str) -> Any:
+        """The module's ``__getattr__``: ``pickle.load`` finds the notebook's classes this way."""
+        may_ask = self._request.random_states is not None and not name.startswith("__")
+        if (
+            may_ask
+            and name not in self._before
+            and threading.current_thread() is threading.main_thread()
+        ):
+            shipment = self._ask(NameQuestion(name))
+            if shipment is not None:
+                self._take(shipment)
+                return self._namespace[name]
+        raise AttributeError(f"module '__main__' has no attribute {name!r}")
+
+    def reply(self, value: Any, error: BaseException | None = None) -> Reply:
+        global _latest
+        if self._namespace.get("__getattr__") == self._look_up:
+            del self._namespace["__getattr__"]
+        self._ask = None  # type: ignore[assignment]
+        self._value = value
+        self._after = dict(self._namespace)
+        self._changed = [baseline.changed() for baseline in self._baselines]
+        self._memory = self._baselines[-1].changed_memory()
+        self._random = None if self._request.random_states is None else randomness.capture()
+        self._process_change = process.change_since_applied()
+        started = set(threading.enumerate()) - self._threads
+        if not any(_is_users(thread) for thread in started):
+            for key, region in self._cached.items():
+                cache.store(key, region)
+        _latest = self
+        return self._pack({})
+
+    def _pack(self, refused: dict[str, str]) -> Reply:
+        """``refused`` names the variables that the notebook failed to load, and why."""
+        names = [
+            name
+            for name, value in self._after.items()
+            if isinstance(name, str)
+            and name not in _NOT_VARIABLES
+            and (self._before.get(name, _MISSING) is not value or name in self._sent)
+        ]
+        patches, replaced = self._patches(())
+        is_simple = not refused and not self._copied and not self._staying
+        if is_simple:
+            with contextlib.suppress(Exception):
+                return self._dump(names, patches, replaced, {})
+        return self._pack_with_residents(names, patches, replaced, refused)
+
+    def _patches(self, replaced: Any) -> tuple[list[Patch], set[int]]:
+        patches: list[Patch] = []
+        replaced = set(replaced)
+        for baseline, changed in zip(self._baselines, self._changed, strict=True):
+            patches += baseline.patches_for(changed, replaced)
+            replaced = baseline.replaced
+        return patches, replaced
+
+    def _pack_with_residents(
+        self, names: list[str], patches: list[Patch], replaced: set[int], refused: dict[str, str]
+    ) -> Reply:
+        twin_ids = self._baselines[-1].by_id
+        changed = replaced | {id(patch[1]) for patch in patches}
+        unchanged = [
+            twin
+            for key, twin in twin_ids.items()
+            if key not in changed and (key in self._copied or runtimes.runtime_held_by(twin))
+        ]
+        sorter = residents.Sorter(
+            [*self._staying.values(), *unchanged], is_twin=lambda value: id(value) in twin_ids
+        )
+        roots = {name: self._after[name] for name in names} | {"_": self._value}
+        for name, why in refused.items():
+            cause = HoldsRuntime(f"the notebook cannot load it ({why})")
+            sorter.found[id(roots[name])] = (roots[name], name, cause)
+        for name in names:
+            sorter.sort(self._after[name], name)
+        sorter.sort(self._value, "_")
+        patches, replaced = self._patches(sorter.found.keys() & twin_ids.keys())
+        # What leads to a resident through anything but plain containers keeps its old state.
+        barred = {id(part) for name in refused for part in residents.reachable_from(roots[name])}
+
+        def can_travel(value: Any) -> bool:
+            if id(value) in sorter.containers:
+                return True
+            return id(value) not in barred and sorter.obstacle(value, tolerant=True) is None
+
+        patches = [patch for patch in patches if can_travel(patch[1])]
+        replaced = {key for key in replaced if key in sorter.found or can_travel(twin_ids[key])}
+        return self._dump(names, patches, replaced, sorter.found)
+
+    def _dump(
+        self,
+        names: list[str],
+        patches: list[Patch],
+        replaced: set[int],
+        found: dict[int, tuple[Any, str, BaseException]],
+    ) -> Reply:
+        before, after = self._before, self._after
+        kept = {n: twin for n, twin in self._twins.items() if id(twin) not in replaced}
+        copies = {n: twin for n, twin in self._twins.items() if id(twin) in replaced}
+        copies = {n: twin for n, twin in copies.items() if id(twin) not in found}
+        bound = [
+            name
+            for name in names
+            if before.get(name, _MISSING) is not after[name]
+            or id(after[name]) in replaced
+            or id(after[name]) in found
+        ]
+        packer = Packer(
+            self._namespace,
+            is_outbound=False,
+            keeps_views=True,
+            twins=[*kept.values(), *(value for value, _, _ in found.values())],
+            known_regions=RegionIndex(self._regions),
+            known_region_count=len(self._regions),
+        )
+        for item in (*patches, *copies.values(), *(after[name] for name in bound), self._value):
+            packer.dump(item)
+        numbers = {id(twin): number for number, twin in kept.items()} if patches else {}
+        submodules = [
+            value.__name__ for name in bound if isinstance(value := after[name], types.ModuleType)
+        ]
+        return Reply(
+            packer.seal(),
+            list(kept),
+            [
+                residents.keep(value, name, residents.reason_for(error))
+                for value, name, error in found.values()
+            ],
+            [(index, offset, as_sendable(data)) for index, offset, data in self._memory],
+            [numbers[id(patch[1])] for patch in patches],
+            list(copies),
+            bound,
+            [name for name in self._sent if name not in after],
+            residents.redescribe(self._staying),
+            [name for name in (*self._request.imports, *submodules) if name in sys.modules],
+            self._process_change,
+            self._random,
+            [],
+        )
+
+    def _names_reaching(self, number: int) -> list[str]:
+        target = self._twins[number]
+        return [
+            name
+            for name in self._sent
+            if name in self._after
+            and any(part is target for part in residents.reachable_from(self._after[name]))
+        ]
+
+
+def reply_again(token: str, failures: list[tuple[str | int, str]]) -> Reply | None:
+    """Keep here the variables, given by name or by a twin's number, that failed to load."""
+    incoming = _latest
+    if incoming is None or incoming._request.token != token:
+        return None
+    refused = {
+        name: why
+        for what, why in failures
+        for name in ([what] if isinstance(what, str) else incoming._names_reaching(what))
+    }
+    return incoming._pack(refused)
+
+
+def _is_users(thread: threading.Thread) -> bool:
+    return not isinstance(thread, HelperThread) and thread is not threading.main_thread()
+
+
+def _names_in_use_by_threads() -> set[str]:
+    """A thread that an earlier step started must not lose its globals."""
+    namespace = worker_namespace()
+    here = threading.get_ident()
+    for ident, top in sys._current_frames().items():
+        frame: Any = top if ident != here else None
+        while frame is not None:
+            if frame.f_globals is namespace:
+                return set(namespace)
+            frame = frame.f_back
+    return set()

@@ -1,0 +1,169 @@
+"""Packs the notebook's variables that a cell may use."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..core.errors import DeviceLost
+from ..core.frames import call_interruptibly
+from . import cache, twins
+from .borrowing import Borrower
+from .handles import Handle, Unusable
+from .memory import Region
+from .messages import MemoryKey, Shipment
+from .packing import Packer, why_not
+from .usage import Usage
+
+_HISTORY = re.compile(r"_{1,3}|_i{1,3}|_i?\d+")
+_MOST_TEXTS = 1000
+
+
+class Unsent(Unusable):
+    """In a worker, stands for a variable that stayed in the notebook."""
+
+    __slots__ = ("_error",)
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def _refusal(self, kind: type[Exception] = TypeError) -> Exception:
+        return type(self._error)(*self._error.args)
+
+    def __repr__(self) -> str:
+        raise self._refusal()
+
+    def __reduce__(self) -> Any:
+        return Unsent, (self._error,)
+
+
+class Inputs:
+    """Everything that the notebook has sent for one step."""
+
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        hidden: Callable[[str], bool],
+        device: str | None,
+        *,
+        background: bool,
+    ) -> None:
+        self.namespace = namespace
+        self.borrower = Borrower(device)
+        #: Each name's value when it was sent.
+        self.values: dict[str, Any] = {}
+        self.twins: dict[int, Any] = {}
+        self.regions: list[Region] = []
+        self.on_request: dict[MemoryKey, Region] = {}
+        self.usage = Usage()
+        self._hidden = hidden
+        self._background = background
+
+    def ship(self, usage: Usage) -> Shipment:
+        """Raises if a name that is ``certain`` to be read cannot be sent."""
+        failures: dict[str, Exception] = {}
+        while not isinstance(attempt := self._attempt(usage, failures), Shipment):
+            name, error = attempt
+            if not isinstance(error, DeviceLost):
+                kind = type(self.namespace.get(name)).__name__
+                error = pickle.PicklingError(
+                    f"the variable {name!r} ({kind}) cannot be sent to a worker: {why_not(error)}. "
+                    "Make it in a %%step cell, and it will stay there."
+                )
+            if name in usage.certain:
+                raise error.with_traceback(None) from None
+            failures[name] = error.with_traceback(None)
+        return attempt
+
+    def _wanted(self, usage: Usage) -> set[str]:
+        if usage.everything:
+            names = {name for name in list(self.namespace) if not _HISTORY.fullmatch(str(name))}
+            return names | usage.names()
+        return usage.names()
+
+    def _exists(self, name: str) -> bool:
+        return name in self.namespace and (name in ("In", "Out") or not self._hidden(name))
+
+    def _attempt(
+        self, usage: Usage, failures: dict[str, Exception]
+    ) -> Shipment | tuple[str, Exception]:
+        """A failure spoils the pickle, so the caller starts again without that name."""
+        borrower = self.borrower
+        borrower.handles.clear()
+        earlier = list(self.twins.values())
+        packer = Packer(
+            self.namespace,
+            is_outbound=True,
+            keeps_views=True,
+            twins=earlier,
+            known_region_count=len(self.regions),
+            reduce_handle=borrower.reduce,
+        )
+        packer.uses(usage)
+        values: dict[str, Any] = {}
+        unsent: dict[int, tuple[Unsent, Any]] = {}
+
+        def leave_behind(name: str, error: Exception) -> None:
+            values[name] = self.namespace[name]
+            stand_in = Unsent(error)
+            unsent[id(stand_in)] = (stand_in, values[name])
+            packer.dump((name, stand_in))
+
+        seen = set(self.values)
+        while names := self._wanted(packer.usage) - seen:
+            seen |= names
+            for name in sorted(filter(self._exists, names)):
+                if name in ("In", "Out") and name not in packer.usage.reads:
+                    continue
+                if name in failures:
+                    leave_behind(name, failures[name])
+                    continue
+                values[name] = value = self.namespace[name]
+                try:
+                    call_interruptibly(packer.dump, (name, value))
+                except Exception as error:
+                    return name, error
+                for text in _texts_in(value):
+                    packer.usage.add_text(text)
+            packer.uses(borrower.usage)
+        for name in sorted(filter(self._exists, packer.usage.binds - seen)):
+            leave_behind(
+                name, NameError(f"{name!r} was not sent to the worker: name it in the cell")
+            )
+        self.usage.add(packer.usage)
+        self.values |= values
+        return self._finish(packer, len(values), len(earlier), unsent)
+
+    def _finish(
+        self, packer: Packer, count: int, earlier: int, unsent: dict[int, tuple[Unsent, Any]]
+    ) -> Shipment:
+        found = twins.of_packer(packer, earlier + 1)
+        parcel = packer.seal(copy=self._background)
+        keys = {}
+        for index, region in enumerate(packer.regions):
+            if region.size >= cache.SMALLEST and region.shared and not self._background:
+                keys[index] = key = (region.start, region.size)
+                self.on_request[key] = region
+                parcel.blocks[index] = parcel.blocks[index]._replace(data=None)
+        borrowed, copied = [], []
+        for number, twin in found.items() if self.borrower.handles else ():
+            if type(twin) is Handle:
+                (borrowed if twin._holder is self.borrower.holder else copied).append(number)
+        for twin in found.values():
+            # Numbered afresh, in the same way on both sides.
+            self.twins[len(self.twins) + 1] = unsent[id(twin)][1] if id(twin) in unsent else twin
+        self.regions += packer.regions
+        return Shipment(parcel, count, list(found), keys, borrowed, copied)
+
+
+def _texts_in(value: Any) -> Iterable[str]:
+    """Texts that the cell may hand to ``eval`` or ``query``."""
+    if type(value) is str:
+        return [value]
+    if type(value) in (list, tuple, dict):
+        items = itertools.islice(value.values() if type(value) is dict else value, _MOST_TEXTS)
+        return [item for item in items if type(item) is str and len(item) < 1000]
+    return []

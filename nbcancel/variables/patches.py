@@ -1,0 +1,210 @@
+"""Changes an object in place, as its twin was changed.
+
+A patch is ``(function, target, payload)``. The function returns a payload that undoes it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from . import classes, functions, tensors
+from .receiver import Receiver
+
+Patch = tuple[Callable[[Any, Any], Any], Any, Any]
+
+#: Subclasses first.
+CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, bytearray)
+
+
+def apply(patch: Patch, receiver: Receiver) -> None:
+    function, target, payload = patch
+    if function in (restate, transplant):
+        receiver.undo.append(functools.partial(_set_all, target, attributes_of(target)))
+    if (undoing := function(target, payload)) is not None:
+        receiver.undo.append(functools.partial(function, target, undoing))
+
+
+def roll_back(receiver: Receiver) -> None:
+    while receiver.undo:
+        with contextlib.suppress(Exception):
+            receiver.undo.pop()()
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> dict[str, Any]:
+    return {
+        name: slot
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base)
+        for name, slot in vars(base).items()
+        if isinstance(slot, types.MemberDescriptorType)
+    }
+
+
+def _instance_dict(target: Any) -> dict[str, Any]:
+    try:
+        found: dict[str, Any] = object.__getattribute__(target, "__dict__")
+    except AttributeError:
+        return {}
+    return found
+
+
+def attributes_of(target: Any) -> dict[str, Any]:
+    """What is stored on the object itself, whatever its class does about attribute access."""
+    attributes = dict(_instance_dict(target))
+    for name, slot in _slots(type(target)).items():  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):
+            attributes[name] = slot.__get__(target)
+    return attributes
+
+
+def set_attributes(target: Any, change: tuple[dict[str, Any], list[str]]) -> Any:
+    values, deleted = change
+    old, slots = attributes_of(target), _slots(type(target))  # type: ignore[arg-type]
+    for name in deleted:
+        if name in old and name in slots:
+            slots[name].__delete__(target)
+        elif name in old:
+            del _instance_dict(target)[name]
+    for name, value in values.items():
+        if name == "__class__":
+            object.__setattr__(target, name, value)
+        elif name in slots:
+            slots[name].__set__(target, value)
+        else:
+            _instance_dict(target)[name] = value
+    return old, [name for name in values if name not in old]
+
+
+def _set_all(target: Any, attributes: dict[str, Any]) -> None:
+    set_attributes(target, (attributes, list(attributes_of(target).keys() - attributes.keys())))
+
+
+def _container_type(target: Any) -> Any:
+    return next(base for base in CONTAINERS if isinstance(target, base))
+
+
+def contents_of(target: Any) -> Any:
+    base = _container_type(target)
+    if base is dict:
+        return list(dict.items(target))
+    if base is collections.OrderedDict:
+        return list(base.items(target))
+    return bytes(target) if base is bytearray else list(base.__iter__(target))
+
+
+def set_contents(target: Any, contents: Any) -> Any:
+    base, old = _container_type(target), contents_of(target)
+    if base in (list, bytearray):
+        base.__setitem__(target, slice(None), contents)
+        return old
+    base.clear(target)
+    if base is collections.OrderedDict:
+        for key, value in contents:
+            base.__setitem__(target, key, value)
+    else:
+        (base.extend if base is collections.deque else base.update)(target, contents)
+    return old
+
+
+def set_items(target: Any, items: Any) -> Any:
+    """For an ``array.array``."""
+    old = target[:]
+    target[:] = items
+    return old
+
+
+def set_elements(array: Any, elements: Any) -> Any:
+    """For an array of objects."""
+    old = array.copy()
+    array[...] = elements
+    return old
+
+
+def set_layout(array: Any, layout: tuple[Any, Any, bool]) -> Any:
+    old = (array.shape, array.dtype, array.flags.writeable)
+    shape, dtype, writeable = layout
+    if array.dtype != dtype:
+        array.dtype = dtype
+    if array.shape != shape:
+        array.shape = shape
+    if array.flags.writeable != writeable:
+        array.flags.writeable = writeable
+    return old
+
+
+def set_tensor(tensor: Any, state: tuple[Any, bool, Any]) -> Any:
+    data, requires_grad, extras = state
+    old = (None if data is None else tensor.data, tensor.requires_grad, tensors.extras(tensor))
+    if data is not None:
+        tensor.data = data
+    if tensor.is_leaf:
+        tensor.requires_grad_(requires_grad)
+    tensors.set_extras(tensor, extras)
+    return old
+
+
+def function_parts(function: Any) -> dict[str, Any]:
+    return {name: getattr(function, name) for name in (*functions.SLOTS, "__code__")}
+
+
+def set_function(function: Any, parts: dict[str, Any]) -> Any:
+    old = function_parts(function)
+    for name, value in parts.items():
+        setattr(function, name, value)
+    return old
+
+
+def set_cell(cell: Any, contents: list[Any]) -> Any:
+    old = functions.cell_contents(cell)
+    functions.fill_cell(cell, contents)
+    return old
+
+
+def set_class(cls: type, change: tuple[dict[str, Any], list[str]]) -> Any:
+    values, deleted = change
+    old = classes.attributes_of(cls)
+    kept = {name: value for name, value in old.items() if name not in deleted}
+    classes.set_attributes(cls, kept | values)
+    return old, [name for name in values if name not in old]
+
+
+def _set_state(target: Any, state: Any, setter: Any) -> None:
+    if setter is not None:
+        setter(target, state)
+    elif hasattr(type(target), "__setstate__"):
+        target.__setstate__(state)
+    else:
+        for part in state if isinstance(state, tuple) else (state,):
+            set_attributes(target, (part or {}, []))
+
+
+def restate(target: Any, change: tuple[Any, Any, list[str], list[str]]) -> Any:
+    """Through ``__setstate__``. Attributes that the step left alone keep their values here."""
+    state, setter, deleted, untouched = change
+    old = attributes_of(target)
+    undoing = None
+    if any(map(classes.is_native, type(target).__mro__[:-1])):
+        with contextlib.suppress(Exception):
+            undoing = (target.__reduce_ex__(5)[2], setter, [], [])
+    set_attributes(target, ({}, deleted))
+    _set_state(target, state, setter)
+    set_attributes(target, ({name: old[name] for name in untouched if name in old}, []))
+    return undoing
+
+
+def transplant(target: Any, reduced: tuple[Any, ...]) -> None:
+    """Build a copy, and take over its attributes."""
+    build, arguments, state, _, _, setter = reduced
+    fresh = build(*arguments)
+    if state is not None:
+        _set_state(fresh, state, setter)
+    if fresh is not target:
+        _set_all(target, attributes_of(fresh))
+        if hasattr(type(fresh), "__del__"):  # it must not close what it has handed over
+            _set_all(fresh, {})
