@@ -6,11 +6,11 @@ import asyncio
 import functools
 import sys
 from typing import Any
+from weakref import ref
 
-from ..core import attached
-from ..core.family import current
+from ..core import ambient, attached, family
 from ..core.frames import transparent
-from .ownership import LOOP, USER, Starters, exemption
+from .ownership import LOOP, USER, Starters
 from .registry import Adapter
 
 _starters = Starters(plumbing=["asyncio", "anyio", "nest_asyncio", "nest_asyncio2"], loop=LOOP)
@@ -20,28 +20,35 @@ class AsyncioAdapter(Adapter):
     module = "asyncio"
 
     def install(self) -> None:
-        create = asyncio.BaseEventLoop.create_task
-        role_of = _starters.get
+        stock = asyncio.BaseEventLoop.create_task
+        is_stock = stock.__code__.co_filename == asyncio.base_events.__file__
+        tasks, role_of, known, layer = asyncio.tasks, _starters.get, family.known, ambient.current
+        owners, forget = attached.task_owners, attached.task_owners.pop
 
-        @functools.wraps(create)
+        @functools.wraps(stock)
         @transparent
-        def create_task(self: Any, coro: Any, **options: Any) -> Any:
-            task = create(self, coro, **options) if options else create(self, coro)
-            family = current()
-            if family is None or exemption():
-                return task
+        def create_task(
+            self: Any, coro: Any, *, name: Any = None, context: Any = None, **options: Any
+        ) -> Any:
+            # One more call would be a tenth of a task's cost, so the plain case is done here.
+            if is_stock and not (options or self._task_factory or self._closed or self._debug):
+                task: Any = tasks.Task(coro, loop=self, name=name, context=context)
+            else:
+                given = {"name": name, "context": context}
+                options.update((key, value) for key, value in given.items() if value is not None)
+                task = stock(self, coro, **options)
+            owner = known.get(layer())
             try:
-                is_users = role_of(coro.cr_code.co_filename) is USER
+                is_plain = owner is not None and role_of(coro.cr_code.co_filename) is USER
             except AttributeError:
-                is_users = False
-            if not is_users:
-                family = _starters.choose(family, sys._getframe(1), coro, branches=False)
-                if family is None:
-                    return task
-            if family.last_loop is not self:
-                family.last_loop = self
-                attached.loops.add(self)
-            task._nbcancel_family = family  # type: ignore[attr-defined]
+                is_plain = False
+            if not is_plain:
+                owner = _starters.family_for(sys._getframe(1), coro, branches=False)
+            if owner is not None:
+                if owner.last_loop is not self:
+                    owner.last_loop = self
+                    attached.loops.add(self)
+                owners[ref(task, forget)] = owner
             return task
 
         self.patch(asyncio.BaseEventLoop, "create_task", create_task)

@@ -63,8 +63,8 @@ class PoolAdapter(Adapter):
             if callback:  # which often submits the next task
                 callback = functools.partial(_call_back, family, callback)
             if isinstance(self, stock.ThreadPool):
-                func = functools.partial(run_owned, family, func)
-                return stock_apply(self, func, args, kwds, callback, error_callback)
+                call = (family, func, args, kwds)
+                return stock_apply(self, run_owned, call, {}, callback, error_callback)
             batch = family.obtain(weakref.ref(self), lambda: _Tasks(self))
             ticket = next(_single_tickets)
             func = _Ticketed(batch.address, ticket, func)
@@ -122,7 +122,7 @@ def _own(
         elif func is reraise:
             yield job, index, func, args, kwds
         elif batch is None:
-            yield job, index, run_owned, (family, func, *args), kwds
+            yield job, index, run_owned, (family, func, args, kwds), {}
         else:
             ticket = job << _INDEX_BITS | index
             yield job, index, tickets.run_ticket, (batch.address, ticket, func, *args), kwds

@@ -9,24 +9,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
-from enum import Enum
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 from ..core import family as families
+from ..core.family import Exemption as Exemption
 from ..core.family import Family
-from ..core.frames import is_landing, is_library_file, is_transparent
-
-
-class Exemption(Enum):
-    SPARED = "belongs to no step"
-    APART = "belongs to no step, and is not sheltered either"
-
-
-_exemption: ContextVar[Exemption | None] = ContextVar("nbcancel_exemption", default=None)
-exemption = _exemption.get
+from ..core.family import exemption as exemption
+from ..core.family import unowned as unowned
+from ..core.frames import is_landing, is_library_file, is_transparent, outwards
 
 USER, LIBRARY, PLUMBING, HELPER, LOOP, OURS = "user library plumbing helper loop ours".split()  # noqa: SIM905
 
@@ -47,16 +39,6 @@ HELPERS = (
     "tqdm",
     "zmq",
 )
-
-
-@contextlib.contextmanager
-def unowned(*, sheltered: bool = False) -> Iterator[None]:
-    """Threads, tasks and processes that are started in the block belong to no step."""
-    token = _exemption.set(Exemption.SPARED if sheltered else Exemption.APART)
-    try:
-        yield
-    finally:
-        _exemption.reset(token)
 
 
 class Starters(dict[str, str]):
@@ -108,10 +90,13 @@ class Starters(dict[str, str]):
         return None
 
     def _branch(self, family: Family, frame: FrameType) -> Family | None:
-        branch = family.branch(frame.f_code, str(frame.f_globals.get("__name__")))
-        if branch and self is pool_task_starters:
-            branch.has_pool_tasks = True
-        return branch
+        entry = None
+        for outer in outwards(frame) if self is pool_task_starters else ():
+            role = self.get(outer.f_code.co_filename) or self._learn(outer)
+            if role is USER or role is OURS:
+                break
+            entry = outer.f_code
+        return family.branch(frame.f_code, str(frame.f_globals.get("__name__")), entry)
 
     def _learn(self, frame: FrameType) -> str:
         path = frame.f_code.co_filename

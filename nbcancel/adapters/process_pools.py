@@ -74,7 +74,7 @@ class _Tasks(tickets.Batch):
             if all(hasattr(manager, name) for name in ("processes", "pending_work_items")):
                 self._manager = weakref.ref(manager)
                 self._is_stock = isinstance(executor, concurrent.futures.ProcessPoolExecutor)
-                self._recipe = [
+                self._recipe: list[Any] = [
                     getattr(executor, name, None)
                     for name in ("_mp_context", "_initializer", "_initargs")
                 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..core import reaper
+from ..core import interrupts, reaper
 from ..core.frames import call_interruptibly, transparent
 from . import broods, shelter, tags
 from .ownership import USER, Starters, hide_own_frame
@@ -102,6 +103,8 @@ class ProcessAdapter(Adapter):
                 raise
 
         self.patch(subprocess.Popen, "_execute_child", execute_child)
+        if hasattr(os, "waitid"):
+            self.patch(subprocess.Popen, "_try_wait", _keeping_status(subprocess.Popen._try_wait))  # type: ignore[attr-defined]
 
     def _hook_fork_exec(self) -> None:
         """multiprocessing and loky call this themselves. ``subprocess`` has its own reference."""
@@ -118,6 +121,24 @@ class ProcessAdapter(Adapter):
             return _start(sys._getframe(1), lambda: stock(*args), int)
 
         self.patch(_posixsubprocess, "fork_exec", fork_exec)
+
+
+def _keeping_status(reap: Callable[..., Any]) -> Callable[..., Any]:
+    """Have ``reap(process, flags)`` first wait without reaping, on any thread but the main one.
+
+    There ``Cancelled`` comes out of the wait as it returns. The exit status would be lost, and
+    ``Popen`` would then report a child that was killed as having succeeded.
+    """
+
+    @functools.wraps(reap)
+    @transparent
+    def wait(process: Any, *flags: int, **options: int) -> Any:
+        if flags == (0,) and process.returncode is None and not interrupts.on_main_thread():
+            with contextlib.suppress(OSError):
+                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        return reap(process, *flags, **options)
+
+    return wait
 
 
 def _fork_hook(stock: Callable[[], int]) -> Callable[[], int]:
@@ -226,3 +247,12 @@ class MultiprocessingAdapter(Adapter):
                 broods.brood_of(family).record(self.pid)
 
         self.patch(process, "start", start)
+
+
+class ForkedProcessAdapter(Adapter):
+    module = "multiprocessing.popen_fork"
+
+    def install(self) -> None:
+        if hasattr(os, "waitid"):
+            popen = sys.modules[self.module].Popen
+            self.patch(popen, "poll", _keeping_status(popen.poll))

@@ -26,6 +26,7 @@ _BUILT_IN: list[tuple[str, str]] = [
     ("asyncio", "event_loops:AsyncioAdapter"),
     ("os", "processes:ProcessAdapter"),
     ("multiprocessing.process", "processes:MultiprocessingAdapter"),
+    ("multiprocessing.popen_fork", "processes:ForkedProcessAdapter"),
     ("multiprocessing.pool", "multiprocessing_pools:PoolAdapter"),
     ("concurrent.futures.thread", "thread_pools:ThreadPoolAdapter"),
     ("concurrent.futures.process", "process_pools:ProcessPoolAdapter"),

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..core import reaper
+from ..core import ambient, reaper
 from ..core.attached import run_owned
-from ..core.family import Family, current
+from ..core.family import Family, known
 from ..core.frames import transparent
-from .ownership import USER, exemption, pool_task_starters
+from .ownership import USER, pool_task_starters
 from .registry import Adapter
 
 
@@ -21,28 +21,23 @@ class ThreadPoolAdapter(Adapter):
     module = "concurrent.futures.thread"
 
     def install(self) -> None:
-        stock_submit = stock.ThreadPoolExecutor.submit
-        role_of = pool_task_starters.get
+        stock_submit: Any = stock.ThreadPoolExecutor.submit
+        role_of, layer = pool_task_starters.get, ambient.current
         has_interpreter_pools = sys.version_info >= (3, 14)
 
         @functools.wraps(stock_submit)
         @transparent
         def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-            family = current()
-            if family is not None:
-                try:
-                    is_users = role_of(fn.__code__.co_filename) is USER
-                except Exception:
-                    is_users = False
-                if exemption() or (has_interpreter_pools and _uses_interpreters(self)):
-                    family = None
-                elif not is_users:
-                    family = pool_task_starters.choose(family, sys._getframe(1), fn)
-            if family is None:
+            family = known.get(layer())
+            try:
+                is_plain = family is not None and role_of(fn.__code__.co_filename) is USER
+            except Exception:
+                is_plain = False
+            if not is_plain:
+                family = pool_task_starters.family_for(sys._getframe(1), fn)
+            if family is None or (has_interpreter_pools and _uses_interpreters(self)):
                 return stock_submit(self, fn, *args, **kwargs)
-            if kwargs:
-                return stock_submit(self, run_owned, family, fn, *args, **kwargs)
-            return stock_submit(self, run_owned, family, fn, *args)
+            return stock_submit(self, run_owned, family, fn, args, kwargs or None)
 
         self.patch(stock.ThreadPoolExecutor, "submit", submit)
         reaper.sweepers.append(_cancel_queued)

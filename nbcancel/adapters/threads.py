@@ -9,14 +9,15 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ..core import attached
+from ..core import ambient, attached
 from ..core.errors import Cancelled
-from ..core.family import Family
+from ..core.family import Family, known
 from ..core.scope import scope_here
-from .ownership import Starters, hide_own_frame
+from .ownership import USER, Starters, hide_own_frame
 from .registry import Adapter
 
 _starters = Starters(plumbing=["multiprocessing.dummy"])
+_set = object.__setattr__
 
 
 class ThreadAdapter(Adapter):
@@ -28,11 +29,16 @@ class ThreadAdapter(Adapter):
 
         @functools.wraps(start_thread)
         def start(self: threading.Thread) -> None:
-            family = _starters.family_for(sys._getframe(1), _target_of(self))
+            caller = sys._getframe(1)
+            family = known.get(ambient.current())
+            if family is None or _starters.get(caller.f_code.co_filename) is not USER:
+                family = _starters.family_for(caller, _target_of(self))
             if family is None or self in attached.threads:
                 return start_thread(self)
-            own_run = vars(self).get("run")
-            vars(self)["run"] = functools.partial(_run, self, family, self.run, own_run)
+            run = self.run
+            # Looking into `vars(self)` would slow every later use of the thread's attributes.
+            own_run = None if getattr(run, "__func__", None) is type(self).run else run
+            _set(self, "run", functools.partial(_run, self, family, run, own_run))
             attached.threads[self] = family
             try:
                 return start_thread(self)
@@ -53,15 +59,14 @@ class ThreadAdapter(Adapter):
 
 
 def _target_of(thread: threading.Thread) -> object:
-    names = vars(thread)
-    return names.get("_target") or names.get("function") or type(thread).run
+    return getattr(thread, "_target", None) or getattr(thread, "function", None) or thread.run
 
 
 def _restore_run(thread: threading.Thread, own_run: object) -> None:
     if own_run is None:
-        vars(thread).pop("run", None)
+        object.__delattr__(thread, "run")
     else:
-        vars(thread)["run"] = own_run
+        _set(thread, "run", own_run)
 
 
 def _run(
@@ -77,5 +82,5 @@ def _run(
             raise
     finally:
         owner = attached.threads.get(thread, family)
-        if not (owner.is_doomed and owner.scope):  # or else the reaper waits for its very end
+        if not (owner.manager._level and owner.scope):  # or else the reaper waits for its very end
             attached.threads.pop(thread, None)

@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 running: dict[int, Family] = {}
 #: Threads that are their family's as a whole, unlike those of a pool.
 threads: dict[threading.Thread, Family] = {}
-#: The event loops on which a family has made a task. Such a task has ``_nbcancel_family``.
+#: Whose each asyncio task is. Make a key with ``weakref.ref(task, task_owners.pop)``.
+task_owners: dict[weakref.ref[asyncio.Task[Any]], Family] = {}
+#: The event loops that have such tasks.
 loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 
 _scopes: dict[int, AttachedScope] = {}
@@ -92,7 +94,9 @@ class FamilyLayer(ambient.Ambient):
             self.visible = self.checked = self.owner = None
 
 
-def run_owned(family: Family, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def run_owned(
+    family: Family, fn: Callable[..., Any], args: Any = (), kwargs: dict[str, Any] | None = None
+) -> Any:
     """Call ``fn`` as ``family``'s work. A cancel comes out as ``StepCancelled``.
 
     Unlike ``Cancelled``, that ends no pool thread and no event loop that gets it as a result.
@@ -104,7 +108,7 @@ def run_owned(family: Family, fn: Callable[..., Any], /, *args: Any, **kwargs: A
             running[me] = family
             if family.manager._level:
                 raise Cancelled
-            return fn(*args, **kwargs)
+            return fn(*args, **kwargs) if kwargs else fn(*args)
         finally:
             del running[me]
             if me in _scopes:
@@ -151,7 +155,7 @@ def of_thread(thread_id: int) -> AttachedScope | None:
 
 def of_task(task: asyncio.Task[Any], thread_id: int) -> AttachedScope | None:
     scope: AttachedScope | None = getattr(task, "_nbcancel_scope", None)
-    if scope is None and (family := getattr(task, "_nbcancel_family", None)):
+    if scope is None and (family := task_owners.get(weakref.ref(task))):
         made = AttachedScope(family, thread_id, task)
         scope = _attaching.setdefault(task, made)  # the reaper may be doing the same
         scope = task._nbcancel_scope = getattr(task, "_nbcancel_scope", scope)  # type: ignore[attr-defined]

@@ -13,10 +13,13 @@ A family has three kinds of relatives:
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextvars import ContextVar
+from enum import Enum
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -35,6 +38,32 @@ _M = TypeVar("_M", bound=Member)
 _lock = threading.RLock()
 _current_layer = ambient.current
 
+#: What ``current()`` has answered, for hooks that cannot afford to call it. A family takes itself
+#: out when it is cancelled, adopted or closed. Nothing is entered under an exemption.
+known: dict[ambient.Ambient, Family] = {}
+
+
+class Exemption(Enum):
+    SPARED = "belongs to no step"
+    APART = "belongs to no step, and is not sheltered either"
+
+
+_exemption: ContextVar[Exemption | None] = ContextVar("nbcancel_exemption", default=None)
+exemption = _exemption.get
+
+
+@contextlib.contextmanager
+def unowned(*, sheltered: bool = False) -> Iterator[None]:
+    """Threads, tasks and processes that are started in the block belong to no step."""
+    token = _exemption.set(Exemption.SPARED if sheltered else Exemption.APART)
+    outer = ambient.live()  # a layer of its own is not in `known`
+    layer = ambient.push(outer.visible, outer.checked, outer.owner, outer.scope, outer.step)
+    try:
+        yield
+    finally:
+        ambient.pop(layer)
+        _exemption.reset(token)
+
 
 class Family:
     def __init__(self, scope: Scope, trigger: CancellationManager | None) -> None:
@@ -45,7 +74,7 @@ class Family:
         self.trigger = trigger
         self.members: dict[Hashable, Member] = {}
         self.sides: dict[CancellationManager, Family] = {}
-        self.branches: dict[int, Branch] = {}
+        self.branches: dict[tuple[int, int], Branch] = {}
         self.waits = Waits()
         self.reaper: Reaper | None = None
         self.is_side = False
@@ -53,6 +82,7 @@ class Family:
         self._wards: weakref.WeakSet[Family] | None = None
         self._heir: Family | None = None
         self._sweep_at = 64
+        self._known_at: list[ambient.Ambient] = []
 
     @property
     def home(self) -> Family:
@@ -84,16 +114,17 @@ class Family:
     def add(self, member: _M) -> _M:
         return self.obtain(member, lambda: member)
 
-    def branch(self, starter: CodeType, module: str) -> Branch | None:
+    def branch(self, starter: CodeType, module: str, entry: CodeType | None) -> Branch | None:
         """The family of what the library function ``starter`` starts."""
-        branch = self.branches.get(id(starter))
+        key = id(starter), id(entry)
+        branch = self.branches.get(key)
         if branch is None:
             with _lock:
                 home = self.home
                 if home.scope is None:
                     return None
-                made = Branch(home.scope, starter, module)
-                branch = home.branches.setdefault(id(starter), made)
+                made = Branch(home.scope, starter, module, entry)
+                branch = home.branches.setdefault(key, made)
         return branch
 
     def adopt(self, ward: Family) -> None:
@@ -117,9 +148,8 @@ class Family:
                     self.adopt(side)
             branches, ward.branches = ward.branches, {}
             for branch in branches.values():
-                if mine := self.branch(branch.starter, branch.module):
-                    mine.has_pool_tasks |= branch.has_pool_tasks
-                    mine.adopt(branch)
+                if twin := self.branch(branch.starter, branch.module, branch.entry):
+                    twin.adopt(branch)
         ward.manager._follow(self.manager)
 
     def release(self) -> None:
@@ -133,6 +163,7 @@ class Family:
                 family.members, family.sides, family.branches = {}, {}, {}
 
     def scope_closed(self, scope: Scope) -> None:
+        self._forget_layers()
         if scope.manager._level:
             self._wake_reaper()
         elif scope.step and scope.step._background and scope.step.manager is scope.manager:
@@ -144,6 +175,7 @@ class Family:
 
     def note_waits(self, stack: Iterable[FrameType]) -> None:
         """Remember what a thread or task was waiting on when the cancel reached it."""
+        self.home._forget_layers()
         scope = self.home.scope
         self.home.waits.read(stack, scope.grace if scope else 0)
 
@@ -159,7 +191,13 @@ class Family:
         if self.trigger:
             self.trigger._watch(self._wake_reaper)
 
+    def _forget_layers(self) -> None:
+        with _lock:
+            while self._known_at:
+                known.pop(self._known_at.pop(), None)
+
     def _disarm(self) -> None:
+        self._forget_layers()
         if self.trigger:
             self.trigger._unwatch(self._wake_reaper)
 
@@ -171,6 +209,7 @@ class Family:
         with _lock:
             if not (self.trigger and self.trigger._level and self.scope):
                 return
+            self._forget_layers()
             if self.reaper is None or self.reaper.finished.is_set():
                 from .reaper import Reaper  # which is built on this module
 
@@ -191,24 +230,32 @@ class Family:
 
 
 class Branch(Family):
-    def __init__(self, scope: Scope, starter: CodeType, module: str) -> None:
+    def __init__(
+        self, scope: Scope, starter: CodeType, module: str, entry: CodeType | None
+    ) -> None:
         super().__init__(scope, None)
         self.starter = starter
         self.module = module
-        #: Tasks in a pool end by themselves, so less evidence is needed to cancel them.
-        self.has_pool_tasks = False
+        #: For pool tasks: the library function that the user had called.
+        self.entry = entry
 
 
 def current() -> Family | None:
     """The family of work that is started here and now, or None outside all steps."""
     layer = _current_layer()
-    scope = layer.scope
-    if scope is None:
-        return None
-    family = scope.family
-    if family and layer.owner is scope.manager and scope.is_open and not scope.manager._level:
-        return family if family._heir is None and family.scope else _find_current()
-    return _find_current()
+    if (family := known.get(layer)) or layer is ambient.NOTHING:
+        return family
+    family = _find_current()
+    if family and layer is ambient.live() and not (exemption() or isinstance(family, Branch)):
+        with _lock:
+            if family._heir is None and family.scope and family.scope.is_open:
+                if len(family._known_at) > 64:
+                    family._forget_layers()
+                family._known_at.append(layer)
+                known[layer] = family
+                if family.is_doomed or (layer.owner and layer.owner._level):
+                    family._forget_layers()
+    return family
 
 
 def _find_current() -> Family | None:

@@ -31,11 +31,38 @@ _HEAD_START = 0.03
 _MOMENT = 0.1
 # And one that a force has not ended after this long never will be.
 _LAST_CHANCE = 1.0
+_HASTE_SECONDS = 0.5
 
 #: Each is offered what the user's code was waiting on, and describes it if it has taken it.
 claimers: list[Callable[[Family, object], str | None]] = []
 #: Each looks for more of a family's work, whenever there may be some.
 sweepers: list[Callable[[Family], None]] = []
+
+
+class _Haste:
+    """Shortens the GIL's turns: with busy threads about, each step of a stop would wait for one."""
+
+    _INTERVAL = 0.0002
+
+    def __init__(self) -> None:
+        self._users: set[Reaper] = set()
+        self._replaced = 0.0
+
+    def begin(self, user: Reaper) -> None:
+        self._users.add(user)
+        if (interval := sys.getswitchinterval()) > 2 * self._INTERVAL:
+            self._replaced = interval
+            sys.setswitchinterval(self._INTERVAL)
+
+    def end(self, user: Reaper) -> None:
+        self._users.discard(user)
+        if not self._users and self._replaced:
+            replaced, self._replaced = self._replaced, 0.0
+            if sys.getswitchinterval() <= 2 * self._INTERVAL:
+                sys.setswitchinterval(replaced + 5e-7)  # it is cut down to whole microseconds
+
+
+_haste = _Haste()
 
 
 class Reaper:
@@ -53,6 +80,7 @@ class Reaper:
         self._told: dict[Scope, Level] = {}
         self._left_behind: set[int] = set()
         self._needs_sweep = True
+        _haste.begin(self)
         spawn("reaper", self._run)
 
     def cancel_tasks_of_blocked_loops(self) -> None:
@@ -65,8 +93,11 @@ class Reaper:
             while not self._visit():
                 self.bell.wait(min(0.025, 0.001 + (time.monotonic() - self._raised_at) / 10))
                 self.bell.clear()
+                if time.monotonic() - self._raised_at > _HASTE_SECONDS:
+                    _haste.end(self)
             self._report_spared()
         finally:
+            _haste.end(self)
             self._tasks.close()
             if not self._family.is_side:
                 self._family.release()
@@ -174,8 +205,8 @@ class Reaper:
         waits = self._family.waits
         if id(branch.starter) in waits.code_ids:
             return True
-        if branch.has_pool_tasks and branch.starter.co_filename in waits.files:
-            return True
+        if id(branch.entry) in waits.code_ids and branch.starter.co_filename in waits.files:
+            return True  # a scheduler that submits in one function and collects in another
         return any(self._is_part_of(branch, awaited) for awaited in list(waits.objects))
 
     def _is_part_of(self, family: Family, awaited: object) -> bool:

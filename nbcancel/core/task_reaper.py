@@ -7,6 +7,7 @@ import contextlib
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -83,7 +84,7 @@ class TaskReaper:
         return [
             task
             for task in sys.modules["asyncio"].all_tasks(loop) - self._given_up
-            if (owner := getattr(task, "_nbcancel_family", None)) and owner.home is self._family
+            if (owner := attached.task_owners.get(weakref.ref(task))) and owner.home is self._family
         ]
 
     def _scope(self, task: asyncio.Task[Any], thread_id: int) -> attached.AttachedScope:
