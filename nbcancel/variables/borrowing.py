@@ -21,12 +21,16 @@ class Borrower:
         self._device = device
         self._copies: dict[Handle, Any] = {}
 
+    def _may_run_in(self, holder: Holder) -> bool:
+        serves = getattr(holder, "serves", None)  # a group's name, such as "cluster"
+        return self._device in (None, holder.device) or bool(serves and serves(self._device))
+
     def reduce(self, handle: Handle) -> Reduced:
         handle._check()
         holder, resident = handle._holder, handle._resident
         self.handles.append(handle)
         self.usage.add(resident.usage)
-        if self.holder is None and self._device in (None, holder.device):
+        if self.holder is None and self._may_run_in(holder):
             self.holder = holder
         if holder is self.holder:
             return residents.lookup, (RECEIVER, resident.key)

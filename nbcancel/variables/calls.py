@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.device import Holder
 from ..core.errors import DeviceLost
-from . import process, randomness, residents
+from . import process, randomness, residents, simple_calls
 from .borrowing import Borrower
 from .handles import Handle
 from .namespace import lent_to_calls, worker_namespace
@@ -23,6 +23,9 @@ def pack_call(
 ) -> tuple[Any, Holder | None]:
     """Also returns the worker that the call must run in, if it uses a resident of ``device``."""
     namespace = main_namespace()
+    state = process.capture_process_state(device)
+    if (simple := simple_calls.pack(fn, args, namespace)) is not None:
+        return (state, background, True, simple), None
     borrower = Borrower(device)
     packer = _packer(namespace, borrower)
     sent: set[str] = set()
@@ -46,15 +49,14 @@ def pack_call(
             elif not name.startswith("__"):
                 _dump_global(packer, name, value, fn)
                 count += 1
-    packed = (
-        process.capture_process_state(),
+    call = (
         tuple(packer.seal(copy=background)),
         count,
         absent,
         # A handle must outlive the packing, or its value could be released before the call.
         _KeepAlive(borrower.handles) if borrower.handles else None,
     )
-    return packed, borrower.holder
+    return (state, background, False, call), borrower.holder
 
 
 class _KeepAlive:
@@ -112,8 +114,14 @@ def _name_the_culprit(fn: Any, args: Any, error: Exception, device: str | None) 
 
 
 def unpack_call(packed: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    state, parcel, count, absent, _ = packed
+    state, background, is_simple, call = packed
     process.apply_process_state(state)
+    fn, args = simple_calls.unpack(*call) if is_simple else _unpack(*call)
+    randomness.make_independent(afresh=background)
+    return fn, args
+
+
+def _unpack(parcel: Any, count: int, absent: list[str], _: object) -> tuple[Any, Any]:
     namespace = worker_namespace()
     unpacker = Unpacker(Parcel(*parcel), Receiver(namespace, is_worker=True))
     fn, args = unpacker.load()
@@ -122,7 +130,6 @@ def unpack_call(packed: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         lent_to_calls.add(name)
     for name in absent:
         namespace.pop(name, None)
-    randomness.make_independent()
     return fn, args
 
 

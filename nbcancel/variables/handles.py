@@ -90,6 +90,7 @@ class Handle(Unusable):
     def _refusal(self, kind: type[Exception] = TypeError) -> Exception:
         name, device, lost = self._resident.name, self._holder.device, self._holder.lost
         if lost is not None:
+            getattr(self._holder, "loss_was_told", str)()
             return DeviceLost(
                 f"{name} lived on {device} and is gone: {lost.rstrip('.')}. "
                 "Run the step that made it again."

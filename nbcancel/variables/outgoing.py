@@ -70,7 +70,7 @@ class Outgoing:
         self.holder: Holder | None = inputs.borrower.holder
         self.request: Any = Request(
             self._token,
-            process.capture_process_state(),
+            process.capture_process_state(device),
             None if background else randomness.capture(),
             shipment,
             [name for name in inputs.usage.names() | inputs.usage.binds if name not in user_ns],

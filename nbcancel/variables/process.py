@@ -29,6 +29,9 @@ class Change(NamedTuple):
 #: Lists, with commas, the environment variables that a worker keeps as they are.
 _PINNED = "NBCANCEL_PINNED_ENV"
 
+#: Devices on other machines. The notebook's environment, secrets and all, is not sent to them.
+far_devices: set[str] = set()
+
 _follows = True
 #: The variables that came from the notebook or went to it. Others are the worker's own.
 _shared_variables: set[str] = set()
@@ -73,8 +76,10 @@ _captured: _Mark | None = None
 _applied: _Mark | None = None
 
 
-def capture_process_state() -> tuple[bytes, modules.Reloads]:
+def capture_process_state(device: str | None = None) -> tuple[bytes, modules.Reloads]:
     global _captured
+    if far_devices and device and device.partition(":")[0] in far_devices:
+        return b"", modules.capture_reloads()
     mark = _captured
     if mark is None or not mark.still_holds():
         mark = _captured = _Mark(pickle.dumps(current()))
@@ -84,9 +89,8 @@ def capture_process_state() -> tuple[bytes, modules.Reloads]:
 def apply_process_state(captured: tuple[bytes, modules.Reloads]) -> None:
     global _applied
     packed, reloads = captured
-    if not _follows:
-        return
-    if _applied is None or _applied.packed != packed or not _applied.still_holds():
+    follows = _follows and packed
+    if follows and (_applied is None or _applied.packed != packed or not _applied.still_holds()):
         wanted = pickle.loads(packed)
         change = _difference(current(), wanted)
         for name in change.environment.keys() - wanted.environment.keys() - _shared_variables:

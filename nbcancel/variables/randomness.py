@@ -91,6 +91,4 @@ def make_independent(*, afresh: bool = False) -> None:
         module.seed()
     if torch := sys.modules.get("torch"):
         torch.seed()
-    else:
-        _watcher.after_import("torch", lambda: (sys.modules["torch"].seed(), _watcher.clear()))  # type: ignore[arg-type,func-returns-value]
     _independent_in = None if afresh else os.getpid()
