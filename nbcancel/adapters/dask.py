@@ -14,15 +14,11 @@ from ..core.frames import transparent
 from ..core.members import Member, Round
 from ..core.scope import scope_here
 from .ownership import exemption
-from .patches import Patches
 from .registry import Adapter
 
 
 class DaskAdapter(Adapter):
     module = "distributed"
-
-    def __init__(self) -> None:
-        self._patches = Patches()
 
     def install(self) -> None:
         plain_init = distributed.Future.__init__
@@ -34,10 +30,7 @@ class DaskAdapter(Adapter):
             plain_init(future, *args, **kwargs)
             _record(future)
 
-        self._patches.replace(distributed.Future, "__init__", __init__)
-
-    def uninstall(self) -> None:
-        self._patches.undo()
+        self.patch(distributed.Future, "__init__", __init__)
 
 
 def _record(future: Any) -> None:
@@ -61,6 +54,7 @@ class _Submitted(Member):
 
     def add(self, future: Any) -> None:
         self._futures[id(future)] = future
+        self.is_gone = False
 
     def stop(self, now: Round) -> bool:
         futures = [ref() for ref in self._futures.valuerefs()]

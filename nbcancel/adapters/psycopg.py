@@ -10,7 +10,7 @@ import contextlib
 import functools
 import select
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 from psycopg.pq import ExecStatus, TransactionStatus
@@ -76,7 +76,7 @@ class PsycopgAdapter(StallAdapter):
                 self._with_savepoints.add(cursor.connection)
             return result
 
-        self._wait_code = wait.__code__
+        self._wait_code = cast(Any, wait).__code__
         self.patches.replace(psycopg.Connection, "wait", wait)
         self.patches.replace(psycopg.Cursor, "execute", execute)
 

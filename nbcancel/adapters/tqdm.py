@@ -12,7 +12,6 @@ from tqdm.std import tqdm
 from ..core import ambient
 from ..core.frames import transparent
 from ..core.step import Step
-from .patches import Patches
 from .registry import Adapter
 
 
@@ -20,16 +19,12 @@ class TqdmAdapter(Adapter):
     module = "tqdm"
 
     def __init__(self) -> None:
-        self._patches = Patches()
         self._shown: weakref.WeakKeyDictionary[Step, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
         # Every kind of bar, the notebook's too, goes through these, and seldom: not once an item.
         for name in ("__init__", "refresh", "close"):
-            self._patches.replace(tqdm, name, self._reporting(getattr(tqdm, name)))
-
-    def uninstall(self) -> None:
-        self._patches.undo()
+            self.patch(tqdm, name, self._reporting(getattr(tqdm, name)))
 
     def _reporting(self, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)

@@ -120,9 +120,11 @@ def tensorflow():
     model = keras.Sequential([keras.Input([8]), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     batches = tf.data.Dataset.from_tensors((tf.ones([32, 8]), tf.ones([32, 1]))).repeat()
-    model.fit(batches, steps_per_epoch=2, verbose=0)
+    model.fit(batches, steps_per_epoch=2, verbose=0, shuffle=False)
     latency("tf.function loop", lambda: loop(for_ever))
-    latency("Keras fit", lambda: model.fit(batches, steps_per_epoch=10**9, verbose=0))
+    latency(
+        "Keras fit", lambda: model.fit(batches, steps_per_epoch=10**9, verbose=0, shuffle=False)
+    )
     latency("tf.data iterator", lambda: next(iter(nothing)))
     latency("eager dequeue", tf.queue.FIFOQueue(1, tf.int32).dequeue)
 
@@ -137,7 +139,7 @@ def tensorflow():
 def dask():
     from distributed import Client
 
-    options = {"processes": False, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with Client(n_workers=1, threads_per_worker=1, **options) as client:
         overhead("Dask submit and result", lambda: client.submit(abs, -1, pure=False).result())
         latency("Dask future", lambda: client.submit(int, pure=False, resources={"no": 1}).result())

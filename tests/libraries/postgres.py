@@ -46,7 +46,7 @@ def running_server():
             "",
             "-F",
             "-c",
-            "log_min_messages=fatal",
+            "log_min_messages=panic",
         ]
         server = subprocess.Popen([programs / "postgres", "-D", "data", *settings], **options)
 

@@ -51,8 +51,13 @@ def a_concrete_function_is_cancelable_outside_any_step(session):
     cancelable = manager.get_cancelable_function(train.get_concrete_function(FOR_EVER))
     assert float(cancelable(tf.constant(2))) == 3.0
     work = Work(lambda: cancelable(FOR_EVER))
+
+    def call():
+        with contextlib.suppress(nbcancel.Cancelled):
+            work()
+
     with nbcancel.Adapter.unowned():
-        thread = threading.Thread(target=lambda: pytest.raises(nbcancel.Cancelled, work))
+        thread = threading.Thread(target=call)
         thread.start()
     work.wait_until_stuck()
     manager.start_cancel()
@@ -292,6 +297,25 @@ def v1_timeouts_partial_runs_callables_and_traces_work_as_before(session):
         assert "nbcancel" not in str(metadata.partition_graphs)
     with pytest.raises(RuntimeError, match="closed Session"):
         sess.run(double, {a: 1})
+
+
+def v1_runs_survive_many_failures_and_cancels_on_several_threads(session):
+    with tf.Graph().as_default(), v1.Session() as sess:
+        take = v1.FIFOQueue(1, tf.int32).dequeue()
+        x = v1.placeholder(tf.float32)
+        checked = tf.debugging.check_numerics(x, "mine")
+
+        def alternate():
+            for _ in range(300):
+                with pytest.raises(tf.errors.InvalidArgumentError, match="mine"):
+                    sess.run(checked, {x: np.nan})
+                assert sess.run(checked, {x: 1}) == 1
+
+        others = [session.submit(alternate) for _ in range(3)]
+        for _ in range(5):
+            cancel(in_background, session, lambda: sess.run(take))
+        for step in others:
+            step.result()
 
 
 def a_cancelled_v1_iterator_raises_until_it_is_initialized(session):

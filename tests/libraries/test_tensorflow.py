@@ -19,14 +19,16 @@ CASES = [
 
 BEFORE_LOADING = f"""
 import sys, warnings
+from threading import Thread
 sys.path.insert(0, {str(SOURCE.parents[2])!r})
 import nbcancel, tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client.session import BaseSession
+from tensorflow.python.ops import gen_dataset_ops
 from tests.libraries import tensorflow_cases as cases
 
 def hooked_places():
-    return dict(vars(pywrap_tfe)), dict(vars(BaseSession))
+    return dict(vars(pywrap_tfe)), dict(vars(BaseSession)), gen_dataset_ops.pywrap_tfe
 
 stock = hooked_places()
 with tf.Graph().as_default():
@@ -54,7 +56,7 @@ def test_stop_reaches_what_was_made_before_loading(tf_kernel, call):
     for _ in range(2):
         cell = tf_kernel.start(
             f"work = cases.Work(lambda: {call})\n"
-            "cases.threading.Thread(target=lambda: work.wait_until_stuck() or print('in')).start()\n"
+            "Thread(target=lambda: work.wait_until_stuck() or print('in')).start()\n"
             "work()"
         )
         cell.wait_for("in")

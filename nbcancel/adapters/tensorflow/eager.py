@@ -28,7 +28,7 @@ SPOILED = (
 
 _ITERATOR_TYPE = re.compile(r'type="[^"]*Iterator')
 _GET_NEXT = "IteratorGetNext"
-_RESETS = {"DeserializeIterator", "MakeIterator", "MultiDeviceIteratorInit"}
+RESETS = {"DeserializeIterator", "MakeIterator", "MultiDeviceIteratorInit"}
 _HARMLESS = {"DeleteIterator", "DeleteMultiDeviceIterator", "SerializeIterator"}
 # Ops that can wait or loop for ever. The fast path, which other ops keep, takes no manager.
 _BLOCKING = {
@@ -43,7 +43,6 @@ _BLOCKING = {
     "IteratorGetNextAsOptional",
     "IteratorGetNextSync",
     "MultiDeviceIteratorGetNextFromShard",
-    "MutexLock",
     "QueueDequeueManyV2",
     "QueueDequeueUpToV2",
     "QueueDequeueV2",
@@ -52,7 +51,7 @@ _BLOCKING = {
     "ReduceDataset",
     "SaveDataset",
 }
-_DIVERTED = _BLOCKING | _RESETS
+_DIVERTED = _BLOCKING | RESETS
 
 
 class _Switch:
@@ -118,7 +117,7 @@ class EagerHooks:
 
         self.call_code = execute.__code__
         patches.replace(names.bindings, names.EXECUTE, execute)
-        patches.replace(names.bindings, names.FAST_PATH, fast_path)
+        names.divert_fast_path(patches, fast_path)
 
     def cancel(self, stall: Stall) -> bool:
         """Cancel the call that the thread is in. False if it is in none."""
@@ -146,7 +145,7 @@ class EagerHooks:
         self._any_spoiled = bool(self._spoiled)
         name = op.decode() if isinstance(op, bytes) else op
         for key in set(self._spoiled).intersection(map(id, inputs)):
-            if name in _RESETS:
+            if name in RESETS:
                 self._spoiled.pop(key, None)
             elif name not in _HARMLESS:
                 raise tf.errors.CancelledError(None, None, SPOILED)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 import importlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from ..patches import Patches
@@ -43,6 +44,12 @@ class Eager:
         self.eager_tensor = _module("framework.ops").EagerTensor
         _module("eager.context", "Context._handle")
 
+    def divert_fast_path(self, patches: Patches, replacement: Callable[..., Any]) -> None:
+        """Only for the families of ops that can block, so that arithmetic pays nothing."""
+        for family in ("collective", "data_flow", "dataset", "experimental_dataset"):
+            stand_in = SimpleNamespace(**{**vars(self.bindings), self.FAST_PATH: replacement})
+            patches.replace(_module(f"ops.gen_{family}_ops"), "pywrap_tfe", stand_in)
+
     @staticmethod
     def handle_of(context: Any) -> Any:
         return context._handle
@@ -66,6 +73,10 @@ class Sessions:
         self._bindings = _module("client.pywrap_tf_session", *buffers)
         self.operation_name = self._bindings.TF_OperationName
         _module("framework.ops", "Operation._c_op")
+        self.plain_run = getattr(self.session_class, self.RUN)
+        # Never freed, as a run may outlast the adapter.
+        options = sys.modules["tensorflow"].compat.v1.RunOptions(inter_op_thread_pool=-1)
+        self.on_this_thread = self._bindings.TF_NewBufferFromString(options.SerializeToString())
         self._api = _load_c_api()
 
     @staticmethod
@@ -79,10 +90,6 @@ class Sessions:
     @staticmethod
     def config_of(session: Any) -> Any:
         return getattr(session, "_config", None)
-
-    def buffer(self, message: Any) -> Any:
-        """The message as a ``TF_Buffer``, which is never freed: a run may outlast the adapter."""
-        return self._bindings.TF_NewBufferFromString(message.SerializeToString())
 
     def read(self, buffer: Any) -> bytes:
         return bytes(self._bindings.TF_GetBuffer(buffer))

@@ -1,20 +1,17 @@
 """Cancels one ``Session.run`` of TensorFlow 1, and leaves the session open.
 
-TensorFlow can cancel a run only by closing its session, or when one of its ops fails. So each run
-also waits on a private queue, a *tripwire*. The end of the real work puts an item there; a cancel
-closes the queue, which fails the wait and with it the run.
-
-Invariant: the tripwire's ops exist only in the native session. They are never part of the user's
-``tf.Graph``, so nothing that lists, saves or exports it can see them, and op seeds do not shift.
+Invariant: a tripwire is idle only when no run waits on it and no thread will trip it.
 """
 
 from __future__ import annotations
 
-import contextlib
 import os
-import uuid
+import threading
+import time
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -26,61 +23,36 @@ from ...core.helpers import spawn
 from ..patches import Patches
 from ..stalls import Stall, note
 from . import private
-from .eager import SPOILED, cancelled_here
+from .eager import RESETS, SPOILED, cancelled_here
+from .tripwires import Signature, Tripwire
 
 v1 = tf.compat.v1
 
 _ITERATORS = {"Iterator", "IteratorV2", "MultiDeviceIterator", "OneShotIterator"}
-_RESETS = {"DeserializeIterator", "MakeIterator", "MultiDeviceIteratorInit"}
 _HARMLESS = {"IteratorToStringHandle", "SerializeIterator"}
-_INT32 = tf.int32.as_datatype_enum
+# TensorFlow plans and keeps a run anew for each tripwire, so equal runs at once get only so many.
+_MOST_TWINS = 8
+_TRIP_AGAIN_SECONDS = 0.01
 
-
-class _Tripwire:
-    """For one set of fetches, and one run at a time."""
-
-    def __init__(self, names: private.Sessions, session: Any, ops: Iterable[str]) -> None:
-        self.tripped = False
-        self._prefix = f"nbcancel/{uuid.uuid4().hex}/"
-        names.extend(session, self._define(session.graph, ops).SerializeToString())
-        # A run takes handles of ops, but uses only their names.
-        self._stand_ins = tf.Graph()
-        self.wait, self.release, self.close, self.clear = (
-            names.handle_of(self._stand_ins.create_op("NoOp", [], [], name=self._prefix + name))
-            for name in ("wait", "release", "close", "clear")
-        )
-
-    def _define(self, graph: Any, ops: Iterable[str]) -> Any:
-        graph_def = v1.GraphDef(versions=graph.graph_def_versions)
-        ints = v1.AttrValue(list=v1.AttrValue.ListValue(type=[_INT32]))
-        scalars = v1.AttrValue(list=v1.AttrValue.ListValue(shape=[tf.TensorShape([]).as_proto()]))
-        zero = v1.AttrValue(tensor=tf.make_tensor_proto(0))
-
-        def add(name: str, op: str, *inputs: str, after: Iterable[str] = (), **attrs: Any) -> None:
-            sources = [*(self._prefix + x for x in inputs), *(f"^{x}" for x in after)]
-            graph_def.node.add(
-                name=self._prefix + name, op=op, input=sources, attr=attrs, device="/device:CPU:0"
-            )
-
-        add("queue", "FIFOQueueV2", component_types=ints, shapes=scalars)
-        add("item", "Const", dtype=v1.AttrValue(type=_INT32), value=zero)
-        add("wait", "QueueDequeueV2", "queue", component_types=ints)
-        add("done", "ControlTrigger", after=ops)  # which, unlike NoOp, runs after a dead branch too
-        done = [self._prefix + "done"]
-        add("release", "QueueEnqueueV2", "queue", "item", after=done, Tcomponents=ints)
-        add("close", "QueueCloseV2", "queue")
-        add("size", "QueueSizeV2", "queue")
-        add("clear", "QueueDequeueManyV2", "queue", "size", component_types=ints)
-        return graph_def
+_lock = threading.Lock()
 
 
 class _SessionState:
     def __init__(self, has_one_thread: bool) -> None:
         self.has_one_thread = has_one_thread
-        self.idle: dict[tuple[str, ...], list[_Tripwire]] = {}
-        self.spoiled_iterators: set[str] = set()
-        self.iterator_uses: dict[tuple[str, ...], list[tuple[str, str]]] = {}
         self.is_usable = True
+        self.idle: list[Tripwire] = []
+        self.twins: Counter[Signature] = Counter()
+        self.spoiled_iterators: set[str] = set()
+        self.iterator_uses: dict[Signature, list[tuple[str, str]]] = {}
+
+
+@dataclass(slots=True)
+class _Run:
+    wire: Tripwire
+    targets: list[Any]
+    has_ended: bool = False
+    is_cancelled: bool = False
 
 
 class SessionHooks:
@@ -88,8 +60,7 @@ class SessionHooks:
         self._tf = names = private.Sessions()
         self._states: weakref.WeakKeyDictionary[Any, _SessionState] = weakref.WeakKeyDictionary()
         self._shared_pool_has_one_thread: bool | None = None
-        self._plain_run = plain_run = getattr(names.session_class, names.RUN)
-        self._on_this_thread = names.buffer(v1.RunOptions(inter_op_thread_pool=-1))
+        plain_run = names.plain_run
 
         @transparent
         def run(
@@ -99,24 +70,25 @@ class SessionHooks:
             ops, state = self._prepare(session, fetches, targets)
             # A trace or a partition graph would show the tripwire.
             traced = metadata is not None and options is not None and self._is_traced(options)
-            wire = self._take(session, state, ops) if scope and not traced else None
-            if scope is None or wire is None:
+            wired = self._wire(session, state, ops) if scope and not traced else None
+            if scope is None or wired is None:
                 return plain_run(session, options, feeds, fetches, targets, metadata)
-            since = scope.last_raised
+            since, succeeded = scope.last_raised, False
             try:
-                all_targets = [*targets, wire.wait, wire.release]
-                # A loop would keep a pool's only thread, and the tripwire would never be set.
-                where = (
-                    self._on_this_thread if options is None and state.has_one_thread else options
-                )
-                results = plain_run(session, where, feeds, fetches, all_targets, metadata)
-                if not wire.tripped:
-                    state.idle[ops].append(wire)
+                if options is None and state.has_one_thread:
+                    # A loop would keep the pool's only thread, and the wait would never start.
+                    options = names.on_this_thread
+                every_target = [*targets, *wired.targets]
+                results = plain_run(session, options, feeds, fetches, every_target, metadata)
+                succeeded = True
+                if not wired.is_cancelled:
                     return results
             except Exception:
-                if not wire.tripped and scope.last_raised == since:
-                    self._recycle(session, state.idle[ops], wire)
+                if not wired.is_cancelled and scope.last_raised == since:
                     raise
+            finally:
+                wired.has_ended = True
+                self._put_away(session, state, wired, succeeded)
             self._spoil_iterators(session, state, ops)
             raise cancelled_here(since)
 
@@ -127,23 +99,23 @@ class SessionHooks:
         """Cancel the run that the thread is in. False if it is in none."""
         calls = stall.inside(self.call_code)
         for call in calls:
-            wire = call.get("wire")
-            if wire and not wire.tripped and stall.take_turn():
-                wire.tripped = True
-                self._spoil_iterators(call["session"], call["state"], call["ops"])
-                spawn("tensorflow", self._run_one, call["session"], wire, wire.close)
+            wired = call.get("wired")
+            if wired and not wired.is_cancelled and stall.take_turn():
+                with _lock:
+                    wired.is_cancelled = not wired.has_ended
+                if wired.is_cancelled:
+                    self._spoil_iterators(call["session"], call["state"], call["ops"])
+                    spawn("tensorflow", _trip_until_ended, call["session"], call["state"], wired)
         return bool(calls)
 
-    def _prepare(
-        self, session: Any, fetches: Any, targets: Any
-    ) -> tuple[tuple[str, ...], _SessionState]:
+    def _prepare(self, session: Any, fetches: Any, targets: Any) -> tuple[Signature, _SessionState]:
         name = self._tf.operation_name
         ops = tuple(sorted({*(name(fetch.oper) for fetch in fetches), *map(name, targets)}))
         if (state := self._states.get(session)) is None:
             state = self._states.setdefault(session, _SessionState(self._has_one_thread(session)))
         if state.spoiled_iterators:
             uses = _iterator_uses(session, state, ops)
-            state.spoiled_iterators -= {iterator for kind, iterator in uses if kind in _RESETS}
+            state.spoiled_iterators -= {iterator for kind, iterator in uses if kind in RESETS}
             if any(iterator in state.spoiled_iterators for _, iterator in uses):
                 raise tf.errors.CancelledError(None, None, SPOILED)
         return ops, state
@@ -163,41 +135,38 @@ class SessionHooks:
         options = v1.RunOptions.FromString(self._tf.read(buffer))
         return bool(options.trace_level or options.output_partition_graphs)
 
-    def _take(self, session: Any, state: _SessionState, ops: tuple[str, ...]) -> _Tripwire | None:
-        idle = state.idle.setdefault(ops, [])
-        with contextlib.suppress(IndexError):
-            while (wire := idle.pop()).tripped:  # in the instant that its run ended
-                continue
-            return wire
-        if not state.is_usable or session.sess_str or self._tf.is_closed(session):
-            return None
+    def _wire(self, session: Any, state: _SessionState, ops: Signature) -> _Run | None:
+        with _lock:
+            for wire in state.idle:
+                if wire.serves(ops):
+                    state.idle.remove(wire)
+                    return _Run(wire, wire.targets(session, ops))
+            is_remote_or_closed = session.sess_str or self._tf.is_closed(session)
+            if is_remote_or_closed or not state.is_usable or state.twins[ops] >= _MOST_TWINS:
+                return None
+            state.twins[ops] += 1
+            spare = state.idle.pop() if state.idle else None
         try:
-            return _Tripwire(self._tf, session, ops)
+            wire = spare or Tripwire(self._tf, session)
+            return _Run(wire, wire.targets(session, ops))
         except Exception as error:
             state.is_usable = False
             note(f"Runs of this TensorFlow session cannot be stopped ({summarize(error)}).")
             return None
 
-    def _recycle(self, session: Any, idle: list[_Tripwire], wire: _Tripwire) -> None:
-        """A failed run may have left its item behind, which would let the next wait off early."""
-        if self._run_one(session, wire, wire.clear):
-            idle.append(wire)
+    def _put_away(self, session: Any, state: _SessionState, wired: _Run, succeeded: bool) -> None:
+        with _lock:
+            if wired.is_cancelled:
+                return  # the thread that trips it does this
+        # A failed run may have left its item behind, which would let the next wait off early.
+        if succeeded or _trip(session, wired.wire):
+            state.idle.append(wired.wire)
 
-    def _run_one(self, session: Any, keep_alive: _Tripwire, target: Any) -> bool:
-        # On this thread, as the run that is being cancelled may occupy all of the session's.
-        try:
-            self._plain_run(session, self._on_this_thread, {}, [], [target], None)
-        except (tf.errors.OpError, RuntimeError):  # the session was closed meanwhile
-            return False
-        return True
-
-    def _spoil_iterators(self, session: Any, state: _SessionState, ops: tuple[str, ...]) -> None:
+    def _spoil_iterators(self, session: Any, state: _SessionState, ops: Signature) -> None:
         state.spoiled_iterators |= {iterator for _, iterator in _iterator_uses(session, state, ops)}
 
 
-def _iterator_uses(
-    session: Any, state: _SessionState, ops: tuple[str, ...]
-) -> list[tuple[str, str]]:
+def _iterator_uses(session: Any, state: _SessionState, ops: Signature) -> list[tuple[str, str]]:
     """The type of each op that moves an iterator when ``ops`` are run, and the iterator's name."""
     if ops not in state.iterator_uses:
         state.iterator_uses[ops] = [
@@ -217,3 +186,23 @@ def _upstream(ops: Iterable[Any]) -> Iterator[Any]:
             seen.add(op.name)
             yield op
             todo += [*(source.op for source in op.inputs), *op.control_inputs]
+
+
+def _trip_until_ended(session: Any, state: _SessionState, wired: _Run) -> None:
+    """Once is not enough if the run is still being planned, and has yet to start its wait."""
+    while True:
+        had_ended = wired.has_ended
+        if not _trip(session, wired.wire):
+            return
+        if had_ended:
+            state.idle.append(wired.wire)
+            return
+        time.sleep(_TRIP_AGAIN_SECONDS)
+
+
+def _trip(session: Any, wire: Tripwire) -> bool:
+    try:
+        wire.trip(session)
+    except (tf.errors.OpError, RuntimeError):  # the session was closed meanwhile
+        return False
+    return True
