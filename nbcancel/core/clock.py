@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from . import platform
 from .helpers import call_and_log, spawn
 
 _IDLE_SECONDS = 0.5
@@ -32,12 +33,28 @@ class _Clock:
     def clear(self) -> None:
         self._changed = threading.Condition()
         self._heap: list[tuple[float, int, Timer]] = []
+        self._parked: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
         self._sweep_at = 64
         self._thread: threading.Thread | None = None
 
+    def after_fork(self) -> None:
+        heap = self._heap
+        self.clear()
+        if platform.forking_snapshot:  # it may become the kernel, whose deadlines still hold
+            self._parked = heap
+
+    def restart(self) -> None:
+        """Run the timers that a resumed snapshot has inherited."""
+        parked, self._parked = self._parked, []
+        for when, _, timer in parked:
+            if timer.action:
+                self._schedule(when - time.monotonic(), timer)
+
     def call_later(self, delay: float, action: Callable[[], object]) -> Timer:
-        timer = Timer(action)
+        return self._schedule(delay, Timer(action))
+
+    def _schedule(self, delay: float, timer: Timer) -> Timer:
         with self._changed:
             if len(self._heap) >= self._sweep_at:
                 self._sweep()
@@ -80,6 +97,7 @@ class _Clock:
 _clock = _Clock()
 call_later = _clock.call_later
 tidy = _clock.tidy
+restart = _clock.restart
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_clock.clear)
+    os.register_at_fork(after_in_child=_clock.after_fork)

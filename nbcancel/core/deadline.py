@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import clock
+from . import clock, interrupts
 from .durations import format_duration
 from .manager import CancellationManager, Level
 
@@ -22,28 +23,51 @@ class Expired(str):
     """The reason of a manager that was cancelled by a deadline."""
 
 
+#: The deadlines of work that the main thread does or waits for, and who is told of changes.
+on_main_thread: set[Deadline] = set()
+observers: list[Callable[[], None]] = []
+
+
 class Deadline:
     def __init__(
-        self, manager: CancellationManager, seconds: float, patience: Patience, reason: str = ""
+        self,
+        manager: CancellationManager,
+        seconds: float,
+        patience: Patience,
+        reason: str = "",
+        *,
+        background: bool = False,
     ) -> None:
         self.when = time.monotonic() + seconds
         self.reason = reason or Expired(f"timed out after {format_duration(seconds)}")
         self._manager = manager
-        self._patience = patience
+        self.patience = patience
         self._level = Level.NONE
         self._lifted = False
         self._timer = clock.call_later(seconds, self._tighten)
+        # One that is due at once is a way to escalate, and no limit on the caller.
+        if observers and seconds and not background and interrupts.on_main_thread():
+            on_main_thread.add(self)
+            _tell_observers()
 
     def lift(self) -> None:
         self._lifted = True
         self._timer.cancel()
+        if self in on_main_thread:
+            on_main_thread.discard(self)
+            _tell_observers()
 
     def _tighten(self) -> None:
         if self._lifted:
             return
         self._level = Level(self._level + 1)
         if self._level < Level.BREAK_SHIELD:
-            grace, limit = self._patience.grace, self._patience.shield_limit
+            grace, limit = self.patience.grace, self.patience.shield_limit
             delay = grace if self._level is Level.CANCEL else max(0.0, limit - grace)
             self._timer = clock.call_later(delay, self._tighten)
         self._manager._escalate(self._level, self.reason)
+
+
+def _tell_observers() -> None:
+    for observer in observers:
+        observer()

@@ -27,7 +27,11 @@ class KernelDevice(Device):
     name = "kernel"
 
     def start(self, job: Job) -> None:
-        job.step._force_advice = lambda: FORCE_ADVICE
+        caller = job.step._caller
+        in_cell = caller is not None and caller._is_cell  # which knows what forcing it would cost
+        job.step._force_advice = (
+            caller._force_advice if caller and in_cell else lambda: FORCE_ADVICE
+        )
         needs_own_loop = inspect.iscoroutinefunction(job.fn) and tasks.current_task() is not None
         if job.foreground and not needs_own_loop:
             run_here(job)

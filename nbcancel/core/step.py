@@ -12,7 +12,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Literal
 
 from . import ambient, clock
@@ -57,6 +57,8 @@ class Step(concurrent.futures.Future[Any]):
         self.notes: list[str] = []
         #: A background cell's values that would have overwritten newer ones in the notebook.
         self.withheld: dict[str, Any] = {}
+        #: What a cell had bound or changed when it was abandoned for being stuck.
+        self.salvaged: Mapping[str, Any] = {}
         self._patience = patience
         # The step that is blocked in `run` or `map` on this one; None for a background step.
         self._caller = caller
@@ -168,7 +170,9 @@ class Step(concurrent.futures.Future[Any]):
                 self._deadline.lift()
                 self._deadline = None
             if seconds is not None:
-                self._deadline = Deadline(self.manager, seconds, self._patience, reason)
+                self._deadline = Deadline(
+                    self.manager, seconds, self._patience, reason, background=self._background
+                )
 
     def _choose_deadline(self, seconds: float | None) -> None:
         """A magic's deadline replaces the default, but can only shorten another magic's."""
@@ -327,7 +331,7 @@ class Step(concurrent.futures.Future[Any]):
         if holds_nothing or (self._background and self._outcome != "done"):
             return self
         record = Step(self.id, self.name, self.device, self.manager, self._patience)
-        for name in ("progress", "notes", "_started", "_ended", "_outcome", "_summary"):
+        for name in ("progress", "notes", "salvaged", "_started", "_ended", "_outcome", "_summary"):
             setattr(record, name, getattr(self, name))
         record._background = self._background
         record._original = weakref.ref(self)

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from ..core import interrupts
+from ..adapters import shelter
+from ..adapters.patches import Patches
+from ..core import interrupts, platform
 from ..core.durations import parse_duration, parse_timeout
 from ..core.step import Step
 from ..devices.cells import preferences
@@ -21,6 +23,7 @@ from ..kernel import hidden
 from ..kernel.cells import CellSteps
 from ..kernel.clicks import ClickRouter
 from ..kernel.insides import Unsupported
+from ..kernel.rescue import reports
 from ..kernel.stops import StopListener
 from . import cell_timeout
 from .magics import NbCancelMagics
@@ -55,7 +58,7 @@ class Extension:
         """The notebook's session. Cells must run, so one that the user closed is replaced."""
         if self._session is None or self._session.closed:
             self._session = Session()
-            self._session._listeners.append(self._refresh_panel)
+            self._session._listeners.append(self._on_change)
             self._session._reset_hooks.append(lambda: hidden.release(self.shell))
             self._apply_settings()
         return self._session
@@ -67,6 +70,21 @@ class Extension:
 
             self._panel = Panel(lambda: self._session or self.session(), self._router)
         return self._panel
+
+    def wants_snapshots(self) -> bool:
+        return self._settings.snapshot != "off"
+
+    def after_resuming(self) -> None:
+        self._router.after_resuming()
+        if self._panel:
+            self._panel.after_resuming()
+
+    def state_to_carry(self) -> dict[str, Any]:
+        names = self._settings.trait_names(config=True)
+        return {
+            "settings": {name: getattr(self._settings, name) for name in names},
+            "preferences": preferences.read(),
+        }
 
     def cell_step(self, magic: str) -> Step:
         step = self.cells.current_step
@@ -85,6 +103,9 @@ class Extension:
         undo.callback(lambda: self._session and self._session.close())
         undo.callback(preferences.forget)
         self._settings.observe(lambda change: self._apply_settings())
+        if self._kernel:
+            self._shelter_children(undo)
+            self._start_rescuer(undo)
         self.cells.install()
         undo.callback(self.cells.uninstall)
         _append(undo, shell.configurables, self._settings)
@@ -95,6 +116,39 @@ class Extension:
             undo.callback(shell.events.unregister, event, self._between_cells)
         atexit.register(unload)
         undo.callback(atexit.unregister, unload)
+
+    def _shelter_children(self, undo: contextlib.ExitStack) -> None:
+        do_shutdown, patches = self._kernel.do_shutdown, Patches()
+
+        def shut_down(restart: bool) -> Any:
+            shelter.terminate_all()  # ipykernel ends only the children in its own group
+            return do_shutdown(restart)
+
+        shelter.start()
+        undo.callback(shelter.stop)
+        patches.replace(self._kernel, "do_shutdown", shut_down)
+        undo.callback(patches.undo)
+
+    def _start_rescuer(self, undo: contextlib.ExitStack) -> None:
+        try:
+            if not platform.LINUX:
+                raise Unsupported("this operating system")
+            from ..kernel.rescue import arrival, rescuer
+
+            self.cells.rescuer = rescuer.Rescuer(self._kernel, self._stops, self._router, self)
+        except Unsupported as why:
+            self.cells.force_advice = reports.without_rescue(str(why))
+            return
+        undo.callback(self.cells.rescuer.close)
+        carried, arrival.extension_state = arrival.extension_state, {}
+        if carried:
+            rescuer.waiter = carried["waiter"]
+            self._restore(carried)
+
+    def _restore(self, carried: dict[str, Any]) -> None:
+        for name, value in carried["settings"].items():
+            setattr(self._settings, name, value)
+        preferences.write(carried["preferences"])
 
     def _start_click_router(self) -> None:
         if self._kernel is None:
@@ -124,7 +178,9 @@ class Extension:
             session._patience.grace = parse_duration(self._settings.grace)
             session._patience.shield_limit = parse_duration(self._settings.shield_limit)
 
-    def _refresh_panel(self) -> None:
+    def _on_change(self) -> None:
+        if self.cells.rescuer:
+            self.cells.rescuer.refresh()
         if self._panel:
             self._panel.refresh()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from traitlets import TraitError, TraitType
+from traitlets import Enum, TraitError, TraitType
 from traitlets.config import Configurable
 
 from ..core.durations import Duration, parse_duration
@@ -32,4 +32,9 @@ class NbCancel(Configurable):
     ).tag(config=True)
     shield_limit = _Duration(
         60, help="How long a deadline waits for a nbcancel.shield() block."
+    ).tag(config=True)
+    snapshot = Enum(
+        ["auto", "off"],
+        "auto",
+        help="Whether to fork the kernel before each plain cell, so that it can always be forced.",
     ).tag(config=True)

@@ -7,18 +7,20 @@ once what it started is gone too.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import CodeType, TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from ..adapters.patches import Patches
-from ..core import ambient, family, frames
+from ..core import ambient, family, frames, interrupts
 from ..core.errors import Cancelled
 from ..core.local import FORCE_ADVICE
 from ..core.scope import Scope, describe_reason
@@ -27,6 +29,9 @@ from ..core.step import Step
 from ..core.tasks import is_task_cancellation
 from .outputs import CellOutlet
 from .stops import StopListener
+
+if TYPE_CHECKING:
+    from .rescue.rescuer import Rescuer
 
 _NAME_LENGTH = 60
 
@@ -47,6 +52,8 @@ class CellSteps:
     def __init__(
         self, shell: InteractiveShell, session: Callable[[], BaseSession], stops: StopListener
     ) -> None:
+        self.rescuer: Rescuer | None = None
+        self.force_advice = FORCE_ADVICE
         self._shell = shell
         self._session = session
         self._stops = stops
@@ -106,12 +113,12 @@ class CellSteps:
         )
         step._is_cell = True
         step._outlet = outlet = CellOutlet(self._shell)
-        step._force_advice = lambda: FORCE_ADVICE
+        step._force_advice = lambda: self.force_advice
         cell = _Cell(step, Scope(step.manager, step), kwargs.get("cell_id"))
         self._running[threading.get_ident()] = cell
         step._start()
         try:
-            with self._stops.aimed_at(step):
+            with self._stops.aimed_at(step), self._guard(cell, raw_cell, kwargs.get("silent")):
                 cell.scope.open()
                 try:
                     result: ExecutionResult = await run()
@@ -131,6 +138,12 @@ class CellSteps:
         if kwargs.get("silent"):  # a front end's own query
             session._forget(step)
         return result
+
+    def _guard(self, cell: _Cell, raw_cell: str, silent: object) -> AbstractContextManager[None]:
+        in_worker = raw_cell.lstrip().startswith("%%step") and "kernel" not in raw_cell[:200]
+        if self.rescuer is None or silent or in_worker or not interrupts.on_main_thread():
+            return contextlib.nullcontext()
+        return self.rescuer.guarding(cell.step, cell.scope, raw_cell)
 
     async def _run_statement(
         self, code: CodeType, result: ExecutionResult | None = None, *, async_: bool = False
@@ -171,12 +184,12 @@ class CellSteps:
             self._showtraceback(exc_tuple, *args, **kwargs)
 
     def _hold(self, cell: _Cell, error: BaseException) -> None:
+        frames.without_our_frames(error)  # IPython formats it for its history, source and all
         if cell.held_error is None or not _is_cancellation(error):
             cell.held_error = error
         if _is_cancellation(error):
             # %run and %%capture swallow it, which the code around them did not ask for.
-            cell.scope.delivered = False
-            cell.scope.attempt()
+            cell.scope.deliver_again()
 
     def _conclude(self, cell: _Cell, result: ExecutionResult) -> None:
         step, held = cell.step, cell.held_error

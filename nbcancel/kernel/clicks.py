@@ -10,9 +10,11 @@ between cells, so a thread of ours takes the socket over and feeds the kernel th
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import os
 import queue
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +26,8 @@ from . import insides
 
 _Frames = list[zmq.Frame]
 _LARGEST_CLICK = 1024
+# The sockets of an earlier process must never be closed, or even collected, in this one.
+_retired: list[object] = []
 
 
 class ClickRouter:
@@ -32,6 +36,7 @@ class ClickRouter:
         self._handlers: dict[str, Callable[[dict[str, Any]], None]] = {}
         self._clicks: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._undo: Callable[[], None] | None = None
+        self._pump: _Pump | None = None
 
     def start(self) -> None:
         """Call on the main thread. Raises ``Unsupported``, and changes nothing, if it cannot."""
@@ -40,7 +45,8 @@ class ClickRouter:
             self._undo = self._filter(stream)
         else:
             insides.check_swappable(self._kernel, stream)
-            self._undo = _Pump(stream, self._take).stop
+            self._pump = _Pump(stream, self._take)
+            self._undo = self._pump.stop
         self._thread = spawn("clicks", self._handle_clicks)
 
     def stop(self) -> None:
@@ -49,6 +55,33 @@ class ClickRouter:
             undo()
             self._clicks.put(None)
             self._thread.join()
+
+    def after_resuming(self) -> None:
+        """The kernel has new sockets, and this router's threads are gone."""
+        if self._undo:
+            atexit.unregister(self._undo)
+            _retired.append(self._undo)
+            self._clicks = queue.SimpleQueue()
+            self.start()
+
+    def catch_up(self) -> None:
+        """Wait until all that has reached the shell socket has been passed on to the kernel."""
+        done = threading.Event()
+        if self._pump:
+            self._pump.catch_up(done)
+        elif insides.reads_shell_on_a_thread(self._kernel):
+            stream = insides.shell_stream(self._kernel)
+
+            async def flush() -> None:
+                stream.flush()
+                for _ in range(3):  # each message is passed on by a task
+                    await asyncio.sleep(0)
+                done.set()
+
+            stream.io_loop.add_callback(flush)
+        else:
+            return
+        done.wait(1)
 
     def add(self, button: Any) -> None:
         if self._undo:
@@ -120,6 +153,10 @@ class _Pump:
         insides.swap_socket(self._stream, self._front_end)
         self._context.destroy(linger=0)
 
+    def catch_up(self, done: threading.Event) -> None:
+        self._caught_up = done
+        self._stopper.send(b"catch up")
+
     def _pair(self, name: str) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
         ends = self._context.socket(zmq.PAIR), self._context.socket(zmq.PAIR)
         for end in ends:
@@ -132,10 +169,15 @@ class _Pump:
         poller = zmq.Poller()
         for socket in (self._front_end, self._our_end, self._stop_signal):
             poller.register(socket, zmq.POLLIN)
-        while self._stop_signal not in (ready := dict(poller.poll())):
+        while True:
+            ready = dict(poller.poll())
             if self._our_end in ready:
                 self._front_end.send_multipart(self._our_end.recv_multipart(copy=False), copy=False)
             if self._front_end in ready:
                 frames = self._front_end.recv_multipart(copy=False)
                 if not self._take(frames):
                     self._our_end.send_multipart(frames, copy=False)
+            elif self._stop_signal in ready:
+                if not self._stop_signal.recv():
+                    return
+                self._caught_up.set()

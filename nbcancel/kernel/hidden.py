@@ -26,3 +26,10 @@ def release(shell: Any) -> None:
         if hasattr(formatter, "tb"):
             formatter.tb = None
     shell.last_execution_result = None
+
+
+def is_ipythons_own(shell: Any, name: str) -> bool:
+    """Whether IPython put it in the namespace, and the user has not rebound it."""
+    hidden = shell.user_ns_hidden
+    dunder = name.startswith("__") and name.endswith("__")
+    return dunder or (name in hidden and hidden[name] is shell.user_ns.get(name))

@@ -19,14 +19,14 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 from IPython.core.events import EventManager
 
 from ..adapters.patches import Patches
-from ..core import frames, interrupts, scope
+from ..core import frames, interrupts, platform, scope
 from ..core.deadline import Expired
 from ..core.helpers import call_and_log, spawn
 from ..core.manager import Level
@@ -34,6 +34,7 @@ from ..core.step import PRESS_SECONDS, Step
 from . import insides, watchdog
 
 _HANDLER_RAN = 255
+_PROBE = 253
 _c_level_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
     ("PyOS_getsig", ctypes.pythonapi)
 )
@@ -43,6 +44,8 @@ class StopListener:
     """Make it, start it and stop it on the main thread."""
 
     def __init__(self, kernel: Any) -> None:
+        #: Called on a thread of ours for each ``probe``, which proves that the GIL is free.
+        self.on_probe: Callable[[], object] = str
         self._kernel = kernel if insides.has_signal_hooks(kernel) else None
         self._patches = Patches()
         self._lock = threading.RLock()
@@ -76,6 +79,20 @@ class StopListener:
         self._writer.send(b"\0")
         self._thread.join()
         self._close_sockets()
+
+    def descriptors(self) -> set[int]:
+        return {self._reader.fileno(), self._writer.fileno()}
+
+    def probe(self) -> None:
+        """For a snapshot, which shares the socket with the kernel."""
+        with contextlib.suppress(OSError):
+            self._writer.send(bytes([_PROBE]))
+
+    def after_resuming(self) -> None:
+        self._lock = threading.RLock()
+        self._step = None  # the presses that are still unread have done their work
+        self._take_signals(self._request)
+        self._thread = spawn("stops", self._watch)
 
     @contextlib.contextmanager
     def aimed_at(self, step: Step) -> Iterator[None]:
@@ -159,6 +176,8 @@ class StopListener:
                     self._press()
                 self._awaiting_handler = False
                 self._take_delivery_back()
+            elif report == _PROBE:
+                self.on_probe()
             elif report == watchdog.SAW_SIGINT and self._is_deaf():
                 self._press()
 
@@ -213,6 +232,9 @@ _listeners: set[StopListener] = set()
 
 def _leave_child_alone() -> None:
     """A forked child gets stock signals, and must not report its own to the kernel."""
+    if platform.forking_snapshot:
+        signal.set_wakeup_fd(-1)
+        return
     for listener in list(_listeners):
         listener._give_signals_back()
         listener._listening = False

@@ -70,6 +70,15 @@ class Panel:
         """Have the panel redrawn soon. Any thread may call this."""
         self._stale.set()
 
+    def after_resuming(self) -> None:
+        self._closed, self._stale = threading.Event(), threading.Event()
+        self._resetting = False
+        self._painter = spawn("panel", self._paint_until_closed)
+        # The front end shows what the abandoned process last drew.
+        for part in (self._running, self._ended, self._status, self._buttons, self._reset):
+            part.send_state()
+        self.refresh()
+
     def close(self) -> None:
         self._closed.set()
         self._stale.set()

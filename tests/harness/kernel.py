@@ -1,6 +1,7 @@
 """A real kernel, and a front end's view of it."""
 
 import ast
+import contextlib
 import os
 import re
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import zmq
 from jupyter_client.manager import KernelManager
 
@@ -165,6 +167,30 @@ class Kernel:
     def value(self, expression):
         """The value of an expression whose repr is a literal."""
         return ast.literal_eval(self.run(f"print(repr(({expression})))").stdout)
+
+    def processes(self):
+        kernel = psutil.Process(self.pid)
+        return [kernel, *kernel.children(recursive=True)]
+
+    def cpu_seconds(self):
+        total = 0
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                total += sum(process.cpu_times()[:2])
+        return total
+
+    def start_stuck(self, code, **options):
+        """Start a cell whose last line burns CPU, and wait until it does."""
+        # Output cannot say so: it may not leave a kernel whose GIL is held.
+        marker = self.folder / "began"
+        marker.unlink(missing_ok=True)
+        *first, last = code.split("\n")
+        lines = [*first, f"open({str(marker)!r}, 'w').close()", last]
+        cell = self.start("\n".join(lines), **options)
+        self.wait_until(lambda: cell.ended or marker.exists(), f"{cell} to begin")
+        before = self.cpu_seconds()
+        self.wait_until(lambda: cell.ended or self.cpu_seconds() > before + 0.2, "it to burn CPU")
+        return cell
 
     def stop(self):
         """Press the front end's Stop."""

@@ -1,0 +1,122 @@
+"""The fresh interpreter: it takes the old one's ports, answers its cell, and unpacks.
+
+Invariant: no cell runs before the variables are back.
+"""
+
+from __future__ import annotations
+
+import linecache
+import pickle
+import signal
+import sys
+from typing import IO, Any
+
+from ...adapters import shelter
+from ...adapters.patches import Patches
+from ...core.blocks import timeout
+from ...core.errors import summarize
+from ...variables import randomness
+from . import luggage, native, reports, rewiring
+from .connections import Connections
+from .departure import Manifest
+
+_UNPACK_SECONDS = 120
+
+#: What the extension left for itself. It takes this when it is loaded.
+extension_state: dict[str, Any] = {}
+
+
+def main(parcel: int) -> None:
+    with open(parcel, "rb") as file:
+        manifest, variables = pickle.load(file)
+    if manifest.waiter:
+        native.die_with_parent()
+    sys.argv[1:] = manifest.arguments
+    linecache.cache.update(manifest.sources)
+    app = manifest.app_class.instance()
+    extension_state.update(manifest.extension_state, waiter=manifest.waiter)
+    shelter.start(manifest.shelter)
+    app.initialize(manifest.arguments)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    _Arrival(app, manifest, open(variables, "rb"))  # noqa: SIM115 (closed once it has been read)
+    app.start()
+
+
+class _Arrival:
+    def __init__(self, app: Any, manifest: Manifest, variables: IO[bytes]) -> None:
+        self._kernel, self._shell, self._manifest = app.kernel, app.shell, manifest
+        self._variables: IO[bytes] | None = variables
+        self._connections = Connections(app)
+        self._patches = Patches()
+        self._do_execute = self._kernel.do_execute
+        self._unanswered = manifest.request is not None
+        self._untold = ""
+        self._restore_history()
+        self._shell.extension_manager.load_extension("nbcancel")
+        self._patches.replace(self._kernel, "start", self._start)
+        self._patches.replace(self._kernel, "do_execute", self._execute)
+
+    def _restore_history(self) -> None:
+        manifest, history = self._manifest, self._shell.history_manager
+        history.input_hist_parsed[:], history.input_hist_raw[:] = manifest.inputs
+        self._shell.execution_count = manifest.cell_number + 1
+        self._kernel.execution_count = manifest.cell_number - self._unanswered
+
+    def _start(self) -> None:
+        manifest = self._manifest
+        rewiring.start_quietly(self._kernel)
+        for request in filter(None, [manifest.request, *manifest.requests]):
+            rewiring.enqueue(self._kernel, request)
+        self._connections.wait_for(manifest.peers)
+        if not self._unanswered:
+            self._kernel.io_loop.add_callback(self._unpack)
+
+    async def _execute(self, *args: Any, **kwargs: Any) -> Any:
+        manifest, answering, self._unanswered = self._manifest, self._unanswered, False
+        if answering and manifest.error is not None:
+            # Importing the user's libraries can take long, and the cell's answer need not wait.
+            self._kernel.io_loop.call_later(0.1, self._unpack)
+            return self._fail(manifest.error)
+        self._unpack()
+        self._patches.undo()
+        if answering:
+            print(manifest.report)
+            kwargs.update(code=manifest.remainder, store_history=False)
+        print(self._untold, end="", file=sys.stderr)
+        return await self._do_execute(*args, **kwargs)
+
+    def _fail(self, error: BaseException) -> dict[str, Any]:
+        print(self._manifest.report, file=sys.stderr)
+        self._shell.showtraceback((type(error), error, None))
+        return {
+            "status": "error",
+            "ename": type(error).__name__,
+            "evalue": str(error),
+            "traceback": [summarize(error)],
+            "execution_count": self._manifest.cell_number,
+            "user_expressions": {},
+            "payload": [],
+        }
+
+    def _unpack(self) -> None:
+        file, self._variables = self._variables, None
+        if file is None:
+            return
+        namespace, lost = self._shell.user_ns, {}
+        sys.path[:] = self._manifest.path
+        for extension in self._manifest.extensions:
+            try:
+                self._shell.extension_manager.load_extension(extension)
+            except Exception as error:
+                lost[f"the extension {extension}"] = summarize(error)
+        with file:
+            file.seek(0)
+            for names, parcel in luggage.read(file):
+                try:
+                    with timeout(_UNPACK_SECONDS):
+                        luggage.unpack(names, parcel, namespace)
+                except BaseException as error:
+                    lost.update({n: summarize(error) for n in names if n not in namespace})
+        randomness.restore(self._manifest.random_states)
+        if lost:
+            self._untold = f"nbcancel: lost on arrival: {reports.with_causes(lost)}.\n"

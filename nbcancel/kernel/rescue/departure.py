@@ -1,0 +1,173 @@
+"""Leaves this interpreter for a fresh one under the same pid.
+
+Invariant: until ``depart``, nothing has been given up. By then the variables are written out in
+full, and a fresh interpreter has been seen to start.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import linecache
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from typing import IO, Any, NoReturn
+
+from ...adapters import shelter
+from ...adapters.ownership import unowned
+from ...core.errors import summarize
+from ...variables import randomness
+from ..hidden import is_ipythons_own
+from . import luggage, rewiring
+from .connections import Connections
+from .rewiring import Request
+
+_BOOT = """# nbcancel kernel
+import os, socket, sys
+for number in {listeners}:  # the user's forked children may hold copies of these
+    socket.socket(fileno=number).shutdown(socket.SHUT_RDWR)
+for number in map(int, os.listdir("/proc/self/fd")):
+    if number > 2 and number not in {kept}:
+        os.closerange(number, number + 1)
+sys.path[:] = {path}
+from nbcancel.kernel.rescue.arrival import main
+main({parcel})
+"""
+_TRIAL = "import sys; sys.path[:] = {path}; import {app}, nbcancel.kernel.rescue.arrival"
+_TRIAL_SECONDS = 60
+
+
+class CannotMove(Exception):
+    """Why the kernel was left as it is."""
+
+
+@dataclass
+class Manifest:
+    """All that the fresh interpreter needs besides the variables."""
+
+    app_class: type
+    arguments: list[str]
+    path: list[str]
+    cell_number: int
+    inputs: tuple[list[str], list[str]]
+    sources: dict[str, Any]
+    random_states: Any
+    extensions: list[str]
+    lost: dict[str, str]
+    on_host: list[str]
+    #: Whatever the extension wants back.
+    extension_state: dict[str, Any] = field(default_factory=dict)
+    #: The request that is being served, what to print for it, and the error that ends it.
+    request: Request | None = None
+    report: str = ""
+    error: BaseException | None = None
+    #: The rest of that request's cell.
+    remainder: str = ""
+    requests: list[Request] = field(default_factory=list)
+    peers: collections.Counter[str] = field(default_factory=collections.Counter)
+    shelter: Any = None
+    waiter: int | None = None
+
+
+class Departure:
+    """Making one packs and writes the variables. Raises ``CannotMove``."""
+
+    def __init__(self, app: Any, *, runtimes_go: str) -> None:
+        self._app = app
+        shell = app.shell
+        if not os.path.exists(app.abs_connection_file):
+            raise CannotMove("the kernel's connection file is gone")
+        names = [name for name in shell.user_ns.copy() if not is_ipythons_own(shell, name)]
+        try:
+            with _start_trial(app) as trial:
+                packed = luggage.pack(shell.user_ns, names, runtimes_go=runtimes_go)
+                _check(trial)
+            self.manifest = _manifest(app, packed)
+            self._file = luggage.open_private_file(packed)
+        except OSError as error:
+            raise CannotMove(summarize(error)) from None
+        try:
+            luggage.write(packed, self._file)
+        except (OSError, MemoryError) as error:
+            self.abandon()
+            raise CannotMove(f"the variables could not be written ({summarize(error)})") from None
+
+    def abandon(self) -> None:
+        with contextlib.suppress(OSError):  # the disk is still full
+            self._file.close()
+
+    def depart(self) -> NoReturn:
+        manifest, variables = self.manifest, self._file.fileno()
+        manifest.shelter = shelter.export()
+        parcel = _in_memory((manifest, variables))
+        listeners = Connections(self._app).numbers(listening=True)
+        kept = [variables, parcel.fileno(), *shelter.descriptors()]
+        for number in (*kept, *listeners):
+            os.set_inheritable(number, True)
+        boot = _BOOT.format(listeners=listeners, kept=kept, path=_path(), parcel=parcel.fileno())
+        rewiring.restore_standard_streams(self._app)
+        signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT})  # until it can be handled
+        os.execve(sys.executable, [*_interpreter(), "-c", boot], os.environ)
+
+
+def _manifest(app: Any, packed: luggage.Luggage) -> Manifest:
+    shell, history = app.shell, app.shell.history_manager
+    return Manifest(
+        app_class=type(app),
+        arguments=list(app.argv),
+        path=list(sys.path),
+        cell_number=app.kernel.execution_count,
+        inputs=(list(history.input_hist_parsed), list(history.input_hist_raw)),
+        sources={k: v for k, v in linecache.cache.copy().items() if len(v) == 4 and v[1] is None},
+        random_states=randomness.capture(),
+        extensions=sorted(shell.extension_manager.loaded),
+        lost=packed.lost,
+        on_host=packed.on_host,
+    )
+
+
+def _in_memory(value: object) -> IO[bytes]:
+    file = open(os.memfd_create("nbcancel-manifest"), "w+b")  # noqa: SIM115 (it outlives the exec)
+    pickle.dump(value, file, 5)
+    file.seek(0)
+    file.flush()
+    return file
+
+
+def _path() -> list[str]:
+    """Without the working folder, whose files must not shadow what the kernel itself imports."""
+    return [str(folder) for folder in sys.path if folder]
+
+
+def _interpreter() -> list[str]:
+    """The command and the options that this Python was started with."""
+    words = sys.orig_argv[1:]
+    end = next((at for at, word in enumerate(words) if word in ("-m", "-c")), 0)
+    return [sys.executable, *(word for word in words[:end] if word != "-P"), "-P"]
+
+
+def _start_trial(app: Any) -> subprocess.Popen[bytes]:
+    program = _TRIAL.format(path=_path(), app=type(app).__module__)
+    with unowned():
+        return subprocess.Popen(
+            [*_interpreter(), "-c", f"{program}; import os; os._exit(0)"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+
+
+def _check(trial: subprocess.Popen[bytes]) -> None:
+    try:
+        complaint = trial.communicate(timeout=_TRIAL_SECONDS)[1]
+    except subprocess.TimeoutExpired:
+        trial.kill()
+        raise CannotMove("a fresh interpreter did not start in time") from None
+    if trial.returncode:
+        lines = complaint.decode(errors="replace").strip().splitlines() or ["it gave no reason"]
+        raise CannotMove(f"a fresh interpreter does not start ({lines[-1]})")

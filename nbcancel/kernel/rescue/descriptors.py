@@ -1,0 +1,113 @@
+"""What a snapshot does with its copies of the kernel's file descriptors.
+
+Invariant: before the cell starts, the snapshot has let go of every file, pipe and socket of the
+user's, so that closing one has its usual effect. Each number stays taken by a descriptor on which
+every operation fails, so a stale object can never write into a file that is opened later.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import stat
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+
+
+@dataclass(slots=True)
+class Descriptor:
+    number: int
+    target: str
+    flags: int
+    status: os.stat_result
+    offset: int
+    inheritable: bool
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.status.st_mode)
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.flags & os.O_ACCMODE == os.O_RDONLY
+
+    @property
+    def appends(self) -> bool:
+        return self.is_file and bool(self.flags & os.O_APPEND)
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether using it after the abandoned cell can overwrite nothing."""
+        on_disk = self.is_file or stat.S_ISDIR(self.status.st_mode)
+        return (on_disk and self.is_read_only) or self.appends or self.target in _HARMLESS_DEVICES
+
+
+def open_now() -> dict[int, str]:
+    """Each open descriptor, and what it refers to."""
+    targets = {}
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # the listing's own
+            targets[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return targets
+
+
+def any_is_written(ignored: set[int], ignored_path: str) -> bool:
+    """Whether some file is open for writing."""
+    for number, target in open_now().items():
+        if number not in ignored and target.startswith("/") and target != ignored_path:
+            with contextlib.suppress(OSError):
+                writes = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+                status = os.fstat(number)
+                if writes and stat.S_ISREG(status.st_mode) and status.st_nlink:
+                    return True
+    return False
+
+
+def cut_off(keeps: Callable[[int, str], bool]) -> list[Descriptor]:
+    cut, targets = [], open_now()
+    dead = os.open(os.devnull, os.O_PATH)
+    for number, target in targets.items():
+        flags = fcntl.fcntl(number, fcntl.F_GETFL)
+        if number <= 2 or flags & os.O_PATH or keeps(number, target):
+            continue
+        status = os.fstat(number)
+        offset = os.lseek(number, 0, os.SEEK_CUR) if stat.S_ISREG(status.st_mode) else 0
+        descriptor = Descriptor(number, target, flags, status, offset, os.get_inheritable(number))
+        if descriptor.may_go_on and not status.st_nlink:
+            # It has no name to be found by later. A new opening shares no lock and no offset.
+            with contextlib.suppress(OSError):
+                _put_in_place(descriptor, f"/proc/self/fd/{number}")
+                continue
+        os.dup2(dead, number, inheritable=False)
+        cut.append(descriptor)
+    os.close(dead)
+    return cut
+
+
+def reopen(descriptor: Descriptor) -> bool:
+    """Bring a file back, if its name still leads to it."""
+    try:
+        if os.path.samestat(os.stat(descriptor.target), descriptor.status):
+            _put_in_place(descriptor, descriptor.target)
+            return True
+    except OSError:
+        pass
+    return False
+
+
+def point_at(number: int, path: str | None) -> None:
+    """Make a number lead to ``path``, or, with None, to a scratch file in memory."""
+    other = os.memfd_create("nbcancel-scratch") if path is None else os.open(path, os.O_RDWR)
+    os.dup2(other, number, inheritable=False)
+    os.close(other)
+
+
+def _put_in_place(descriptor: Descriptor, path: str) -> None:
+    fresh = os.open(path, descriptor.flags & ~(os.O_NOFOLLOW | os.O_TMPFILE))
+    if descriptor.is_file:
+        os.lseek(fresh, descriptor.offset, os.SEEK_SET)
+    os.dup2(fresh, descriptor.number, inheritable=descriptor.inheritable)
+    os.close(fresh)

@@ -1,0 +1,210 @@
+"""The variables on their way to a fresh interpreter.
+
+Invariant: a value that fails or hangs costs only itself. Each is packed alone first. Those that
+share objects or memory are then packed together, so that aliases and views survive, and every such
+group is loaded apart from the others.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import BuiltinFunctionType, CodeType, ModuleType
+from typing import IO, Any
+
+from ...adapters import runtimes
+from ...core.frames import call_interruptibly
+from ...core.helpers import spawn
+from ...core.manager import CancellationManager, Level
+from ...core.scope import Scope
+from ...variables.handles import Handle, Unusable
+from ...variables.packing import HoldsRuntime, Packer, Unpacker, why_not
+from ...variables.receiver import RECEIVER, Receiver
+from ...variables.residents import HostCopy, describe
+from . import procfs
+
+# A value is given up when its packing has used no CPU, or has produced nothing, for this long.
+_BLOCKED_SECONDS = 2.0
+_BARREN_SECONDS = 20.0
+_NEVER_SHARED = (str, bytes, int, float, complex, tuple, frozenset, type, ModuleType, CodeType)
+
+
+class KeptOnHost(Unusable):
+    """What is left of a framework's value after a deep reset: its data."""
+
+    __slots__ = ("_data", "_description", "_name")
+
+    def __init__(self, name: str, description: str, data: Any) -> None:
+        self._name, self._description, self._data = name, description, data
+
+    def fetch(self) -> Any:
+        """The value as host data: an array, a CPU tensor, a model's weights."""
+        return self._data
+
+    def _refusal(self, kind: type[Exception] = TypeError) -> Exception:
+        return kind(
+            f"{self._name} would start its framework again, so the deep reset kept only its data: "
+            f"get that with {self._name}.fetch()"
+        )
+
+    def __repr__(self) -> str:
+        return f"<Handle {self._name} kept on the host: {self._description}>"
+
+    def __reduce__(self) -> Any:
+        return KeptOnHost, (self._name, self._description, self._data)
+
+
+@dataclass
+class Luggage:
+    #: The names in each parcel, and the parcel.
+    groups: list[tuple[list[str], Any]] = field(default_factory=list)
+    #: Name to cause.
+    lost: dict[str, str] = field(default_factory=dict)
+    on_host: list[str] = field(default_factory=list)
+
+
+def pack(namespace: dict[str, Any], names: list[str], *, runtimes_go: str) -> Luggage:
+    """``runtimes_go`` says how a framework's values travel: "whole", "as data" or "not"."""
+    luggage, values, packers = Luggage(), {}, {}
+
+    def pack_together(*chosen: Any) -> Packer:
+        packer = Packer(namespace, is_outbound=runtimes_go == "whole", keeps_views=True)
+        for value in chosen:
+            _unless_it_hangs(packer.file.tell, packer.dump, value)
+        return packer
+
+    for name in names:
+        try:
+            values[name] = value = namespace[name]
+            if type(value) is Handle:
+                raise pickle.PicklingError("it lives in a worker, which ends too")
+            try:
+                packers[name] = pack_together(value)
+            except HoldsRuntime:
+                if runtimes_go != "as data":
+                    raise pickle.PicklingError("its GPU memory could not be read") from None
+                values[name] = _unless_it_hangs(int, _host_copy, name, value)
+                packers[name] = pack_together(values[name])
+                luggage.on_host.append(name)
+        except Exception as error:
+            luggage.lost[name] = why_not(error)
+    for group in _groups(packers):
+        try:
+            alone = len(group) == 1
+            packer = packers[group[0]] if alone else pack_together(*map(values.get, group))
+            luggage.groups.append((group, packer.seal()))
+        except Exception as error:
+            luggage.lost.update(dict.fromkeys(group, why_not(error)))
+        for name in group:
+            del packers[name]
+    return luggage
+
+
+def open_private_file(luggage: Luggage) -> IO[bytes]:
+    """A file with no name: in memory if there is room for it, and otherwise on disk."""
+    size = sum(
+        memoryview(data).nbytes
+        for _, parcel in luggage.groups
+        for data in (parcel.pickles, *parcel.buffers, *(block.data for block in parcel.blocks))
+    )
+    if size < procfs.spare_memory():
+        return open(os.memfd_create("nbcancel-luggage"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def write(luggage: Luggage, file: IO[bytes]) -> None:
+    for group in luggage.groups:
+        pickle.dump(group, file, 5)
+    pickle.dump(None, file)
+    file.flush()
+
+
+def read(file: IO[bytes]) -> Iterator[tuple[list[str], Any]]:
+    while group := pickle.load(file):
+        yield group
+
+
+def unpack(names: list[str], parcel: Any, namespace: dict[str, Any]) -> None:
+    """After a failure the later names stay unbound, as their objects may be half made."""
+    unpacker = Unpacker(parcel, Receiver(namespace, is_worker=False))
+    for name in names:
+        namespace[name] = call_interruptibly(unpacker.load)
+
+
+def _host_copy(name: str, value: Any) -> KeptOnHost:
+    runtime = runtimes.runtime_held_by(value)
+    if runtime and runtimes.to_host(value) is NotImplemented:
+        raise pickle.PicklingError(f"it needs {runtime.name}, and has no data to keep")
+    return KeptOnHost(name, describe(value), HostCopy(value, name))
+
+
+def _unless_it_hangs(progress: Callable[[], int], work: Callable[..., Any], *args: Any) -> Any:
+    manager, outcome = CancellationManager(), []
+
+    def run() -> None:
+        try:
+            outcome.append((Scope(manager).run(work, *args), None))
+        except BaseException as error:
+            outcome.append((None, error))
+
+    thread = spawn("pack", run)
+    busy_at = fruitful_at = time.monotonic()
+    cpu, made = 0.0, 0
+    thread.join(0.1)
+    while not outcome:
+        now, cpu_before, made_before = time.monotonic(), cpu, made
+        cpu, made = procfs.cpu_seconds(os.getpid(), thread.native_id), progress()
+        busy_at = now if cpu > cpu_before else busy_at
+        fruitful_at = now if made > made_before else fruitful_at
+        if now - busy_at > _BLOCKED_SECONDS or now - fruitful_at > _BARREN_SECONDS:
+            manager._escalate(Level.FORCE)
+            raise TimeoutError("reading it did not end")
+        thread.join(0.1)
+    result, error = outcome[0]
+    if error is not None:
+        raise error if isinstance(error, Exception) else pickle.PicklingError(repr(error))
+    return result
+
+
+def _groups(packers: dict[str, Packer]) -> list[list[str]]:
+    """The names, in sets that share no object that could be changed, and no memory."""
+    leader = {name: name for name in packers}
+
+    def find(name: str) -> str:
+        while leader[name] != name:
+            name = leader[name]
+        return name
+
+    first_user: dict[int, str] = {}
+    spans = []
+    for name, packer in packers.items():
+        for identity, (_, value) in packer.memo.copy().items():
+            if _may_be_shared(value) and (other := first_user.setdefault(identity, name)) != name:
+                leader[find(name)] = find(other)
+        spans += [(span.start, span.end, name) for span in packer.spans]
+    reach, holder = 0, ""
+    for start, end, name in sorted(spans):
+        if start < reach:
+            leader[find(name)] = find(holder)
+        if end > reach:
+            reach, holder = end, name
+    groups: dict[str, list[str]] = {}
+    for name in packers:
+        groups.setdefault(find(name), []).append(name)
+    return list(groups.values())
+
+
+def _may_be_shared(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, (*_NEVER_SHARED, BuiltinFunctionType)) or value is RECEIVER:
+        return False
+    if kind.__name__ == "function":  # a library's is found by its name
+        return bool(value.__module__ == "__main__")
+    with contextlib.suppress(AttributeError):
+        return not kind.__module__.startswith("numpy.dtypes")
+    return True

@@ -1,0 +1,172 @@
+"""What must work while native code holds the GIL, built from libc alone.
+
+Invariant: nothing here acts until a snapshot has decided to take over.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import mmap
+import os
+import platform
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_Pointer = ctypes.c_void_p
+_STACK_BYTES = 256 * 1024
+_PR_SET_PDEATHSIG = 1
+_WAITER = (Path(__file__).parent / "waiter.py").read_text()
+_OBJECT_DOMAIN = 2
+_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
+_FREEZE_SIGNAL = signal.SIGRTMIN + 8
+
+#: Tells the waiter that the sender is the kernel from now on.
+SUCCESSION_SIGNAL = signal.SIGRTMIN + 9
+
+
+def is_available() -> bool:
+    return hasattr(_libc, "makecontext") and platform.machine() in ("x86_64", "aarch64")
+
+
+class _Context(ctypes.Structure):
+    """glibc's ``ucontext_t``, whose head is the same on both architectures."""
+
+    _fields_ = (
+        ("flags", ctypes.c_ulong),
+        ("link", _Pointer),
+        ("stack", _Pointer),
+        ("stack_flags", ctypes.c_int),
+        ("stack_size", ctypes.c_size_t),
+        ("registers", ctypes.c_longdouble * 512),
+    )
+
+
+class _Call:
+    """A C call that another process can set off, on a thread that never needs Python.
+
+    The thread runs three chained contexts: ``sem_wait``, the call, and ``pthread_exit``.
+    """
+
+    def __init__(self, fn: object, *args: object) -> None:
+        self._shared = mmap.mmap(-1, mmap.PAGESIZE)
+        self._semaphore = (ctypes.c_char * 64).from_buffer(self._shared, 64)
+        _libc.sem_init(self._semaphore, 1, 0)
+        self._stacks = ctypes.create_string_buffer(3 * _STACK_BYTES)
+        self._contexts, self._thread = (_Context * 3)(), ctypes.c_ulong()
+        # All signals stay blocked in that thread, and so in a program that it starts.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self._prepare(2, _libc.pthread_exit, None)
+            self._prepare(1, fn, *args)
+            self._prepare(0, _libc.sem_wait, self._semaphore)
+            thread = ctypes.byref(self._thread)
+            if error := _libc.pthread_create(thread, None, _libc.setcontext, self._contexts):
+                raise OSError(error, os.strerror(error))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    @property
+    def is_spent(self) -> bool:
+        return bool(self._shared[0])
+
+    def set_off(self) -> None:
+        self._shared[0] = True
+        _libc.sem_post(self._semaphore)
+
+    def remove(self) -> None:
+        if not self.is_spent:
+            self._prepare(1, _libc.getpid)
+        self.set_off()
+        _libc.pthread_join(self._thread, None)
+
+    def _prepare(self, index: int, fn: object, *args: object) -> None:
+        context = self._contexts[index]
+        _libc.getcontext(ctypes.byref(context))
+        context.link = ctypes.addressof(context) + ctypes.sizeof(context) if index < 2 else None
+        context.stack = ctypes.addressof(self._stacks) + index * _STACK_BYTES
+        context.stack_size = _STACK_BYTES
+        _libc.makecontext(ctypes.byref(context), fn, len(args), *args)
+
+
+class Trapdoor(_Call):
+    """Turns this process into the waiter.
+
+    The pid stays, so Jupyter sees no death, while the threads, memory and ports are freed.
+    """
+
+    def __init__(self) -> None:
+        self._successor = ctypes.create_string_buffer(24)
+        words = (sys.executable, "-I", "-S", "-c", _WAITER, str(SUCCESSION_SIGNAL))
+        self._words = [ctypes.create_string_buffer(os.fsencode(word)) for word in words]
+        addresses = [ctypes.addressof(word) for word in (*self._words, self._successor)]
+        self._argv = (_Pointer * (len(addresses) + 1))(*addresses)
+        super().__init__(_libc.execv, self._words[0], self._argv)
+
+    def name_successor(self, pid: int) -> None:
+        self._successor.value = str(pid).encode()
+
+
+class Freezer:
+    """Parks the thread that holds the GIL for good, so that the others can say last words.
+
+    Code that makes Python objects is caught as it frees one, by a hook in the allocator: a signal
+    would often find the allocator half way through an update. Other code is caught by a signal.
+    Either way it may be in the middle of something, so whatever the process still says is a bonus,
+    and a crash merely parks another thread.
+    """
+
+    def __init__(self, is_wanted: Callable[[], bool], then: Callable[[], object]) -> None:
+        self._original, self._hooked = (_Pointer * 5)(), (_Pointer * 5)()
+        self._hook: _Call | None = None
+        set_allocator, original = ctypes.pythonapi.PyMem_SetAllocator, self._original
+
+        def freeze() -> None:
+            set_allocator(_OBJECT_DOMAIN, original)
+            if not is_wanted():
+                return
+            gc.disable()
+            for crash in _CRASHES:
+                _libc.signal(crash, _libc.pause)
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _CRASHES)
+            then()
+            while True:
+                _libc.pause()
+
+        self._freeze = ctypes.CFUNCTYPE(None)(freeze)
+
+    def prepare(self) -> None:
+        """Call before each fork."""
+        ctypes.pythonapi.PyMem_GetAllocator(_OBJECT_DOMAIN, self._original)
+        self._hooked[:] = [*self._original[:4], ctypes.cast(self._freeze, _Pointer).value]
+        if self._hook and self._hook.is_spent:
+            self._hook.remove()
+            self._hook = None
+        if self._hook is None:
+            self._hook = _Call(ctypes.pythonapi.PyMem_SetAllocator, _OBJECT_DOMAIN, self._hooked)
+            _libc.signal(_FREEZE_SIGNAL, self._freeze)
+
+    def catch_at_next_free(self) -> None:
+        """Call from the snapshot."""
+        assert self._hook is not None
+        self._hook.set_off()
+
+    def catch_now(self, pid: int, thread_id: int) -> None:
+        """Call from the snapshot."""
+        _libc.tgkill(pid, thread_id, _FREEZE_SIGNAL)
+
+    def after_resuming(self) -> None:
+        self._hook = None
+
+    def remove(self) -> None:
+        if self._hook:
+            self._hook.remove()
+        _libc.signal(_FREEZE_SIGNAL, _Pointer(int(signal.SIG_IGN)))  # discards one in flight
+        _libc.signal(_FREEZE_SIGNAL, _Pointer(int(signal.SIG_DFL)))
+
+
+def die_with_parent() -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)

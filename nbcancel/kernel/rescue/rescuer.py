@@ -1,0 +1,387 @@
+"""Guards each plain cell, and chooses how to get out of one that is stuck.
+
+Invariant: a cell either ends or is left, never both. Whoever takes ``_ending`` to leave keeps it
+until the process is gone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import math
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+
+from ...adapters import shelter
+from ...adapters.runtimes import live_runtimes
+from ...core import deadline, family, scope
+from ...core.deadline import Expired
+from ...core.errors import Cancelled, DeadlineExceeded, summarize
+from ...core.helpers import log, spawn
+from ...core.manager import Level
+from ...core.scope import Scope
+from ...core.step import Step
+from ..clicks import ClickRouter
+from ..insides import Unsupported
+from ..stops import StopListener
+from . import descriptors, forking, handover, history, native, pools, reports, resuming, rewiring
+from .connections import Connections
+from .departure import CannotMove, Departure
+from .salvage import Baseline, Salvaged
+from .sleeper import Bequest, Sleeper, give_up
+from .snapshot import Board, Snapshot, reap_earlier
+from .stuck import StuckWatch, runtime_that_burns_on
+
+if TYPE_CHECKING:
+    from ...devices.session import Session
+
+_READY_SECONDS = 2.0
+_LAST_CHANCE_SECONDS = 0.3
+
+# Once the kernel's first process has become the waiter, its pid.
+waiter: int | None = None
+
+
+class Host(Protocol):
+    """What the extension does for a rescue."""
+
+    def session(self) -> Session: ...
+    def wants_snapshots(self) -> bool: ...
+    def after_resuming(self) -> None: ...
+    def state_to_carry(self) -> dict[str, Any]: ...
+
+
+@dataclass
+class _Guarded:
+    step: Step
+    scope: Scope
+    raw_cell: str
+    session: Session
+    baseline: Baseline
+    request: tuple[Any, Any]
+    snapshot: Snapshot | None = None
+    why_no_snapshot: str = "NbCancel.snapshot is off"
+    watch: StuckWatch = field(default_factory=StuckWatch)
+    attempt: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def why_carried(self) -> str | None:
+        if self.snapshot is None:
+            return f"there is no snapshot, as {self.why_no_snapshot}"
+        if not self.snapshot.is_alive:
+            return "the snapshot was dropped, as memory ran short"
+        return self.snapshot.cannot_resume
+
+
+class Rescuer:
+    """Use it on the main thread. Making one raises ``Unsupported`` if it cannot work here."""
+
+    def __init__(self, kernel: Any, stops: StopListener, router: ClickRouter, host: Host) -> None:
+        if not native.is_available():
+            raise Unsupported("this C library or processor")
+        self.app = rewiring.application(kernel)
+        self._stops = stops
+        self._router = router
+        self._host = host
+        self._connections = Connections(self.app)
+        self._board = Board.shared()
+        self._cell: _Guarded | None = None
+        self._ending = threading.Lock()
+        self._pid = os.getpid()
+        self._trapdoor: native.Trapdoor | None = None
+        self._freezer = native.Freezer(self._wants_freezing, self._on_freeze)
+        stops.on_probe = self._answer_probe
+        scope.owed_hooks.append(self._on_owed)
+        deadline.observers.append(self.refresh)
+
+    def close(self) -> None:
+        self._let_go()
+        reap_earlier()
+        deadline.observers.remove(self.refresh)
+        scope.owed_hooks.remove(self._on_owed)
+        if os.getpid() == self._pid:
+            self._freezer.remove()
+            if self._trapdoor:
+                self._trapdoor.remove()
+
+    @contextlib.contextmanager
+    def guarding(self, step: Step, cell_scope: Scope, raw_cell: str) -> Iterator[None]:
+        """Enter it before the cell has done anything. It may be a resumed snapshot that goes on."""
+        baseline, request = Baseline(self.app.shell.user_ns), rewiring.being_served(self.app.kernel)
+        cell = self._cell = _Guarded(
+            step, cell_scope, raw_cell, self._host.session(), baseline, request
+        )
+        step._force_advice = lambda: self._advice(cell)
+        if self._host.wants_snapshots():
+            try:
+                self._take_snapshot(cell)
+            except forking.Unsafe as why:
+                cell.why_no_snapshot = str(why)
+        try:
+            yield
+            if step.manager.is_cancelled and self._cell is cell:
+                self._outwait_runtime(cell)
+        finally:
+            self._let_go()
+
+    def refresh(self) -> None:
+        """Tell the snapshot how the cell stands. Any thread may call this."""
+        if (cell := self._cell) and os.getpid() == self._pid:
+            self._board.describe(cell.step, time.monotonic())
+
+    def leave(self, departure: Departure, request: rewiring.Request | None) -> NoReturn:
+        """Go to a fresh interpreter. The main thread must be the caller, or out of action."""
+        if (cell := self._cell) and cell.snapshot:
+            cell.snapshot.drop(wait=True)
+        reap_earlier()
+        kernel, peers = self.app.kernel, self._connections.count()
+        requests = handover.unserved_requests(kernel, self._router)
+        requests += handover.hang_up(self.app, self._router)
+        self._depart(departure, request, Bequest(requests=requests, peers=peers))
+
+    def ended_by_a_move(self) -> list[str]:
+        session = self._host.session()
+        steps = [step._title for step in session._unfinished() if step._background]
+        threads = (t.name for t in forking.users_threads() if not t.name.startswith("nbcancel-"))
+        return [*steps, *(f"the thread {name}" for name in threads)]
+
+    def _let_go(self) -> None:
+        if os.getpid() != self._pid:  # the cell has forked, and this is its child
+            return
+        with self._ending:
+            cell, self._cell = self._cell, None
+        if cell and cell.snapshot:
+            cell.snapshot.drop()
+        if cell:
+            cell.session._forget_snapshot()
+
+    def _advice(self, cell: _Guarded) -> str:
+        why = cell.why_carried
+        return reports.before_carrying(why, live_runtimes()) if why else reports.before_resuming()
+
+    def _take_snapshot(self, cell: _Guarded) -> None:
+        if why := rewiring.obstacle(self.app):
+            raise forking.Unsafe(why)
+        if waiter is None and self._trapdoor is None:
+            self._trapdoor = native.Trapdoor()
+        reap_earlier()
+        runtimes, threads = live_runtimes(), forking.users_threads()
+        self._freezer.prepare()
+        self._board.cancelled_at, self._board.is_frozen = math.inf, False
+        self.refresh()
+        session_descriptors = _descriptors_of(cell.session)
+        ours, theirs = multiprocessing.Pipe()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            with history.at_rest(self.app.shell):
+                pid = forking.fork(threads)
+            cannot_resume = _why_a_copy_cannot_go_on(runtimes)
+            if pid == 0:
+                ours.close()
+                self._be_the_snapshot(cell, theirs, session_descriptors, threads, cannot_resume)
+                return
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        theirs.close()
+        cell.snapshot = Snapshot(pid, ours, cannot_resume)
+        if self._trapdoor:
+            self._trapdoor.name_successor(pid)
+        # It must have let go of the user's descriptors before the cell may close one.
+        with contextlib.suppress(EOFError, OSError):
+            if ours.poll(_READY_SECONDS) and ours.recv_bytes():
+                return
+        cell.snapshot.drop()
+        cell.snapshot = None
+        raise forking.Unsafe("the fork did not come up")
+
+    def _be_the_snapshot(
+        self,
+        cell: _Guarded,
+        line: Any,
+        kept: set[int],
+        threads: list[threading.Thread],
+        cannot_resume: str | None,
+    ) -> None:
+        """Returns only as the kernel."""
+        global waiter
+        try:
+            collecting = gc.isenabled()
+            gc.disable()  # a finalizer would act a second time
+            cut = self._cut_off({*kept, line.fileno()})
+            line.send_bytes(b"ready")
+            sleeper = Sleeper(line, self._board, self._pid, self._stops.probe)
+            reason = sleeper.sleep()
+            departure = self._pack_snapshot() if cannot_resume else None
+            peers = self._connections.count()
+            if reason is not None:
+                sleeper.freeze_kernel(self._freezer)
+            bequest = sleeper.receive(reason, cell.baseline.digest)
+            bequest.peers = bequest.peers or peers
+            waiter = waiter or self._pid
+            sleeper.end_kernel(waiter, self._trapdoor)
+            signal.sigtimedwait({signal.SIGINT}, 0)  # one more press is still for the old cell
+            if departure and cannot_resume:
+                self._connections.hang_up(listening=False)
+                bequest.requests[:0] = rewiring.waiting_requests(self.app.kernel)
+                self._describe_force(departure, cell, bequest.reason, cannot_resume, True)
+                self._depart(departure, rewiring.as_sent(self.app.kernel, *cell.request), bequest)
+            self._resume(cell, cut, bequest, threads)
+            if collecting:
+                gc.enable()
+        except BaseException:
+            log.exception("nbcancel: the snapshot failed")
+            give_up()
+
+    def _cut_off(self, kept: set[int]) -> list[descriptors.Descriptor]:
+        kept |= self._stops.descriptors() | shelter.descriptors() | pools.tracker_descriptors()
+        kept |= rewiring.own_descriptors(self.app)
+        database = history.database_path(self.app.shell)
+        return descriptors.cut_off(
+            lambda number, target: (
+                number in kept or target == database or self._connections.owns(number, target)
+            )
+        )
+
+    def _pack_snapshot(self) -> Departure:
+        on_gpu = reports.uses_gpu(live_runtimes())
+        return Departure(self.app, runtimes_go="not" if on_gpu else "whole")
+
+    def _resume(
+        self,
+        cell: _Guarded,
+        cut: list[descriptors.Descriptor],
+        bequest: Bequest,
+        threads: list[threading.Thread],
+    ) -> None:
+        step, session = cell.step, cell.session
+        self._cell, self._pid, self._trapdoor = None, os.getpid(), None
+        self._ending, session._lock = threading.Lock(), threading.RLock()
+        leftovers = resuming.become_the_kernel(self.app, cut, bequest, self._host.after_resuming)
+        self._freezer.after_resuming()
+        self._stops.after_resuming()
+        self._connections.wait_for(bequest.peers)
+        lost_steps = resuming.lose_steps_on_threads(session._unfinished(), step)
+        session._take_over(bequest.devices)
+        threads = [thread for thread in threads if not thread.name.startswith("nbcancel-")]
+        gone = resuming.what_is_gone(self.app.shell.user_ns, leftovers, threads)
+        step.salvaged = Salvaged(bequest.salvaged, cell.baseline)
+        where = (
+            f"{reports.listed(step.salvaged)}, in nbcancel.get_session().step({step.id}).salvaged"
+        )
+        gone += [lost._title for lost in lost_steps]
+        step._stop_noticed = True
+        step._stop(Level.BREAK_SHIELD, bequest.reason or "Stop was pressed")
+        saved = where if step.salvaged else ""
+        step._note(reports.after_resuming(step._title, gone, saved, bequest.unsalvaged))
+
+    def _answer_probe(self) -> None:
+        self._board.answered_at = time.monotonic()
+
+    def _on_owed(self, owed: Scope) -> None:
+        cell = self._cell
+        if cell is None or not owed.on_main_thread or os.getpid() != self._pid:
+            return
+        if not cell.attempt.locked() and cell.watch.is_stuck(owed) and cell.attempt.acquire(False):
+            way_out = self._carry if cell.why_carried else self._hand_over
+            spawn("rescue", way_out, cell, owed.manager.reason)
+
+    def _wants_freezing(self) -> bool:
+        return self._cell is not None and not self._cell.attempt.locked()
+
+    def _on_freeze(self) -> None:
+        if (cell := self._cell) and cell.attempt.acquire(False):
+            self._board.is_frozen = True
+            spawn("rescue", self._hand_over, cell, None)
+
+    def _hand_over(self, cell: _Guarded, reason: object) -> None:
+        self._ending.acquire()
+        if self._cell is not cell or cell.snapshot is None:
+            self._ending.release()
+            return
+        line, shell = cell.snapshot.line, self.app.shell
+        try:
+            if reason is not None:
+                line.send("wake up")
+                line.send(("reason", reason if isinstance(reason, str) else str(reason)))
+        except OSError:  # it has just given up, for want of memory
+            self._ending.release()
+            self._carry(cell, reason)
+            return
+        source = "" if cell.snapshot.cannot_resume else shell.transform_cell(cell.raw_cell)
+        devices = cell.session._hand_over
+        handover.to_snapshot(
+            self.app, self._router, line, cell.scope, cell.baseline, source, devices
+        )
+
+    def _carry(self, cell: _Guarded, reason: object) -> None:
+        why = cell.why_carried or "its work goes on in the background"
+        with self._ending:
+            snapshot, cell.snapshot = cell.snapshot, None
+        if snapshot:  # it would take the packing for a held GIL
+            snapshot.drop(wait=True)
+        try:
+            departure = Departure(self.app, runtimes_go="whole")
+        except Exception as error:
+            cause = error if isinstance(error, CannotMove) else summarize(error)
+            cell.step._note(
+                f"{cell.step._title} cannot be forced, as {cause}. The kernel is left as it is."
+            )
+            return
+        with self._ending:
+            if self._cell is cell:
+                family.kill_now(cell.scope)
+                self._describe_force(departure, cell, reason, why, False)
+                self.leave(departure, rewiring.as_sent(self.app.kernel, *cell.request))
+        departure.abandon()
+
+    def _describe_force(
+        self, departure: Departure, cell: _Guarded, reason: object, why: str, rolled_back: bool
+    ) -> None:
+        manifest, title = departure.manifest, cell.step._title
+        late = isinstance(reason, Expired)
+        manifest.error = DeadlineExceeded(f"{title} {reason}") if late else Cancelled(str(reason))
+        lines = reports.of_the_move(manifest.lost, [], self.ended_by_a_move())
+        manifest.report = "\n".join([reports.after_carrying(title, why, rolled_back), *lines])
+
+    def _depart(
+        self, departure: Departure, request: rewiring.Request | None, bequest: Bequest
+    ) -> NoReturn:
+        manifest = departure.manifest
+        manifest.request, manifest.peers, manifest.waiter = request, bequest.peers, waiter
+        known = [request] if request else []
+        manifest.requests = handover.without_repeats(self.app.kernel, bequest.requests, known)
+        manifest.extension_state = self._host.state_to_carry()
+        departure.depart()
+
+    def _outwait_runtime(self, cell: _Guarded) -> None:
+        """A cancelled cell is not over while a framework still computes for it."""
+        step, forced_at = cell.step, math.inf
+        while name := runtime_that_burns_on():
+            if step.manager.is_forced:
+                forced_at = min(forced_at, time.monotonic())
+            if time.monotonic() - forced_at > _LAST_CHANCE_SECONDS:
+                if cell.attempt.acquire(False):
+                    self._carry(cell, step.manager.reason)
+                step._note(f"{name} is still computing for {step._title}.")
+                return
+            time.sleep(0.01)
+
+
+def _descriptors_of(session: Session) -> set[int]:
+    for _ in range(50):
+        if (kept := session._descriptors()) is not None:
+            return kept
+        time.sleep(0.002)
+    raise forking.Unsafe("a device was in the middle of a transfer")
+
+
+def _why_a_copy_cannot_go_on(runtimes: list[str]) -> str | None:
+    if runtimes:
+        return f"a copy of the kernel cannot run {' or '.join(runtimes)}"
+    return "a copy of the kernel cannot run this OpenMP" if forking.has_old_openmp() else None

@@ -1,0 +1,90 @@
+"""A snapshot becomes the kernel. It returns into the stack that forked it, before the cell."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ...core import clock, platform
+from ...core.errors import DeviceLost
+from ...core.partial import PartialRun
+from ...core.step import Step
+from . import descriptors, handover, history, reports, rewiring
+from .connections import Connections
+from .descriptors import Descriptor
+from .leftovers import Leftovers
+from .sleeper import Bequest
+
+# What the last rewiring opened. Nobody else will close it, and the next one replaces it.
+_plumbing: dict[int, str] = {}
+
+
+def become_the_kernel(
+    app: Any, cut: list[Descriptor], bequest: Bequest, restart_extension: Callable[[], None]
+) -> Leftovers:
+    """The stuck process must have ended."""
+    platform.forking_snapshot = False
+    clock.restart()
+    connections, kernel = Connections(app), app.kernel
+    known = [
+        rewiring.as_sent(kernel, *rewiring.being_served(kernel)),
+        *rewiring.waiting_requests(kernel),
+    ]
+    inherited: set[int] = set()
+    for listening in (True, False):
+        inherited.update(connections.numbers(listening=listening))
+        connections.hang_up(listening=listening)
+    per_thread = rewiring.per_thread_descriptors(app)
+    plumbing = [d for d in cut if _plumbing.get(d.number) == d.target or d.number in per_thread]
+    before = descriptors.open_now()
+    rewiring.rewire(app)
+    for request in handover.without_repeats(kernel, bequest.requests, known):
+        rewiring.enqueue(kernel, request)
+    restart_extension()
+    opened = {n: target for n, target in descriptors.open_now().items() if n not in before}
+    _plumbing.clear()
+    _plumbing.update(opened)
+    for number in (*inherited, *(descriptor.number for descriptor in plumbing)):
+        os.close(number)
+    history.resume(app.shell, app.shell.execution_count)
+    leftovers = Leftovers([descriptor for descriptor in cut if descriptor not in plumbing])
+    leftovers.mend()
+    return leftovers
+
+
+def lose_steps_on_threads(steps: list[Step], cell: Step) -> list[Step]:
+    lost = [
+        step
+        for step in steps
+        if step.device == "kernel"
+        and step is not cell
+        and not (isinstance(step, PartialRun) and not step._in_stage)
+    ]
+    for step in lost:
+        step._guard = threading.RLock()
+        why = f"{step._title} ran on a thread, which did not survive the force of {cell._title}"
+        step._end(error=DeviceLost(why))
+    return lost
+
+
+def what_is_gone(
+    namespace: dict[str, Any], leftovers: Leftovers, threads: list[threading.Thread]
+) -> list[str]:
+    dead = {**leftovers.dead, **{id(thread): thread for thread in threads}}
+    names = [name for name, value in namespace.items() if id(value) in dead and name[0] != "_"]
+    paths = sorted(leftovers.closed_paths)
+    for index, path in enumerate(paths):
+        with contextlib.suppress(OSError, ValueError):
+            paths[index] = min(path, os.path.relpath(path), key=len)
+    kinds = {
+        "the variables": names,
+        "the open files": paths,
+        "the threads": [thread.name for thread in threads],
+    }
+    gone = [f"{kind} {reports.listed(items)}" for kind, items in kinds.items() if items]
+    if leftovers.connections:
+        gone.append(f"open network connections ({leftovers.connections})")
+    return gone

@@ -1,0 +1,154 @@
+"""Saves what an abandoned cell had bound or changed, before its process ends.
+
+Invariant: it takes a second at most, small values go first, and nothing is loaded until it is
+asked for, as loading may import a library.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import xxhash
+
+from ...core.helpers import spawn
+from ...variables import usage
+from ...variables.packing import Packer, Unpacker
+from ...variables.receiver import Receiver
+
+_SECONDS = 0.9
+# Roughly how fast bytes get to the snapshot, to tell beforehand what will not make it.
+_BYTES_PER_SECOND = 400e6
+
+
+class Baseline:
+    """The namespace as a cell found it. It keeps no value alive but classes."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+        values = namespace.copy()
+        self._identities = dict(zip(values, map(id, values.values()), strict=True))
+        # Both processes have these, so a salvaged instance keeps its class.
+        self._classes = [value for value in values.values() if issubclass(type(value), type)]
+
+    def candidates(self, source: str, hidden: Mapping[str, object]) -> list[str]:
+        """The names that the cell has bound or may have changed, smallest value first."""
+        values = {
+            name: value
+            for name, value in self.namespace.copy().items()
+            if name not in hidden and not name.startswith("__") and type(value) is not ModuleType
+        }
+        names = {name for name, value in values.items() if self._identities.get(name) != id(value)}
+        used = usage.of_source(source)
+        mentioned, seen = [*used.names(), *used.binds], set()
+        while mentioned:
+            if (name := mentioned.pop()) in values and name not in seen:
+                seen.add(name)
+                if type(values[name]) is FunctionType:
+                    mentioned += usage.of_function(values[name].__code__).names()
+        return sorted(names | seen, key=lambda name: _rough_size(values[name]))
+
+    def existed(self, name: str) -> bool:
+        return name in self._identities
+
+    def pack(self, name: str) -> Any:
+        packer = Packer(self.namespace, is_outbound=True, keeps_views=False, twins=self._classes)
+        packer.dump(self.namespace[name])
+        return packer.seal()
+
+    def digest(self, name: str) -> bytes | None:
+        try:
+            return _measure(self.pack(name))[0]
+        except Exception:
+            return None
+
+    def unpack(self, packed: bytes) -> Any:
+        receiver = Receiver(self.namespace, is_worker=False)
+        return Unpacker(pickle.loads(packed), receiver, self._classes).load()
+
+
+def save(
+    baseline: Baseline,
+    names: list[str],
+    old_digest: Callable[[str], object],
+    send: Callable[[str, bytes], None],
+) -> list[str]:
+    """Send each value that differs from the snapshot's. Returns the new ones that were not sent."""
+    end, missed = time.monotonic() + _SECONDS, []
+    for name in names:
+        packed = _in_time(baseline.pack, name, min(end - time.monotonic(), _SECONDS / 2))
+        digest, size = _measure(packed) if packed else (None, 0)
+        if baseline.existed(name) and (packed is None or digest == old_digest(name)):
+            continue
+        if packed is None or time.monotonic() + size / _BYTES_PER_SECOND > end:
+            missed.append(name)
+        else:
+            send(name, pickle.dumps(packed, 5))
+    return missed
+
+
+class Salvaged(Mapping[str, Any]):
+    def __init__(self, packed: dict[str, bytes], baseline: Baseline) -> None:
+        self._names = list(packed)
+        self._packed = packed
+        self._baseline = baseline
+        self._loaded: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._loaded:
+            self._loaded[name] = self._baseline.unpack(self._packed[name])
+            del self._packed[name]
+        return self._loaded[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<salvaged: {', '.join(self._names)}>"
+
+
+def _in_time(pack: Callable[[str], Any], name: str, seconds: float) -> Any:
+    outcome: list[Any] = [None]
+
+    def work() -> None:
+        with contextlib.suppress(Exception):
+            outcome[0] = pack(name)
+
+    if seconds > 0:
+        spawn("salvage", work).join(seconds)
+    return outcome[0]
+
+
+def _measure(parcel: Any) -> tuple[bytes, int]:
+    hasher, size = xxhash.xxh3_128(), 0
+
+    def write(data: Any) -> None:
+        nonlocal size
+        view = data.raw() if isinstance(data, pickle.PickleBuffer) else data
+        hasher.update(view)
+        size += len(view)
+
+    pickle.dump(parcel, SimpleNamespace(write=write), 5)
+    return hasher.digest(), size
+
+
+def _rough_size(value: Any) -> int:
+    with contextlib.suppress(Exception):
+        if isinstance(size := getattr(type(value), "nbytes", None) and value.nbytes, int):
+            return size
+        if type(value) in (list, tuple, set, dict):
+            return sys.getsizeof(value) * 8
+        if isinstance(size := getattr(type(value), "size", None) and value.size, int):
+            return size * 8
+    return sys.getsizeof(value) if type(value).__module__ == "builtins" else 10_000

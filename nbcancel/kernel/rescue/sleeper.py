@@ -1,0 +1,157 @@
+"""The snapshot's life: it watches the cell, and takes over only if that is forced and stuck.
+
+Invariant: until it takes over, it changes nothing outside itself, and it is the first to go when
+memory is short. Only it ends the stuck process, so that never happens without a successor.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ...core.deadline import Expired
+from ...core.manager import Level
+from ...core.step import PRESS_SECONDS
+from . import native, procfs
+from .rewiring import Request
+from .snapshot import Board
+
+_TICK_SECONDS = 0.02
+# The GIL counts as held once the kernel has been silent for this much CPU time, or real time.
+_SILENT_CPU_SECONDS = 0.08
+_SILENT_SECONDS = 1.0
+# How long the stuck process may pause in its last words.
+_PATIENCE_SECONDS = 2.0
+
+
+@dataclass
+class Bequest:
+    """What the stuck process could still pass on. Any of it may be missing."""
+
+    reason: object = None
+    requests: list[Request] = field(default_factory=list)
+    peers: collections.Counter[str] | None = None
+    devices: Any = None
+    salvaged: dict[str, bytes] = field(default_factory=dict)
+    unsalvaged: list[str] = field(default_factory=list)
+    is_complete: bool = False
+
+
+class Sleeper:
+    """SIGINT must be blocked."""
+
+    def __init__(
+        self, line: Connection, board: Board, kernel: int, probe: Callable[[], None]
+    ) -> None:
+        self._line = line
+        self._board = board
+        self._kernel = kernel
+        self._probe = probe
+        self._presses = 0
+        self._last_press = -math.inf
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+    def sleep(self) -> object | None:
+        """Return None if the kernel hands over, or the cancel's reason if it holds the GIL."""
+        while not self._is_called():
+            if (reason := self._reason_to_force()) and self._is_silent():
+                return reason
+        return None
+
+    def freeze_kernel(self, freezer: native.Freezer) -> None:
+        kernel = self._kernel
+        cpu_then = {tid: procfs.cpu_seconds(kernel, tid) for tid in procfs.thread_ids(kernel)}
+        freezer.catch_at_next_free()
+        give_up_at = time.monotonic() + _SILENT_SECONDS / 4
+        while not (self._board.is_frozen or self._line.poll(0.004)):
+            burnt = {tid: procfs.cpu_seconds(kernel, tid) - cpu for tid, cpu in cpu_then.items()}
+            busiest = max(burnt, key=burnt.__getitem__, default=kernel)
+            spins = burnt.get(busiest, 0) >= _SILENT_CPU_SECONDS / 2
+            if spins or time.monotonic() > give_up_at:
+                # The main thread may spin beside helpers of its own that hold no GIL.
+                main_spins = burnt.get(kernel, 0) >= _SILENT_CPU_SECONDS / 8
+                freezer.catch_now(kernel, busiest if spins and not main_spins else kernel)
+                return
+
+    def receive(self, reason: object, digest_of: Callable[[str], object]) -> Bequest:
+        bequest = Bequest(reason)
+        with contextlib.suppress(Exception):  # a frozen process may break off anywhere
+            while not bequest.is_complete and self._line.poll(_PATIENCE_SECONDS):
+                match self._line.recv():
+                    case ("digest", name):
+                        self._line.send(digest_of(name))
+                    case ("value", name):
+                        bequest.salvaged[name] = self._line.recv_bytes()
+                    case ("requests", requests):
+                        bequest.requests += requests
+                    case ("reason", given):
+                        bequest.reason = reason or given
+                    case (name, value):
+                        setattr(bequest, name, value)
+        return bequest
+
+    def end_kernel(self, waiter: int, trapdoor: native.Trapdoor | None) -> None:
+        if trapdoor is not None:
+            trapdoor.set_off()
+        else:
+            os.kill(waiter, native.SUCCESSION_SIGNAL)
+            os.kill(self._kernel, signal.SIGKILL)
+        program = Path(f"/proc/{waiter}/cmdline")
+        while os.getppid() != waiter or b"nbcancel waiter" not in program.read_bytes():
+            if not procfs.thread_ids(waiter):
+                give_up()
+            time.sleep(0.002)
+        native.die_with_parent()
+        self._line.close()
+        with contextlib.suppress(OSError):
+            score = Path(f"/proc/{waiter}/oom_score_adj").read_text()
+            Path("/proc/self/oom_score_adj").write_text(score)
+
+    def _is_called(self) -> bool:
+        called = self._line.poll(_TICK_SECONDS)
+        if os.getppid() != self._kernel or (not called and procfs.spare_memory() < 0):
+            give_up()
+        if called:
+            try:
+                self._line.recv()
+            except EOFError:  # the kernel has died, or has become another program
+                give_up()
+        if signal.sigtimedwait({signal.SIGINT}, 0):
+            now = time.monotonic()
+            if now - self._last_press >= PRESS_SECONDS:
+                earlier_click = now - self._board.cancelled_at >= PRESS_SECONDS
+                self._presses = max(self._presses, earlier_click) + 1
+            self._last_press = now
+        return called
+
+    def _reason_to_force(self) -> object | None:
+        board = self._board
+        needed = Level.BREAK_SHIELD if board.shielded else Level.FORCE
+        if max(self._presses, board.level) >= needed:
+            return "Stop was pressed"
+        if time.monotonic() >= max(board.force_at, board.break_shield_at if board.shielded else 0):
+            return Expired(board.deadline_reason.decode(errors="replace"))
+        return None
+
+    def _is_silent(self) -> bool:
+        asked_at, cpu_then = time.monotonic(), procfs.cpu_seconds(self._kernel)
+        self._probe()
+        while not self._line.poll(0.005) and self._board.answered_at < asked_at:
+            burnt = procfs.cpu_seconds(self._kernel) - cpu_then
+            if burnt >= _SILENT_CPU_SECONDS or time.monotonic() - asked_at >= _SILENT_SECONDS:
+                return self._reason_to_force() is not None
+        return False
+
+
+def give_up() -> NoReturn:
+    os._exit(0)  # no buffer is flushed and no finalizer runs
