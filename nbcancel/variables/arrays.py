@@ -11,6 +11,7 @@ import numpy
 
 from .memory import Span
 from .receiver import RECEIVER, Receiver, Reduced
+from .tensors import forbid_resizing
 
 if TYPE_CHECKING:
     from .packing import Packer
@@ -115,6 +116,8 @@ def _view(
 ) -> Any:
     region, offset = receiver.locate(place)
     if (base := region.bases.get("numpy")) is None:
+        if region.storages:
+            forbid_resizing(region)
         base = region.roots[0]
         covers = isinstance(base, numpy.ndarray) and base.flags.forc and base.flags.writeable
         if not (covers and address(base) == region.start and base.nbytes >= region.size):

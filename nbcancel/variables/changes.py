@@ -231,6 +231,10 @@ def _aspects(value: Any) -> tuple[_Aspect, ...]:
     return (_TENSOR,) if tensors.is_plain(value) else aspects
 
 
+def is_watched(value: Any) -> bool:
+    return bool(_aspects(value)) and not runtimes.runtime_held_by(value)
+
+
 class Baseline:
     def __init__(
         self,

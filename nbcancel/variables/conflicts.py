@@ -42,6 +42,10 @@ class Conflicts:
                 reached = self._signer.memo.copy().keys() & numbers.keys()
                 start.twins = {numbers[key] for key in reached}
                 start.regions = {at[0] for span in self._signer.spans if (at := regions.find(span))}
+        self._linked = list(inputs.twins.values())[: inputs.linked[0]]
+        self._linked_digest = self._digest(self._linked)
+        #: The user has changed what is linked to a resident. There is no private copy of that.
+        self.spares_links = False
         self._signer.digest(None)  # lets go of the last value
 
     def _digest(self, value: Any) -> bytes | None:
@@ -70,6 +74,8 @@ class Conflicts:
 
     def divert(self, reply: Reply) -> dict[str, Any]:
         """Point the reply at private copies of the variables that both sides changed in place."""
+        if self._linked and (reply.patched or reply.memory):
+            self.spares_links = self._digest(self._linked) != self._linked_digest
         candidates = self.changed_by_step(reply)
         patched, written = {*reply.patched, *reply.replaced}, {at[0] for at in reply.memory}
         names = [name for name in candidates if self.is_changed(name)]
@@ -90,14 +96,18 @@ class Conflicts:
         if not names:
             return {}
         inputs, shipment = self._inputs, self._shipment
-        receiver = Receiver(inputs.namespace, is_worker=False)
+        linked_twins, linked_regions = inputs.linked
+        receiver = Receiver(inputs.namespace, False, inputs.regions[:linked_regions])
         receiver.handles = {handle._resident.key: handle for handle in inputs.borrower.handles}
         receiver.keeps_regions = True
-        unpacker = Unpacker(shipment.parcel, receiver)
+        unpacker = Unpacker(shipment.parcel, receiver, self._linked)
+        for _ in (target for link in shipment.links for target in link.targets):
+            unpacker.load()
         copies = dict(unpacker.load() for _ in range(shipment.count))
         memo = unpacker.memo.copy()
         for number in twins:
-            inputs.twins[number] = memo[shipment.twins[number - 1]]
+            if number > linked_twins:
+                inputs.twins[number] = memo[shipment.twins[number - linked_twins - 1]]
         for index in regions:
             inputs.regions[index] = receiver.regions[index]
         return {name: copies[name] for name in names}

@@ -33,6 +33,8 @@ def reducer_for(cls: type) -> Callable[[Packer, Any], Reduced] | None:
         return _reduce_refs
     if issubclass(cls, getattr(internals, "Block", ())):
         return _reduce_block
+    if cls.__name__ == "SingleBlockManager":
+        return _reduce_single_block
     if issubclass(cls, sys.modules["pandas"].Index):
         return _reduce_index
     return None
@@ -59,6 +61,11 @@ def _block(cls: Any, values: Any, indexer: Any, ndim: int, refs: Any) -> Any:
     from pandas._libs.internals import BlockPlacement
 
     return cls(values, placement=BlockPlacement(indexer), ndim=ndim, refs=refs)
+
+
+def _reduce_single_block(packer: Packer, manager: Any) -> Reduced:
+    """Its own pickling takes the block apart."""
+    return type(manager), (manager.blocks[0], manager.axes[0])
 
 
 def _reduce_index(packer: Packer, index: Any) -> Reduced:

@@ -103,7 +103,9 @@ def _attempts(error: BaseException) -> list[Parcel]:
         return value if _pack(value) else _text(value)
 
     attributes = {name: portable(value) for name, value in vars(error).items()}
-    parts = (type(error), tuple(map(portable, error.args)), attributes)
+    # An OSError's `args` lack its file names.
+    arguments = OSError.__reduce__(error)[1] if isinstance(error, OSError) else error.args
+    parts = (type(error), tuple(map(portable, arguments)), attributes)
     return [parcel for parcel in (_pack(error), _pack(parts)) if parcel]
 
 

@@ -65,13 +65,14 @@ for _name in (*_BINARY.split(), *(f"r{name}" for name in _BINARY.split()), *_OTH
 class Handle(Unusable):
     """A value that stays in a worker. Steps on that device use the real value under this name."""
 
-    __slots__ = ("__weakref__", "_holder", "_resident")
+    __slots__ = ("__weakref__", "_holder", "_link", "_resident")
 
     def __init__(self, resident: Resident, holder: Holder) -> None:
         from .residents import release
 
         self._resident = resident
         self._holder = holder
+        self._link: Any = None
         holder.residents[resident.key] = resident.name
         weakref.finalize(self, _release, holder, release, resident.key).atexit = False
 

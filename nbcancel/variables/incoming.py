@@ -11,7 +11,7 @@ from typing import Any
 
 from ..adapters import runtimes
 from ..core.helpers import HelperThread
-from . import cache, process, randomness, residents, twins
+from . import cache, links, process, randomness, residents, twins
 from .changes import Baseline
 from .inputs import Unsent
 from .memory import Region, RegionIndex
@@ -43,6 +43,7 @@ class Incoming:
         #: By id: residents, and stand-ins for what was not sent.
         self._staying: dict[int, Any] = {}
         self._copied: set[int] = set()
+        self._linked_keys: list[int] = []
         self._baselines: list[Baseline] = []
         self._threads = set(threading.enumerate())
         process.apply_process_state(request.process_state)
@@ -71,6 +72,14 @@ class Incoming:
         namespace.update(_shells_own)
 
     def _take(self, shipment: Shipment) -> None:
+        targets = []
+        for update in shipment.links:
+            objects, linked_regions = links.resume(update)
+            targets += [objects[position] for position in update.targets]
+            self._twins |= enumerate(objects, self._count + 1)
+            self._count += len(objects)
+            self._regions += linked_regions
+            self._linked_keys += update.keys
         regions = []
         for index, block in enumerate(shipment.parcel.blocks):
             if (key := shipment.keys.get(index)) is None:
@@ -81,6 +90,9 @@ class Incoming:
         receiver = Receiver(self._namespace, is_worker=True, regions=self._regions)
         earlier = [self._twins.get(number) for number in range(1, self._count + 1)]
         unpacker = Unpacker(shipment.parcel, receiver, earlier, regions)
+        for target in targets:
+            function, payload = unpacker.load()
+            function(target, payload)
         values = dict(unpacker.load() for _ in range(shipment.count))
         self._namespace.update(values)
         self._before.update(values)
@@ -216,10 +228,20 @@ class Incoming:
         )
         for item in (*patches, *copies.values(), *(after[name] for name in bound), self._value):
             packer.dump(item)
-        numbers = {id(twin): number for number, twin in kept.items()} if patches else {}
+        numbers = {id(twin): number for number, twin in reversed(kept.items())} if patches else {}
         submodules = [
             value.__name__ for name in bound if isinstance(value := after[name], types.ModuleType)
         ]
+        link = None
+        holding = [
+            *(value for value, _, _ in found.values()),
+            *(value for value in self._staying.values() if type(value) is not Unsent),
+            *residents.with_keys(self._linked_keys),
+        ]
+        if holding:
+            packed = twins.of_packer(packer, 1 + len(kept) + len(found))
+            free = {n: twin for n, twin in kept.items() if id(twin) not in self._staying}
+            link = links.offer(holding, free, packed, self._regions + packer.regions)
         return Reply(
             packer.seal(),
             list(kept),
@@ -236,7 +258,7 @@ class Incoming:
             [name for name in (*self._request.imports, *submodules) if name in sys.modules],
             self._process_change,
             self._random,
-            [],
+            link,
         )
 
     def _names_reaching(self, number: int) -> list[str]:

@@ -13,7 +13,8 @@ from ..core.frames import call_interruptibly
 from . import cache, twins
 from .borrowing import Borrower
 from .handles import Handle, Unusable
-from .memory import Region
+from .links import Link
+from .memory import Region, RegionIndex
 from .messages import MemoryKey, Shipment
 from .packing import Packer, why_not
 from .usage import Usage
@@ -59,6 +60,9 @@ class Inputs:
         self.regions: list[Region] = []
         self.on_request: dict[MemoryKey, Region] = {}
         self.usage = Usage()
+        self.links: list[Link] = []
+        #: How many of the first twins and regions come from those.
+        self.linked = (0, 0)
         self._hidden = hidden
         self._background = background
 
@@ -66,6 +70,8 @@ class Inputs:
         """Raises if a name that is ``certain`` to be read cannot be sent."""
         failures: dict[str, Exception] = {}
         while not isinstance(attempt := self._attempt(usage, failures), Shipment):
+            if attempt is None:
+                continue
             name, error = attempt
             if not isinstance(error, DeviceLost):
                 kind = type(self.namespace.get(name)).__name__
@@ -89,20 +95,30 @@ class Inputs:
 
     def _attempt(
         self, usage: Usage, failures: dict[str, Exception]
-    ) -> Shipment | tuple[str, Exception]:
-        """A failure spoils the pickle, so the caller starts again without that name."""
+    ) -> Shipment | tuple[str, Exception] | None:
+        """The caller starts again after a failure, which spoils the pickle, or a new link."""
         borrower = self.borrower
         borrower.handles.clear()
+        is_first = not self.values
+        updates = [link.update(copy=self._background) for link in self.links] if is_first else []
+        if is_first:
+            self.twins = dict(enumerate((twin for _, some, _ in updates for twin in some), 1))
+            self.regions = [region for link in self.links for region in link.regions]
+            self.linked = (len(self.twins), len(self.regions))
         earlier = list(self.twins.values())
         packer = Packer(
             self.namespace,
             is_outbound=True,
             keeps_views=True,
             twins=earlier,
+            known_regions=RegionIndex(self.regions) if self.regions else None,
             known_region_count=len(self.regions),
             reduce_handle=borrower.reduce,
         )
         packer.uses(usage)
+        for link, (_, _, patches) in zip(self.links, updates, strict=False):
+            packer.uses(link.usage)
+            _dump_patches(packer, link, patches)
         values: dict[str, Any] = {}
         unsent: dict[int, tuple[Unsent, Any]] = {}
 
@@ -129,13 +145,20 @@ class Inputs:
                 for text in _texts_in(value):
                     packer.usage.add_text(text)
             packer.uses(borrower.usage)
+            links = {
+                handle._link for handle in borrower.handles if handle._holder is borrower.holder
+            }
+            if is_first and (new := links - {None, *self.links}):
+                self.links += new
+                return None
         for name in sorted(filter(self._exists, packer.usage.binds - seen)):
             leave_behind(
                 name, NameError(f"{name!r} was not sent to the worker: name it in the cell")
             )
         self.usage.add(packer.usage)
         self.values |= values
-        return self._finish(packer, len(values), len(earlier), unsent)
+        shipment = self._finish(packer, len(values), len(earlier), unsent)
+        return shipment._replace(links=[update for update, _, _ in updates])
 
     def _finish(
         self, packer: Packer, count: int, earlier: int, unsent: dict[int, tuple[Unsent, Any]]
@@ -156,7 +179,18 @@ class Inputs:
             # Numbered afresh, in the same way on both sides.
             self.twins[len(self.twins) + 1] = unsent[id(twin)][1] if id(twin) in unsent else twin
         self.regions += packer.regions
-        return Shipment(parcel, count, list(found), keys, borrowed, copied)
+        return Shipment([], parcel, count, list(found), keys, borrowed, copied)
+
+
+def _dump_patches(packer: Packer, link: Link, patches: list[Any]) -> None:
+    try:
+        for function, _, payload in patches:
+            packer.dump((function, payload))
+    except Exception as error:
+        names = ", ".join(sorted(handle._resident.name for handle in link.handles))
+        raise pickle.PicklingError(
+            f"a value that {names} refers to can no longer be sent to its worker: {why_not(error)}"
+        ) from None
 
 
 def _texts_in(value: Any) -> Iterable[str]:

@@ -14,8 +14,27 @@ from .usage import Usage
 MemoryKey = tuple[int, int]
 
 
+class LinkOffer(NamedTuple):
+    token: str
+    #: Numbers of the step's twins, numbers in the reply's memo, and indices of regions.
+    twins: list[int]
+    packed: list[int]
+    regions: list[int]
+
+
+class LinkUpdate(NamedTuple):
+    token: str
+    #: Of the objects that become the step's twins, and among those, of each patch's target.
+    positions: list[int]
+    targets: list[int]
+    memory: list[tuple[int, int, Any]]
+    #: Of the link's residents.
+    keys: list[int]
+
+
 class Shipment(NamedTuple):
-    #: A ``(name, value)`` for each name.
+    links: list[LinkUpdate]
+    #: The links' patches, then a ``(name, value)`` for each name.
     parcel: Parcel
     count: int
     #: The numbers of the sender's twins.
@@ -70,4 +89,4 @@ class Reply(NamedTuple):
     imports: list[str]
     process_change: Change | None
     random_states: States | None
-    notes: list[str]
+    link: LinkOffer | None

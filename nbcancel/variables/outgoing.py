@@ -19,10 +19,12 @@ from .conflicts import Conflicts
 from .handles import Handle
 from .incoming import reply_again
 from .inputs import Inputs
-from .memory import differing_runs, swap
+from .links import Link
+from .memory import Region, differing_runs, swap
 from .messages import MemoryKey, MemoryQuestion, NameQuestion, Reply, Request
 from .packing import Unpacker, as_sendable, why_not
 from .receiver import Receiver
+from .twins import of_unpacker
 from .usage import Usage
 
 _MOST_RETRIES = 20
@@ -43,6 +45,10 @@ class _Loaded(NamedTuple):
     copies: list[Any]
     bound: dict[str, Any]
     value: Any
+    #: What a new link is made of: objects by position, regions, and handles.
+    linked: dict[int, Any]
+    regions: list[Region]
+    handles: list[Handle]
 
 
 class _LoadError(Exception):
@@ -107,7 +113,7 @@ class Outgoing:
             process.apply_change(reply.process_change)  # imports below may depend on it
         reply, loaded = self._load_or_leave_resident(reply, holder)
         modules.import_quietly(reply.imports)
-        notes = [*reply.notes, *self._rebind(reply, loaded, held_back | withheld.keys())]
+        notes = self._rebind(reply, loaded, held_back | withheld.keys())
         withheld |= {name: loaded.bound[name] for name in reply.bound if name in held_back}
         withheld |= {name: loaded.bound[name] for name in reply.bound if name in withheld}
         if spared := sorted(held_back | withheld.keys()):
@@ -115,10 +121,24 @@ class Outgoing:
         for handle in self._inputs.borrower.handles:
             if handle._holder is holder and (new := reply.descriptions.get(handle._resident.key)):
                 handle._resident = handle._resident._replace(description=new[0], usage=new[1])
+        if conflicts and conflicts.spares_links:
+            notes.append(
+                "the values that the notebook shares with the step's residents have changed "
+                "since it began, so what the step did to them stays in its worker"
+            )
+        elif reply.link and not withheld:
+            self._link(reply.link.token, loaded, holder)
         if reply.random_states is not None:
             randomness.restore(reply.random_states)
         self._watch_cached_regions(holder)
         return Applied(loaded.value, notes, withheld)
+
+    def _link(self, token: str, loaded: _Loaded, holder: Holder) -> None:
+        inputs = self._inputs
+        handles = [*loaded.handles, *inputs.borrower.handles]
+        handles += [handle for link in inputs.links for handle in link.handles]
+        handles = [handle for handle in handles if handle._holder is holder]
+        Link(token, holder, self._namespace, loaded.linked, loaded.regions, handles)
 
     def _load_or_leave_resident(self, reply: Reply, holder: Holder) -> tuple[Reply, _Loaded]:
         failures: list[tuple[str | int, str]] = []
@@ -144,30 +164,45 @@ class Outgoing:
         inputs = self._inputs
         receiver = Receiver(self._namespace, is_worker=False, regions=list(inputs.regions))
         twins = [inputs.twins[number] for number in reply.twins]
-        twins += [Handle(resident, holder) for resident in reply.residents]
+        handles = [Handle(resident, holder) for resident in reply.residents]
+        receiver.keeps_regions = reply.link is not None
+        # The first twins and regions are the linked ones.
+        spared = inputs.linked if self._conflicts and self._conflicts.spares_links else (0, 0)
         at: str | int = "_"
         try:
             for index, offset, data in reply.memory:
-                if not inputs.regions[index].has_moved():
+                if index >= spared[1] and not inputs.regions[index].has_moved():
                     new = memoryview(data).cast("B")
                     old = inputs.regions[index].view()[offset : offset + len(new)]
                     swap(old, new)
                     receiver.undo.append(functools.partial(swap, old, new))
-            unpacker = Unpacker(reply.parcel, receiver, twins)
-            for at in reply.patched:  # noqa: B007
-                patches.apply(unpacker.load(), receiver)
+            unpacker = Unpacker(reply.parcel, receiver, [*twins, *handles])
+            for number in reply.patched:
+                at = number
+                patch = unpacker.load()
+                if number > spared[0]:
+                    patches.apply(patch, receiver)
             copies, bound = [], {}
             for at in reply.replaced:  # noqa: B007
                 copies.append(unpacker.load())
             for at in reply.bound:
                 bound[at] = unpacker.load()
             at = "_"
-            return _Loaded(copies, bound, unpacker.load())
+            value = unpacker.load()
         except BaseException as error:
             patches.roll_back(receiver)
             if isinstance(error, Exception):
                 raise _LoadError(at, why_not(error)) from None
             raise
+        linked, regions = {}, []
+        if link := reply.link:
+            linked = {place: inputs.twins[number] for place, number in enumerate(link.twins)}
+            new_twins = of_unpacker(unpacker, link.packed)
+            for place, number in enumerate(link.packed, len(link.twins)):
+                if number in new_twins:
+                    linked[place] = new_twins[number]
+            regions = [receiver.regions[index] for index in link.regions]
+        return _Loaded(copies, bound, value, linked, regions, handles)
 
     def _rebind(self, reply: Reply, loaded: _Loaded, spared: set[str]) -> list[str]:
         namespace, inputs = self._namespace, self._inputs

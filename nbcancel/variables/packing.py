@@ -46,6 +46,7 @@ class Block(NamedTuple):
     shared: bool
     #: How many arrays lie in it.
     users: int
+    only_tensors: bool
 
 
 class Parcel(NamedTuple):
@@ -137,9 +138,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             places = [(index + self._known_region_count, at) for index, at in self._places]
             for index, region in enumerate(self.regions):
                 data = as_sendable(region.view(), copy=copy)
-                blocks.append(
-                    Block(data, region.size, region.writable, region.shared, users[index])
-                )
+                use = (users[index], len(region.storages) == len(region.roots))
+                blocks.append(Block(data, region.size, region.writable, region.shared, *use))
         buffers = [as_sendable(buffer.raw(), copy=copy) for buffer in self.buffers]
         return Parcel(
             as_sendable(self.file.getbuffer()),
@@ -191,6 +191,7 @@ def region_of(block: Block) -> Region:
 
     region = Region.of_buffer(block.data, writable=block.writable, shared=block.shared)
     region.bases["sole"] = block.users == 1
+    region.bases["only_tensors"] = block.only_tensors
     return region
 
 

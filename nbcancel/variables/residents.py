@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..adapters import runtimes
-from . import classes, usage
+from . import classes, tensors, usage
 from .handles import Resident
 from .namespace import worker_namespace
 from .packing import HoldsRuntime, Packer, Unpacker, why_not
@@ -35,6 +35,10 @@ def keep(value: Any, name: str, reason: str) -> Resident:
 
 def lookup(receiver: Receiver, key: int) -> Any:
     return _values[key] if receiver.handles is None else receiver.handles[key]
+
+
+def with_keys(keys: Iterable[int]) -> list[Any]:
+    return [_values[key] for key in keys if key in _values]
 
 
 def release(key: int) -> None:
@@ -68,13 +72,16 @@ def reachable_from(value: Any) -> Iterable[Any]:
     """What the value refers to, short of modules and of libraries' classes and globals."""
     namespace = worker_namespace()
     seen = {id(namespace), id(_values), id(value)}
-    pending = collections.deque([value])
+    pending, visited = collections.deque([value]), []
     while pending and len(seen) < _MOST_OBJECTS_TO_SEARCH:
         yield (current := pending.popleft())
-        if isinstance(current, types.FunctionType):
+        visited.append(current)  # so that its id is not used again
+        if type(current) is types.FunctionType:
             inner = [current.__closure__, current.__defaults__, vars(current)]
-        elif isinstance(current, type):
+        elif issubclass(type(current), type):
             inner = gc.get_referents(current) if classes.goes_by_value(current) else []
+        elif tensors.is_plain(current):
+            inner = list(tensors.extras(current))
         else:
             inner = gc.get_referents(current)
         for other in inner:

@@ -6,7 +6,7 @@ import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
-from .memory import Span
+from .memory import CHUNK, Region, Span
 from .receiver import RECEIVER, Receiver, Reduced
 
 if TYPE_CHECKING:
@@ -71,6 +71,8 @@ def build_data(receiver: Receiver, data: tuple[Any, ...]) -> Any:
     if place is None:
         return empty.new_empty(shape)
     region, offset = receiver.locate(place)
+    if region.bases.pop("only_tensors", False) and region.size < CHUNK:
+        _move_into_a_storage(region)
     start, size = region.start + offset, empty.element_size()
     for storage, address in region.storages:
         covers = (
@@ -84,6 +86,23 @@ def build_data(receiver: Receiver, data: tuple[Any, ...]) -> Any:
         storage = torch.from_numpy(memory).untyped_storage()
         region.bases[f"torch{skipped}"] = storage
     return empty.set_(storage, offset // size, shape, strides)
+
+
+def _move_into_a_storage(region: Region) -> None:
+    """PyTorch can resize only the memory that it has allocated itself."""
+    import torch
+
+    storage = torch.from_numpy(region.as_array()).clone().untyped_storage()
+    region.start, region.roots = storage.data_ptr(), [storage]
+    region.storages = [(storage, region.start)]
+
+
+def forbid_resizing(region: Region) -> None:
+    """As ``Tensor.numpy`` does: an array on that memory would be left dangling."""
+    import torch
+
+    for storage, _ in region.storages:
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
 
 
 def _tensor(
