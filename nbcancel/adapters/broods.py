@@ -103,13 +103,9 @@ class Brood(Member):
                 if process.ppid() != os.getpid():  # native code may have started that one
                     found[process] = None
         living = [process for process in found if _is_alive(process)]
-        children: dict[int, list[psutil.Process]] = {}
-        for pid in psutil.pids() if living else ():
-            with contextlib.suppress(psutil.Error):
-                process = psutil.Process(pid)
-                children.setdefault(process.ppid(), []).append(process)
+        children = _children_by_parent(living)
         for process in living:
-            living += [child for child in children.pop(process.pid, ()) if child not in found]
+            living += children.pop(process.pid, set()) - found.keys()
         return [process for process in living if _is_alive(process)]
 
     def _ask(self) -> None:
@@ -187,6 +183,22 @@ def is_running(handle: object) -> bool:
     with contextlib.suppress(psutil.Error):
         return (pid := pid_of(handle)) is not None and _is_alive(psutil.Process(pid))
     return False
+
+
+def _children_by_parent(roots: list[psutil.Process]) -> dict[int, set[psutil.Process]]:
+    """For all descendants of ``roots``. Each ``children()`` reads the whole process table."""
+    import psutil
+
+    descendants = set(psutil.Process().children(recursive=True) if roots else ())
+    for orphan in roots:
+        if orphan not in descendants:
+            with contextlib.suppress(psutil.Error):
+                descendants.update(orphan.children(recursive=True))
+    children: dict[int, set[psutil.Process]] = {}
+    for process in descendants:
+        with contextlib.suppress(psutil.Error):
+            children.setdefault(process.ppid(), set()).add(process)
+    return children
 
 
 def _kill_all(processes: list[psutil.Process]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..core import ambient, family
+from ..core import ambient, family, hooks
 from ..core.errors import summarize
 from ..core.manager import CancellationManager
 from ..core.members import OnCancel
@@ -132,6 +133,9 @@ def release() -> None:
             _uninstall(_installed.pop())
 
 
+hooks.acquire, hooks.release, hooks.are_on = acquire, release, lambda: _users > 0
+
+
 def _instantiate(adapter: object) -> Adapter:
     instance = adapter() if isinstance(adapter, type) and issubclass(adapter, Adapter) else adapter
     if not isinstance(instance, Adapter):
@@ -141,11 +145,17 @@ def _instantiate(adapter: object) -> Adapter:
     return instance
 
 
-def _from_entry_points() -> list[Adapter]:
+@functools.lru_cache(1)
+def _entry_points(path: tuple[str, ...]) -> list[Any]:
+    """Cached, as this reads every installed package's metadata."""
     from importlib.metadata import entry_points
 
+    return list(entry_points(group=ENTRY_POINT_GROUP))
+
+
+def _from_entry_points() -> list[Adapter]:
     adapters = []
-    for entry in entry_points(group=ENTRY_POINT_GROUP):
+    for entry in _entry_points(tuple(sys.path)):
         try:
             adapters.append(_instantiate(entry.load()))
         except Exception as error:

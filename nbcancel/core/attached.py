@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from . import ambient, frames, tasks
@@ -68,6 +69,12 @@ class AttachedScope(Scope):
     def close(self) -> None:
         self.is_open = False
         self._stop_delivering()
+
+    def _is_interruptible(self, frame: FrameType) -> bool:
+        task_frame = getattr(self.task.get_coro(), "cr_frame", None) if self.task else None
+        if task_frame and task_frame not in frames.outwards(frame):
+            return False  # in the event loop's own code
+        return frames.is_interruptible(frame, task_frame)
 
 
 class FamilyLayer(ambient.Ambient):

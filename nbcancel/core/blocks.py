@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from . import ambient, attached, family, tasks
+from . import ambient, attached, family, hooks, tasks
 from .deadline import Deadline, Patience
 from .durations import Duration, parse_timeout
 from .errors import Cancelled, DeadlineExceeded
@@ -85,6 +85,9 @@ class timeout:
     def __enter__(self) -> CancellationManager:
         if self._scope is not None:
             raise RuntimeError("this timeout is in use already: make one for each block")
+        self._holds_hooks = ambient.live().scope is None
+        if self._holds_hooks:  # there may be no session
+            hooks.acquire()
         self._outer_owner = ambient.owner()
         self._scope = scope = Scope(join(self._outer_owner))
         scope.open()
@@ -103,6 +106,8 @@ class timeout:
         finally:
             if self._deadline:
                 self._deadline.lift()
+            if self._holds_hooks:
+                hooks.release()
         if not self._deadline or scope.manager.reason is not self._deadline.reason:
             return
         if self._outer_owner and self._outer_owner.is_cancelled:

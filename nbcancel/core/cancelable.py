@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import ambient, family
+from . import ambient, family, hooks
 from .errors import Cancelled
 from .manager import CancellationManager, join
 from .scope import Scope, cancellation
@@ -17,8 +18,17 @@ def make_cancelable(manager: CancellationManager, fn: Callable[..., Any]) -> Cal
     if not callable(fn):
         raise TypeError(f"get_cancelable_function needs a callable, but got {fn!r}")
 
+    def new_scope() -> Scope:
+        if not hooks.are_on():  # there is no session, and installing them for each call is slow
+            hooks.acquire()
+            weakref.finalize(lifetime, hooks.release)
+        return Scope(join(manager, ambient.owner()))
+
+    def lifetime() -> None:
+        """Lives as long as the wrapper, with no cycle that would keep it longer."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        scope = Scope(join(manager, ambient.owner()))
+        scope = new_scope()
         try:
             result = scope.run(fn, *args, **kwargs)
         except Exception as error:
@@ -31,7 +41,7 @@ def make_cancelable(manager: CancellationManager, fn: Callable[..., Any]) -> Cal
         return result
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        scope = Scope(join(manager, ambient.owner()))
+        scope = new_scope()
         result = await scope.run_async(fn, *args, **kwargs)
         _raise_if_stopped(scope, None)
         return result

@@ -302,10 +302,14 @@ def kill_now(scope: Scope) -> None:
 
 
 def settle(scope: Scope) -> None:
-    """Wait until what a cancelled, closed scope started is gone, and report what is not."""
+    """Wait until what a cancelled scope started is gone, and report what is not.
+
+    Call it on the scope's thread, once the work has returned.
+    """
     if reaper := _reaper_of(scope):
         reaper.blocked_thread = threading.get_ident()
         reaper.cancel_tasks_of_blocked_loops()
+        reaper.bell.set()
         while not reaper.finished.is_set():
             try:
                 reaper.finished.wait()
@@ -318,8 +322,11 @@ async def settle_async(scope: Scope) -> None:
     """``settle`` for a scope whose event loop must keep running meanwhile."""
     import asyncio
 
-    reaper, pause = _reaper_of(scope), 0.001
-    while reaper and not reaper.finished.is_set():
+    own, pause = _reaper_of(scope), 0.001
+    # The loop may stop after this, so the tasks of the scopes around must have ended too.
+    around = [] if attached.here() else [s for s in scope.enclosing() if not s.is_shielded]
+    others = [reaper for reaper in map(_reaper_of, around) if reaper]
+    while (own and not own.finished.is_set()) or not all(r.tasks_are_gone for r in others):
         await asyncio.sleep(pause)
         pause = min(0.02, pause * 1.2)
 

@@ -89,12 +89,15 @@ def is_library_file(path: str) -> bool:
     return bool(installed) or path.startswith(_NOT_THE_USERS)
 
 
-def is_interruptible(top: FrameType | None) -> bool:
+def is_interruptible(top: FrameType | None, task_frame: FrameType | None = None) -> bool:
+    """``task_frame``, the outermost frame of an asyncio task, is as good as a landing."""
     for frame in outwards(top):
         if is_landing(frame):
             return True
         if is_ours(frame) and not is_transparent(frame):
             return False
+        if frame is task_frame:
+            return True
     return top is not None
 
 

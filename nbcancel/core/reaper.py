@@ -71,6 +71,7 @@ class Reaper:
         self.finished = threading.Event()
         #: The thread that waits in ``settle``, so that its event loop cannot run.
         self.blocked_thread: int | None = None
+        self.tasks_are_gone = False
         self._family = family
         self._scope = scope
         self._trigger = trigger
@@ -102,11 +103,12 @@ class Reaper:
             if not self._family.is_side:
                 self._family.release()
             self._told.clear()
+            self.tasks_are_gone = True
             self.finished.set()
 
     def _visit(self) -> bool:
         family, scope = self._family, self._scope
-        closed = family.is_side or not scope.is_open
+        closed = family.is_side or not scope.is_open or self.blocked_thread is not None
         self._pass_cancel_on()
         if not family.manager._level:
             return False
@@ -123,7 +125,8 @@ class Reaper:
             for sweep in sweepers:
                 call_and_log(sweep, family)
         this_round = Round(overdue, family.manager._level is Level.BREAK_SHIELD, self._note)
-        gone &= self._tasks.stop(late, hopeless, self.blocked_thread)
+        self.tasks_are_gone = self._tasks.stop(late, hopeless, self.blocked_thread)
+        gone &= self.tasks_are_gone
         gone &= self._stop_members(this_round, last=False)
         gone &= not self._threads_of(family) - self._left_behind
         sides = [side.reaper for side in list(family.sides.values())]

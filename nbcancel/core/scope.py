@@ -260,10 +260,13 @@ class Scope:
                 wake()
 
     def _may_raise_at(self, frame: FrameType) -> bool:
-        if not (self.is_owed and frames.is_interruptible(frame) and self._is_running_at(frame)):
+        if not (self.is_owed and self._is_interruptible(frame) and self._is_running_at(frame)):
             return False
         patient = time.monotonic() - max(self._owed_since, self.last_raised) < _FRAGILE_SECONDS
         return not (patient and frames.is_fragile(frame))
+
+    def _is_interruptible(self, frame: FrameType) -> bool:
+        return frames.is_interruptible(frame)
 
     def _is_running_at(self, frame: FrameType) -> bool:
         if self.task is None or tasks.current_task(self.task.get_loop()) is self.task:
