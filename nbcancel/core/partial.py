@@ -26,6 +26,9 @@ class PartialRun(Step):
 
     __module__ = "nbcancel"
 
+    _in_stage: bool
+    _recipe: tuple[Callable[..., Any], tuple[Any, ...]] | None
+
     def send(self, value: Any = None) -> Any:
         """Run to the next ``yield`` and return what it yields; raise ``StopIteration`` at the end.
 
@@ -44,7 +47,7 @@ class PartialRun(Step):
 
     def _prepare(self, device: Device, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self._runs_on = device
-        self._recipe: tuple[Callable[..., Any], tuple[Any, ...]] | None = (fn, args)
+        self._recipe = (fn, args)
         self._key = os.urandom(16)
         self._in_stage = False
         self._holder: Holder | None = None

@@ -27,6 +27,7 @@ _SMALL = 1 << 16
 _HUGE_PAGE = 2 << 20
 _SOCKET_BUFFER = 1 << 20
 _BRISK_SECONDS = 0.0005
+_YIELD_SECONDS = 0.00003
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 _private: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -139,6 +140,7 @@ class JobChannel(Channel):
         super().__init__(connection)
         self._ahead = b""
         self._is_brisk = False
+        self._crowded_until = 0.0
         self._poll = None
         if platform.LINUX:
             self._poll = select.poll()
@@ -163,9 +165,8 @@ class JobChannel(Channel):
     def receive_parcel(self) -> tuple[int, Parcel]:
         if not self._ahead:
             began = time.perf_counter()
-            if self._is_brisk and self._poll:
-                while not self._poll.poll(0) and time.perf_counter() - began < _BRISK_SECONDS:
-                    os.sched_yield()
+            if self._is_brisk and began > self._crowded_until:
+                self._look_out(began)
             self._ahead = data = self.socket.recv(4096)
             self._is_brisk = time.perf_counter() - began < _BRISK_SECONDS
             if len(data) > _HEADER.size:
@@ -174,6 +175,15 @@ class JobChannel(Channel):
                     self._ahead = b""
                     return tag, Parcel(data[_HEADER.size :], [])
         return super().receive_parcel()
+
+    def _look_out(self, began: float) -> None:
+        now = began
+        while self._poll and not self._poll.poll(0) and now - began < _BRISK_SECONDS:
+            os.sched_yield()
+            before, now = now, time.perf_counter()
+            if now - before > _YIELD_SECONDS:  # something else wants this core
+                self._crowded_until = now + 20 * (now - before)
+                return
 
     def _read(self, size: int, start: bytes = b"") -> memoryview:
         start, self._ahead = self._ahead[:size], self._ahead[size:]

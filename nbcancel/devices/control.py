@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 from types import FrameType
+from typing import Any
 
 from ..core import frames, platform
 from ..core.deadline import Patience
@@ -31,6 +32,7 @@ _PROBE_SECONDS = 0.005
 # Sending back what a stopped cell changed may hold the GIL for a while, and is worth the wait.
 _WRAP_UP_SECONDS = 1.0
 
+_PROBE: Any
 if sys.platform == "win32":
     _PROBE = signal.SIGBREAK
 else:
@@ -138,6 +140,7 @@ class Control:
                 self._threads = threads
                 if signal.getsignal(_PROBE) == self._on_probe:
                     _thread.interrupt_main(_PROBE)  # between bytecodes no library is mid-call
+        self.channel.offer(("shared", number, threads))
 
     def _tick(self) -> None:
         step = self.step

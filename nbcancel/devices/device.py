@@ -38,6 +38,11 @@ _devices: weakref.WeakSet[WorkerDevice] = weakref.WeakSet()
 class WorkerDevice(Device):
     """No process starts until the first job."""
 
+    pool: Pool
+    has_started: bool
+    width: int
+    _succession: Succession | None
+
     def __init__(self, session: Session, name: str, gpu: gpus.Gpu | None = None) -> None:
         self.name = name
         self.gpu = gpu
@@ -58,6 +63,10 @@ class WorkerDevice(Device):
                 Dispatch(self, job).start()
             else:
                 run_map(self, job)
+
+    def place(self, holder: Holder) -> WorkerDevice:
+        """The device that takes a job which was meant for this one and needs ``holder``."""
+        return self
 
     def add_setup(self, key: Hashable, make_job: MakeJob, ran_on: Holder | None = None) -> None:
         """Have each worker run this before its next job, but for ``ran_on`` (by default, home)."""
@@ -183,7 +192,7 @@ class WorkerDevice(Device):
         self.width = 1 if self.gpu else self.cores
         self._launcher: Launcher | None = None
         self._news: list[str] = []
-        self._succession: Succession | None = None
+        self._succession = None
         #: The unfinished background jobs, by their trails' keys.
         self.background: dict[int, Dispatch] = {}
         self.pool = Pool(self._new_worker, self.cores, 1 if self.gpu else max(2, self.cores))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import pickle
 import queue
 import threading
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from .. import variables
@@ -48,6 +49,8 @@ class Dispatch:
             holder = holder or needed
         lane: Lane | Worker
         if holder is not None:
+            self._device = device = device.place(holder)
+            self._pool = device.pool
             if not isinstance(holder, Worker) or holder.device != device.name:
                 raise ValueError(
                     f"{job.step._title} runs on {device.name} but uses a value that lives on "
@@ -220,7 +223,7 @@ class Dispatch:
             if make_job not in worker.setups and not self._is_called_off():
                 self._replay(worker, key, make_job)
 
-    def _replay(self, worker: Worker, key: object, make_job: MakeJob) -> None:
+    def _replay(self, worker: Worker, key: Hashable, make_job: MakeJob) -> None:
         device, caller = self._device, self.job.step
         step = device.open_step_for(caller, "setup")
         finish, ending = step._end, Ending()
@@ -233,7 +236,8 @@ class Dispatch:
         except WorkerGone as gone:
             device.await_death(worker, step if gone.had_job else None)
             ending = Ending(error=DeviceLost(worker.lost))
-            if gone.had_job and not step.manager.is_cancelled and device.setups.pop(key, None):
+            if gone.had_job and not step.manager.is_cancelled:
+                device.setups.pop(key, None)
                 caller._note(f"A setup cell crashed {device.name}, so it will not be run again.")
             raise
         except Exception as error:

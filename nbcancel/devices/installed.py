@@ -24,6 +24,7 @@ def last_changes() -> list[int]:
     return [os.stat(folder).st_mtime_ns for folder in folders() if os.path.isdir(folder)]
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def is_installed(path: str) -> bool:
     return os.path.join(path, "").startswith(folders())
 
@@ -39,6 +40,6 @@ def modules() -> tuple[list[str], list[str]]:
             continue
         parts = name.split(".")
         wanted = parts[0] not in _NEVER and parts[-1] != "__main__"
-        if wanted and isinstance(path, str) and os.path.isabs(path):
+        if wanted and isinstance(path, str) and os.sep in path:
             (installed if parts[0] == "nbcancel" or is_installed(path) else own).append(name)
     return installed, own

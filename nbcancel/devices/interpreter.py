@@ -100,6 +100,10 @@ def main() -> None:
         from .keeper import keep_spawned
 
         keep_spawned(Ends(*descriptors))
+    elif role == "relay":
+        from .remote import relay
+
+        relay.main(descriptors[0])
     else:
         from .worker import prepare, serve
 

@@ -27,6 +27,8 @@ from .protocol import Ends
 # Variables that change all the time, and that no library reads on import.
 _VOLATILE = {"_", "OLDPWD", "PWD", "PYTEST_CURRENT_TEST", "COLUMNS", "LINES"}
 _EXIT_SECONDS = 5
+# A second copy of a framework must not be what uses up the memory.
+_SPARE_BYTES = 1 << 30
 
 
 class _Template:
@@ -35,15 +37,18 @@ class _Template:
         self.requests = requests
         self.environment = environment
         # Some libraries set variables on import, here and in the kernel alike.
-        self.after_imports = environment
+        self.set_by_imports: set[tuple[str, str]] = set()
         self.packages = installed.last_changes()
         self.modules: set[str] = set()
 
     def suits(self, environment: Mapping[str, str]) -> bool:
         return self.packages == installed.last_changes() and all(
-            environment.get(key) in (self.environment.get(key), self.after_imports.get(key))
-            for key in {*environment, *self.environment} - _VOLATILE
+            self.expects(key, environment.get(key)) for key in {*environment, *self.environment}
         )
+
+    def expects(self, key: str, value: str | None) -> bool:
+        known = value == self.environment.get(key) or (key, value) in self.set_by_imports
+        return known or key in _VOLATILE
 
     def dismiss(self) -> None:
         _dismiss(self.requests)
@@ -86,8 +91,9 @@ class Launcher:
 
     def import_ahead(self, names: list[str], environment: dict[str, str]) -> None:
         """Have later workers start with these modules, which one imported under ``environment``."""
+        has_room = psutil.virtual_memory().available > _SPARE_BYTES
         with self._lock:
-            if platform.LINUX and not self._closed:
+            if platform.LINUX and not self._closed and has_room:
                 self._wanted = names, environment
                 if not self.is_importing:
                     self.is_importing = True
@@ -198,16 +204,16 @@ class Launcher:
             culprit: str | None
             culprit, after_imports = channel.receive()
             with self._lock:
+                template.set_by_imports |= after_imports.items()
                 # If the worker set a variable for itself, it may have imported something else.
                 same = all(
-                    value in (template.environment.get(key), after_imports.get(key))
+                    template.expects(key, value) or key.endswith("_CACHE_DIR")
                     for key, value in environment.items()
-                    if key not in _VOLATILE and not key.endswith("_CACHE_DIR")
                 )
                 if culprit is None and same and self._template is template:
                     unused.pop_all()
                     template.dismiss()
-                    template.requests, template.after_imports = requests, after_imports
+                    template.requests = requests
                     template.modules.update(names)
             return culprit
 

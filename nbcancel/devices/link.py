@@ -109,6 +109,8 @@ class Worker:
                 record.job, record.is_torn = IDLE, False
         finally:
             process.end()
+            if order:  # views that are left to the garbage collector can crash it
+                order.buffers.clear()
         self.jobs_done += 1
         return self.decode(job, reply)
 
@@ -121,7 +123,9 @@ class Worker:
             if outcome.reason is not None and not step.manager.is_cancelled:
                 step._stop(Level.CANCEL, outcome.reason)
             if outcome.failed:
-                return Ending(error=variables.unpack_error(outcome.value))
+                # Rebuilt frames keep the frames that called them, and so the job's arguments,
+                # but a generator's frame forgets its caller.
+                return Ending(error=next(variables.unpack_error(v) for v in [outcome.value]))
             value = outcome.value if job.raw else variables.unpack_result(outcome.value, self)
         except Exception as error:
             return Ending(error=error)

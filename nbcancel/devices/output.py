@@ -9,10 +9,12 @@ from __future__ import annotations
 import codecs
 import io
 import os
+import select
 import sys
 import threading
 import time
 
+from ..core import platform
 from ..core.helpers import call_and_log
 from ..core.outlet import Outlet, Stream
 from .channel import keep_from_children
@@ -46,18 +48,23 @@ class Output:
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
         self._lock = threading.RLock()
         self._paid_until = 0.0
+        self._poll = select.poll() if platform.LINUX else None
 
     def open_pipe(self) -> int:
         """Call it for stdout and then for stderr. Returns the end to write to."""
         ours, theirs = os.pipe()
         self.pipes.append(io.FileIO(ours))
         keep_from_children(self.pipes[-1])
+        if self._poll:
+            self._poll.register(ours, select.POLLIN)
         return theirs
 
     def drain(self) -> bool:
         """Pass on all that has been written so far, if anything. Any thread may call this."""
         total = 0
         with self._lock:
+            if self._poll and not self._poll.poll(0):
+                return False
             for index, pipe in enumerate(self.pipes):
                 try:
                     size = _unread(pipe)
@@ -76,11 +83,11 @@ class Output:
         return total > 0
 
     def take_over(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._poll = threading.RLock(), None  # either may have been in use
 
     def close(self) -> None:
         with self._lock:
             self.drain()
-            pipes, self.pipes = self.pipes, []
+            pipes, self.pipes, self._poll = self.pipes, [], None
             for pipe in pipes:
                 pipe.close()

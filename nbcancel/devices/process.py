@@ -61,6 +61,8 @@ class WorkerProcess:
         self._control_is_open = True
         self._reports = b""
         self._number = 0
+        self._share: tuple[int, int | None] = (0, None)
+        self._is_sharing = False
         self._step: Step | None = None
         self._guard = threading.RLock()
         self._forced_at = self._heard_at = self._kill_at = self._cpu_when_heard = 0.0
@@ -123,7 +125,7 @@ class WorkerProcess:
         self.gate, self._guard, self._gone = threading.Lock(), threading.RLock(), threading.Event()
         for part in (self.jobs, self._control, self.output):
             part.take_over()
-        self.on_ready = None
+        self.on_ready, self._is_sharing = None, False
         if step := self._step:
             self._step = None
             step.manager._unwatch(self._pass_stop_on)
@@ -147,7 +149,12 @@ class WorkerProcess:
 
     def share(self, threads: int | None) -> None:
         """Change how many threads the running job may use."""
-        self._control.offer(("share", self._number, threads))
+        # One message at a time: a worker that holds its GIL reads none, and they must not pile up.
+        with self._guard:
+            self._share = self._number, threads
+            if not self._is_sharing:
+                self._is_sharing = True
+                self._control.offer(("share", *self._share))
 
     def last_words(self) -> str:
         """Why it did not start, if it said."""
@@ -162,7 +169,7 @@ class WorkerProcess:
         self.jobs.hang_up()
         if self._step or not self.is_ready or not self.wait_until_gone(_EXIT_SECONDS):
             self.kill()
-            self.wait_until_gone()
+            self.wait_until_gone(_GONE_SECONDS if self.pid else _EXIT_SECONDS)
 
     def wait_until_gone(self, timeout: float = _GONE_SECONDS) -> bool:
         return self._gone.wait(timeout)
@@ -266,6 +273,12 @@ class WorkerProcess:
 
     def _on_imported(self, names: list[str], environment: dict[str, str]) -> None:
         self._launcher.import_ahead(names, environment)
+
+    def _on_shared(self, number: int, threads: int | None) -> None:
+        with self._guard:
+            self._is_sharing = self._share != (number, threads)
+            if self._is_sharing:
+                self._control.offer(("share", *self._share))
 
     def _on_progress(self, number: int, progress: tuple[float, float | None] | None) -> None:
         with self._guard:

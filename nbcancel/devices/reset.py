@@ -72,7 +72,8 @@ def reset(session: Session, devices: list[WorkerDevice], *, start_all: bool) -> 
         report.lost += [n for device in devices for n in device.held() if n not in report.lost]
         for device in devices:
             report.bytes_freed += device.reset()
-        for release in (*session._reset_hooks, gc.collect, free_caches, _return_free_memory):
+        own: list[Callable[[], object]] = [gc.collect, free_caches, _return_free_memory]
+        for release in [*session._reset_hooks, *own]:
             _try(report, release, release)
         report.bytes_freed += max(0, before - sizes.resident_bytes([os.getpid()]))
         report.not_reset = list(live_runtimes())

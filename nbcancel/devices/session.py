@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..adapters import registry
 from ..core.device import Device, DeviceStatus
@@ -42,6 +42,24 @@ class Session(BaseSession):
         self._add_cpu()
         self._add_gpus()
         return [device.status() for device in list(self._devices.values())]
+
+    def connect(
+        self, address_or_client: Any, name: str = "cluster", keep_alive: Duration | None = 600
+    ) -> None:
+        """Make a Dask cluster the device ``name``, and each of its workers ``name:N``.
+
+        What runs or lives there is destroyed once the cluster has not heard from this process for
+        ``keep_alive``; 0 means never. A cluster that had the name before is released.
+        """
+        from .remote.cluster import connect
+
+        connect(self, address_or_client, name, keep_alive)
+
+    def disconnect(self, name: str = "cluster") -> None:
+        """Cancel the steps on that cluster, and free all that this session has there."""
+        from .remote.cluster import disconnect
+
+        disconnect(self, name)
 
     def reset_devices(self, *names: str) -> ResetReport:
         """Cancel the devices' steps, replace their workers, and run the setup cells again.
@@ -97,6 +115,9 @@ class Session(BaseSession):
         from .device import WorkerDevice
 
         devices = [self._device(name) for name in names] or list(self._devices.values())
+        for name, device in list(self._devices.items()):  # a cluster's name covers its numbers
+            if name.partition(":")[0] in names and getattr(device, "has_started", False):
+                devices.append(device)
         return [device for device in dict.fromkeys(devices) if isinstance(device, WorkerDevice)]
 
     def _device(self, name: str) -> Device:

@@ -11,6 +11,7 @@ import sys
 from typing import Any
 
 _PIPE_BYTES = 1 << 20
+_Piece = ctypes.c_size_t * 2
 
 
 @functools.cache
@@ -40,7 +41,7 @@ def send_most(connection: socket.socket, buffer: memoryview) -> int:
         stack.callback(os.close, inlet)
         fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         while sent < end:
-            piece = (ctypes.c_size_t * 2)(address + sent, end - sent)
+            piece = _Piece(address + sent, end - sent)
             lent = sent + _vmsplice()(inlet, piece, 1, os.SPLICE_F_NONBLOCK)
             if lent <= sent:
                 break

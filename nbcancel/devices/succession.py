@@ -126,7 +126,7 @@ class Succession:
         if events and "reply" in events:
             pid, data, buffers = events["reply"]
             job.holder = worker = by_pid.get(pid) or self._stand_in_for_gone()
-            ending = worker.decode(job, Parcel(data, [*map(memoryview, buffers)]))
+            ending = worker.decode(job, Parcel(data, [memoryview(buffer) for buffer in buffers]))
         elif events and "ended" in events:
             reason, loss = events["ended"]
             if reason is not None:

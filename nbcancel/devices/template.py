@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import gc
 import importlib
 import os
@@ -22,6 +23,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from typing import NoReturn
 
 from ..adapters.runtimes import live_runtimes
 from . import installed, keeper, worker
@@ -32,76 +34,70 @@ from .protocol import Ends
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
 
 
-def serve_first(descriptor: int) -> None:
+def serve_first(descriptor: int) -> NoReturn:
     keeper.adopt_orphans()
     worker.prepare()
-    _serve(socket.socket(fileno=descriptor))
-    with contextlib.suppress(ChildProcessError):
-        os.wait()  # as SIGCHLD is ignored, this waits for all children
+    first = os.getpid()
+    requests: socket.socket | None = socket.socket(fileno=descriptor)
+    try:
+        while requests and (descriptors := _serve(requests)):
+            if len(descriptors) == len(Ends._fields):
+                ends = Ends(*descriptors)
+                keeper.keep_forked(ends, functools.partial(worker.serve, ends))
+            requests = _succeed(*descriptors)
+        if os.getpid() == first:
+            with contextlib.suppress(ChildProcessError):
+                os.wait()  # as SIGCHLD is ignored, this waits for all children
+    except BaseException:
+        traceback.print_exc()
     os._exit(0)
 
 
-def _serve(requests: socket.socket) -> None:
+def _serve(requests: socket.socket) -> list[int]:
+    """Returns in each fork, with its request's descriptors, and here with none once dismissed."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()  # a worker's collections then neither visit nor copy these pages
-    while True:
-        try:
-            request, descriptors, _, _ = socket.recv_fds(requests, 1, len(Ends._fields))
-        except OSError:
-            return
-        if not request:
-            return
-        try:
-            if os.fork() == 0:
-                _become(requests, descriptors)
-        except OSError:
-            traceback.print_exc()
-        for descriptor in descriptors:
-            os.close(descriptor)
+    with requests, contextlib.suppress(ConnectionError):
+        while descriptors := socket.recv_fds(requests, 1, len(Ends._fields))[1]:
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            try:
+                if os.fork() == 0:
+                    return descriptors
+            except OSError:
+                traceback.print_exc()
+            for descriptor in descriptors:
+                os.close(descriptor)
+    return []
 
 
-def _become(requests: socket.socket, descriptors: list[int]) -> None:
-    try:
-        requests.close()
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        if len(descriptors) == len(Ends._fields):
-            ends = Ends(*descriptors)
-            keeper.keep_forked(ends, lambda: worker.serve(ends))
-        _succeed(*descriptors)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(0)
-
-
-def _succeed(requests: int, report: int) -> None:
+def _succeed(requests: int, report: int) -> socket.socket | None:
     """Import what is asked for. Report the name of a package that spoils this process, or None."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     channel = Channel(socket.socket(fileno=report))
-    names = channel.receive()
-    _die_with(channel.socket)
-    path = sys.path[:]
-    sys.path[:] = filter(installed.is_installed, path)
-    own = installed.modules()[1]
-    culprit = _import_all(names)
-    if installed.modules()[1] != own:
-        culprit = ""
-    sys.path[:] = dict.fromkeys([*path, *sys.path])
-    signal.signal(signal.SIGIO, signal.SIG_IGN)
-    channel.send((culprit, dict(os.environ)))
-    channel.close()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if culprit is None:
-        _serve(socket.socket(fileno=requests))
+    with contextlib.suppress(ConnectionError):
+        names = channel.receive()
+        _die_with(channel.socket)
+        path = sys.path[:]
+        sys.path[:] = filter(installed.is_installed, path)
+        culprit = _import_all(names)
+        sys.path[:] = dict.fromkeys([*path, *sys.path])
+        signal.signal(signal.SIGIO, signal.SIG_IGN)
+        channel.send((culprit, dict(os.environ)))
+        channel.close()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if culprit is None:
+            return socket.socket(fileno=requests)
+    return None
 
 
 def _import_all(names: list[str]) -> str | None:
+    own = installed.modules()[1]
     for name in names:
         if name not in sys.modules:
-            with contextlib.suppress(Exception):  # the worker will meet the same error, if any
+            with contextlib.suppress(Exception, SystemExit):  # the worker will meet the same
                 importlib.import_module(name)
-            if not _is_fit():
+            if not _is_fit() or installed.modules()[1] != own:
                 return name.partition(".")[0]
     return None
 

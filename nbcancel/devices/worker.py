@@ -88,6 +88,7 @@ class _Turn:
                 job.items = list(args) if order.each else None
                 step.is_unpacked = True
                 run_here(job, may_leave_behind=False)
+                job.fn, job.args, job.items = str, (), None  # a cycle may outlast the job
         except BaseException as error:
             self._ending = None, error, False
         if os.getpid() != self._pid:  # the work forked, and its child came back here

@@ -189,6 +189,7 @@ def kill_and_go_on(peer):
 
 
 def array_there_and_back(peer):
+    """The first time, and the median of repeats: those find Ray's shared memory warm."""
     import numpy as np
 
     array = np.ones(512 << 17)
@@ -196,18 +197,20 @@ def array_there_and_back(peer):
     def once():
         assert peer.call(double, array)[::512].sum() == 2 * len(array[::512])
 
+    # A virtual machine is slow to hand out memory that nobody has used lately.
+    np.ones(5 * len(array))
     assert peer.call(double, array[:1]) == 2
-    settle()
-    times = [timed(once)]
-    while len(times) < 5 and (len(times) < 2 or sum(times) < 8):
-        times.append(timed(once))
-    return min(times)
+    first, repeats = timed(once), []
+    while len(repeats) < 5 and sum(repeats) < 4:
+        repeats.append(timed(once))
+    return first, statistics.median(repeats)
 
 
-LINES = {
-    "Empty call": (empty_call, 1.5),
-    "Force-stop C, then scikit-learn": (kill_and_go_on, 10),
-    "512 MiB array there and back": (array_there_and_back, 1.2),
+TARGETS = {
+    "Empty call": 1.5,
+    "Force-stop C, then scikit-learn": 10,
+    "512 MiB there and back, first": 1.2,
+    "512 MiB there and back, again": 1.2,
 }
 
 
@@ -235,7 +238,8 @@ def measure(name, in_namespace):
         bring_loopback_up()
     peer = PEERS[name]()
     try:
-        print("\n" + json.dumps({line: work(peer) for line, (work, _) in LINES.items()}))
+        times = empty_call(peer), kill_and_go_on(peer), *array_there_and_back(peer)
+        print("\n" + json.dumps(dict(zip(TARGETS, times, strict=True))))
     finally:
         peer.close()
 
@@ -254,7 +258,7 @@ def compare(names):
                 sys.exit(f"{name} failed:\n{run.stderr.decode()[-3000:]}")
             results[name] = json.loads(run.stdout.splitlines()[-1])
     print(f"{'ms':32}" + "".join(f"{name:>11}" for name in results) + "   lead (target)")
-    for line, (_, target) in LINES.items():
+    for line, target in TARGETS.items():
         row = f"{line:32}" + "".join(f"{times[line] * 1e3:11.3f}" for times in results.values())
         others = [times[line] for name, times in results.items() if name != "nbcancel"]
         if others and "nbcancel" in results:

@@ -1,6 +1,7 @@
 """Calls on ``cpu``: results, errors, output and bad input."""
 
 import ctypes
+import gc
 import os
 import socket
 import subprocess
@@ -110,6 +111,17 @@ def test_big_arrays_come_as_ordinary_private_memory(session):
     result = session.run(change_in_a_fork, array, device="cpu")
     assert np.array_equal(result, array + 1)
     assert result.flags.writeable and result.flags.aligned
+
+
+def test_a_worker_lets_go_of_arguments_at_once(session):
+    worker = psutil.Process(session.run(os.getpid, device="cpu"))
+    session.run(gc.disable, device="cpu")
+    array = np.ones(100_000_000, np.uint8)
+    session.run(len, array, device="cpu")
+    with pytest.raises(TypeError):
+        session.run(int, array, device="cpu")
+    session.run(int, device="cpu")
+    assert worker.memory_info().rss < array.nbytes
 
 
 def test_many_and_odd_buffers_need_no_descriptors(session):

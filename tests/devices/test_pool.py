@@ -109,6 +109,15 @@ def test_a_background_step_has_all_cores_until_another_comes(session, tmp_path):
     assert first.result(60) == usable_cores()
 
 
+def test_a_step_that_holds_its_gil_does_not_clog_the_device(session, tmp_path):
+    stuck = session.submit(work.hold_gil, tmp_path / "started", device="cpu")
+    pid_in(tmp_path / "started")
+    for number in range(2000):  # each changes the stuck step's share of the cores twice
+        assert session.submit(abs, number, device="cpu").result() == number
+    stuck.cancel(force=True)
+    wait_until(stuck.cancelled)
+
+
 def test_no_two_tasks_draw_the_same_numbers(session):
     def draw(_=None):
         return random.random(), np.random.rand()

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -116,6 +117,22 @@ def test_a_timeout_forces_after_the_grace_and_takes_the_whole_tree(tmp_path):
             session.run(sum, range(10**12), device="cpu", timeout=0.3)
         assert not any(map(psutil.pid_exists, family))
         assert session.run(abs, -1, device="cpu") == 1
+
+
+def test_a_kill_leaves_none_of_the_users_shared_memory(session):
+    def share():
+        from multiprocessing.shared_memory import SharedMemory
+
+        work.block = SharedMemory(create=True, size=1000)
+        return work.block.name
+
+    path = Path("/dev/shm", session.run(share, device="cpu"))
+    (tracker,) = psutil.Process(status(session).pids[0]).children()
+    wait_until(lambda: tracker.status() == "sleeping")
+    assert path.exists()
+    with pytest.raises(nbcancel.DeviceLost):
+        session.run(work.die, device="cpu")
+    assert not path.exists()
 
 
 def test_a_kill_takes_one_worker_only(session, tmp_path):
