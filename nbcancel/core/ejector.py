@@ -21,6 +21,7 @@ _LOOP_JUMPS = frozenset(
     for name, code in opcode.opmap.items()
     if "JUMP_BACKWARD" in name and "NO_INTERRUPT" not in name
 )
+_SUSPENSIONS = frozenset({opcode.opmap["YIELD_VALUE"], opcode.opmap["RESUME"]})
 
 
 class _Tracing(threading.local):
@@ -80,7 +81,8 @@ class Ejector:
             self._frames.setdefault(frame, frame.f_trace)
             frame.f_trace_opcodes = True
             frame.f_trace = partial(self._on_event, _Rearm(self, frame))
-        _tracing.join(self._on_call)
+        if self._frames:
+            _tracing.join(self._on_call)
 
     def remove(self) -> None:
         frames, self._frames = self._frames, {}
@@ -96,10 +98,15 @@ class Ejector:
             self._raise_at(caller)
 
     def _on_event(self, rearm: _Rearm, frame: FrameType, event: str, arg: object) -> None:
+        was_unwinding, rearm.is_unwinding = rearm.is_unwinding, event == "exception"
         del rearm  # or the traceback would keep it alive
-        at_jump = event == "opcode" and frame.f_code.co_code[frame.f_lasti] in _LOOP_JUMPS
-        if at_jump and not _is_handling_cancel():
+        instruction = frame.f_code.co_code[frame.f_lasti]
+        if event == "opcode" and instruction in _LOOP_JUMPS and not _is_handling_cancel():
             self._raise_at(frame)
+        elif event == "return" and (was_unwinding or instruction not in _SUSPENSIONS):
+            self._frames.pop(frame, None)
+            if not self._frames:  # tracing would slow what comes next, such as a traceback
+                _tracing.leave(self._on_call)
 
     def _raise_at(self, frame: FrameType) -> None:
         if error := self._error_for(frame):
@@ -112,6 +119,7 @@ class _Rearm:
     def __init__(self, ejector: Ejector, frame: FrameType) -> None:
         self._ejector = ejector
         self._frame = frame
+        self.is_unwinding = False
 
     def __del__(self) -> None:
         if self._frame in self._ejector._frames and sys.gettrace() is None:

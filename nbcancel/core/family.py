@@ -23,11 +23,11 @@ from enum import Enum
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, TypeVar, cast
 
-from . import ambient, attached
+from . import ambient, attached, hooks
 from .helpers import call_and_log
 from .manager import CancellationManager, Level
 from .members import Member
-from .waits import Waits
+from .waits import Waits, is_chosen_wait
 
 if TYPE_CHECKING:
     from .reaper import Reaper
@@ -336,6 +336,14 @@ def _reaper_of(scope: Scope) -> Reaper | None:
         return None
     scope.family._wake_reaper()
     return scope.family.reaper
+
+
+def _note_waits(scope: Scope, stack: list[FrameType]) -> None:
+    if scope.family or any(map(is_chosen_wait, stack)):
+        ensure(scope).note_waits(stack)
+
+
+hooks.note_waits, hooks.owned_work_here = _note_waits, attached.here
 
 
 def _renew_lock() -> None:

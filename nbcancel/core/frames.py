@@ -101,6 +101,13 @@ def is_interruptible(top: FrameType | None, task_frame: FrameType | None = None)
     return top is not None
 
 
+def of_the_work(stack: list[FrameType]) -> list[FrameType]:
+    """Of a stack, innermost first, the frames that are neither ours nor outside every landing."""
+    landings = [depth for depth, frame in enumerate(stack) if is_landing(frame)]
+    inside = stack[: landings[-1] + 1] if landings else stack
+    return [frame for frame in inside if not is_ours(frame)]
+
+
 def is_fragile(frame: FrameType) -> bool:
     """Whether to wait a moment: an exception here would leak a lock or be dropped."""
     name = frame.f_code.co_name

@@ -17,18 +17,17 @@ import os
 import sys
 import threading
 import time
-import types
-from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
-from . import ambient, clock, frames, interrupts, tasks
+from . import ambient, clock, frames, hooks, interrupts, tasks
 from .deadline import Patience
 from .ejector import Ejector, raise_on_return
 from .errors import Cancelled
 from .helpers import call_and_log
 from .manager import CancellationManager, Level
-from .waits import is_chosen_wait, name_of
+from .waits import name_of
 
 if TYPE_CHECKING:
     from .family import Family
@@ -78,7 +77,7 @@ class Scope:
         self.task = tasks.current_task()
         self.on_main_thread = interrupts.on_main_thread()
         same_thread = outer.scope is not None and outer.scope.thread_id == self.thread_id
-        self.outer = outer.scope if same_thread or not outer.scope else _owned_work_here()
+        self.outer = outer.scope if same_thread or not outer.scope else hooks.owned_work_here()
         if self.outer:
             self.outer._inner.append(self)
         self.step = self.step or outer.step
@@ -151,7 +150,7 @@ class Scope:
 
     def relay(self, awaitable: Awaitable[Any], *, landing: bool) -> Awaitable[Any]:
         """``awaitable``, in which our cancel of the task is also a ``Cancelled``."""
-        return _relay(self, awaitable, landing)
+        return tasks.relay(self, awaitable, landing)
 
     @property
     def is_cancelled(self) -> bool:
@@ -276,7 +275,7 @@ class Scope:
     def _cancel_task(self) -> None:
         due = time.monotonic() >= self.last_raised + _REPEAT_SECONDS
         if self.task and self.is_owed and due and not self._is_running_at(sys._getframe()):
-            self._prepare(tasks.suspended_frames(self.task.get_coro()))
+            self._prepare(list(tasks.suspended_frames(self.task.get_coro()))[::-1])
             self.task_cancels += 1
             self.task.cancel(describe_reason(self.manager))
 
@@ -290,7 +289,7 @@ class Scope:
         self._mark_delivered(stack)
         if self.manager.is_forced and self.is_open:
             self._ejector = self._ejector or Ejector(self._error_for_swallower)
-            self._ejector.trace(frame for frame in stack if not frames.is_ours(frame))
+            self._ejector.trace(frames.of_the_work(stack))
         elif eaters := [frame for frame in stack if name_of(frame) in swallowers]:
             raise_on_return(eaters[-1], lambda: _new_error(self.manager, self))
 
@@ -298,17 +297,9 @@ class Scope:
         for scope in (*self.enclosing(), *self._nested()):
             if scope.is_cancelled and not scope.is_shielded and scope.task is self.task:
                 if not scope.delivered:
-                    scope._note_waits(stack)
+                    hooks.note_waits(scope, stack)
                 scope.delivered = True
                 scope.last_raised = time.monotonic()
-
-    def _note_waits(self, stack: list[FrameType]) -> None:
-        if self.family is None and any(map(is_chosen_wait, stack)):
-            from .family import ensure  # which is built on this module
-
-            ensure(self)
-        if self.family:
-            self.family.note_waits(stack)
 
     def _nested(self) -> Iterator[Scope]:
         for scope in list(self._inner):
@@ -332,24 +323,6 @@ class _Incoming(Cancelled):
         return error
 
 
-@types.coroutine
-def _relay(scope: Scope, awaitable: Awaitable[Any], landing: bool) -> Generator[Any, Any, Any]:
-    relayed: Any = awaitable if hasattr(awaitable, "send") else awaitable.__await__()
-    resume, value = relayed.send, None
-    while True:
-        try:
-            request = frames.call_interruptibly(resume, value) if landing else resume(value)
-        except StopIteration as stop:
-            return stop.value
-        try:
-            resume, value = relayed.send, (yield request)
-        except BaseException as error:
-            if scope.is_owed and not scope.delivered and tasks.is_task_cancellation(error):
-                scope.count_as_delivered()  # from a child task that found out first
-            ours = scope.delivered and tasks.is_task_cancellation(error)
-            resume, value = relayed.throw, tasks.task_cancelled()(*error.args) if ours else error
-
-
 def describe_reason(manager: CancellationManager) -> str:
     return "the work was cancelled" if manager.reason is None else str(manager.reason)
 
@@ -365,16 +338,10 @@ def cancellation(manager: CancellationManager) -> Cancelled:
 def scope_here() -> Scope | None:
     """The innermost scope of this very thread or task. An inherited context may show another's."""
     task = tasks.current_task()
-    for scope in (ambient.live().scope, _owned_work_here()):
+    for scope in (ambient.live().scope, hooks.owned_work_here()):
         if scope and scope.thread_id == threading.get_ident() and scope.task is task:
             return scope
     return None
-
-
-def _owned_work_here() -> Scope | None:
-    from .attached import here  # which is built on this module
-
-    return here()
 
 
 def deliver_on_main_thread(frame: FrameType | None) -> None:

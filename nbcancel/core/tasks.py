@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator
+import types
+from collections.abc import Awaitable, Generator, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from . import frames
 from .errors import Cancelled
 
 if TYPE_CHECKING:
     import asyncio
+
+    from .scope import Scope
 
 
 def current_task(loop: asyncio.AbstractEventLoop | None = None) -> asyncio.Task[Any] | None:
@@ -42,9 +46,28 @@ def suspended_frames(awaitable: Any) -> Iterator[FrameType]:
     """The frames of a suspended coroutine and of all that it awaits, outermost first."""
     while frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "gi_frame", None):
         yield frame
-        relayed = frame.f_locals.get("relayed") if frame.f_code.co_name == "_relay" else None
+        relayed = frame.f_locals.get("relayed") if frame.f_code.co_name == "relay" else None
         awaitable = (
             relayed
             or getattr(awaitable, "cr_await", None)
             or getattr(awaitable, "gi_yieldfrom", None)
         )
+
+
+@types.coroutine
+def relay(scope: Scope, awaitable: Awaitable[Any], landing: bool) -> Generator[Any, Any, Any]:
+    """Await ``awaitable``, turning the scope's cancel of the task into a ``Cancelled``."""
+    relayed: Any = awaitable if hasattr(awaitable, "send") else awaitable.__await__()
+    resume, value = relayed.send, None
+    while True:
+        try:
+            request = frames.call_interruptibly(resume, value) if landing else resume(value)
+        except StopIteration as stop:
+            return stop.value
+        try:
+            resume, value = relayed.send, (yield request)
+        except BaseException as error:
+            if scope.is_owed and not scope.delivered and is_task_cancellation(error):
+                scope.count_as_delivered()  # from a child task that found out first
+            ours = scope.delivered and is_task_cancellation(error)
+            resume, value = relayed.throw, task_cancelled()(*error.args) if ours else error
