@@ -1,6 +1,6 @@
 """DuckDB: interrupts the connection that a cancelled thread is blocked on.
 
-No call is wrapped: DuckDB finds data frames by name in its caller's variables, and a wrapper would
+No query is wrapped: DuckDB finds data frames by name in its caller's variables, and a wrapper would
 be that caller. On the main thread DuckDB runs signal handlers and returns by itself. But it turns
 what they raise into a ``RuntimeError``, and lets a write run on in the background, which then
 blocks the next statement. Both are put right here.
@@ -9,11 +9,12 @@ blocks the next statement. Both are put right here.
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, cast
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import duckdb
 
@@ -35,6 +36,10 @@ class DuckDBAdapter(StallAdapter):
         self._methods = set(map(id, methods.values()))
         self._functions = {id(vars(duckdb)[name]) for name in methods.keys() & duckdb.__all__}
         self._interrupted: WeakKeyDictionary[Scope, Any] = WeakKeyDictionary()
+        self._made: WeakValueDictionary[int, object] = WeakValueDictionary()
+        if duckdb.__version__.startswith(("0.", "1.")):  # whose connections gc cannot find
+            self._record_results(duckdb, "connect")
+            self._record_results(duckdb.DuckDBPyConnection, "cursor")
         self.intercept(duckdb.Error, self._replace_error)
         scope.raise_hooks.append(self._before_raising)
         super().install()
@@ -56,6 +61,18 @@ class DuckDBAdapter(StallAdapter):
             self._interrupted[stall.scope] = connection
             with contextlib.suppress(duckdb.Error):  # it is closed
                 connection.interrupt()
+
+    def _record_results(self, owner: Any, name: str) -> None:
+        make = getattr(owner, name)
+
+        @functools.wraps(make)
+        @frames.transparent
+        def make_and_record(*args: Any, **kwargs: Any) -> Any:
+            connection = make(*args, **kwargs)
+            self._made[id(connection)] = connection
+            return connection
+
+        self.patches.replace(owner, name, make_and_record)
 
     def _replace_error(self, message: str) -> Cancelled | None:
         for here in scopes_here():
@@ -86,14 +103,32 @@ class DuckDBAdapter(StallAdapter):
             if type(error) is RuntimeError and "Query interrupted" in str(error):
                 if interrupt():
                     _recover(connection)
+                elif connection is None:
+                    self._interrupt_relation(stall)
                 raise cancelled
 
         _watch_next_event(frame, on_event)
 
+    def _interrupt_relation(self, stall: Stall) -> None:
+        """A relation of DuckDB 1 hides its connection, so try those that the code mentions."""
+        frame = stall.frame
+        names = {*frame.f_code.co_names, *frame.f_code.co_varnames, *frame.f_code.co_freevars}
+        named = [space.get(name) for space in (frame.f_locals, frame.f_globals) for name in names]
+        made = list(self._made.values())
+        only = made if len(made) == 1 else []
+        guesses = _connections_among(named) or [*only, duckdb.default_connection()]
+        for connection in cast(list[Any], guesses):
+            if not _is_shared(connection, stall):
+                with contextlib.suppress(duckdb.Error), quietly():
+                    connection.interrupt()
+
     def _connection_of(self, stall: Stall) -> Any:
         likely = stall.calls(self._methods) or stall.may_call(_EXECUTES)
-        found = _used_by_python_layer(stall.frame)
-        found = found or _connections_among(stall.operands(search=likely))
+        found = (
+            _used_by_python_layer(stall.frame)
+            or stall.among(filter(None, (ref() for ref in self._made.valuerefs())))
+            or stall.find(_connections_among, likely=likely)
+        )
         if not found and stall.calls(self._functions):
             return duckdb.default_connection()
         return found[0] if found else None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import re
 import sqlite3
 import sys
 from collections.abc import Iterable
@@ -22,6 +23,10 @@ from .stalls import Stall, StallAdapter, note, owed_here, quietly, scopes_here, 
 _PATIENCE = 0.005
 # Interrupting a write loses the whole transaction, so a short statement in one may finish.
 _PATIENCE_IN_TRANSACTION = 0.05
+
+# Newer ones may answer `in_transaction` only after the statement, and Python waits with the GIL.
+_LOCKS_TO_TELL_SINCE = (3, 47)
+_WRITE = re.compile(r"\b(alter|create|delete|drop|insert|replace|update)\b", re.IGNORECASE)
 
 _KINDS = (sqlite3.Connection, sqlite3.Cursor)
 _WRAPPERS = (BuiltinMethodType, enumerate, filter, functools.partial, map, zip)
@@ -51,12 +56,12 @@ class SqliteAdapter(StallAdapter):
     def on_stall(self, stall: Stall) -> None:
         if stall.seconds < _PATIENCE:
             return
-        used = _sqlite_objects(stall.operands(search=stall.calls(_METHODS)))
+        used = stall.find(_sqlite_objects, likely=stall.calls(_METHODS))
         connections = {_connection_of(found) for found in used} - {None}
         if len(connections) != 1 or (connection := connections.pop()) is None:
             return
         with contextlib.suppress(sqlite3.ProgrammingError):  # it is closed
-            in_transaction = connection.in_transaction
+            in_transaction = _may_lose_transaction(connection, stall.known_operands)
             if in_transaction and stall.seconds < _PATIENCE_IN_TRANSACTION:
                 return
             if stall.is_shared(connection, _connections_among):
@@ -78,6 +83,13 @@ class SqliteAdapter(StallAdapter):
         if message.startswith("user-defined") and not isinstance(sys.exception(), Cancelled):
             return owed_here() or swallowed_here()
         return owed_here()
+
+
+def _may_lose_transaction(connection: sqlite3.Connection, operands: list[object]) -> bool:
+    if sqlite3.sqlite_version_info < _LOCKS_TO_TELL_SINCE:
+        return connection.in_transaction
+    statements = [operand for operand in operands if type(operand) is str]
+    return not statements or any(map(_WRITE.search, statements))
 
 
 def _sqlite_objects(operands: list[object]) -> list[object]:
@@ -113,8 +125,8 @@ def _repair(interrupted: _Interrupted) -> None:
     connection = interrupted.connection
     if interrupted.was_in_transaction and not connection.in_transaction:
         note(
-            "SQLite rolled back the open transaction, as it does when a write is interrupted: "
-            "changes since the last commit are gone."
+            "SQLite rolls back the open transaction when a write is interrupted: "
+            "any changes since the last commit are gone."
         )
     # SQLite goes on interrupting every statement for as long as any is unfinished.
     if _is_still_interrupted(connection) and (closed := _close_half_read_cursors(interrupted)):

@@ -46,6 +46,7 @@ class Stall:
         self.frame = frame
         self._offset = frame.f_lasti
         self._since = time.monotonic()
+        self._others_were_at = {top: top.f_lasti for top in _other_threads_frames()}
         self._attempts = 0
         self._next_attempt = 0.0
         self._notes: set[str] = set()
@@ -69,22 +70,38 @@ class Stall:
         """Whether the call is to one of the functions with these ids."""
         return not self._wanted().isdisjoint(callees)
 
+    def among(self, objects: Iterable[object]) -> list[object]:
+        """Those of ``objects`` that the call was given."""
+        return [found for found in objects if id(found) in self._wanted()]
+
     def may_call(self, names: set[str]) -> bool:
         """Whether the frame's code mentions one of these: a bound method's id says nothing."""
         return not names.isdisjoint(self.frame.f_code.co_names)
 
-    def operands(self, *, search: bool = False) -> list[object]:
-        """What the call was given. At first, only what is quick to find, unless ``search``."""
+    def find(self, pick: Callable[[list[object]], list[object]], *, likely: bool) -> list[object]:
+        """``pick`` of the operands. Memory is searched only if the quick ways find nothing."""
+        return pick(self.known_operands) or pick(self._all_operands(search=likely))
+
+    @property
+    def known_operands(self) -> list[object]:
+        self._wanted()
+        return list(self._operands.values())
+
+    def _all_operands(self, search: bool) -> list[object]:
         missing = self._wanted() - self._operands.keys()
         if missing and not self._searched and (search or self.seconds > _SEARCH_AFTER):
+            if search:
+                self.scope.hold_off(_TURN)  # or a forced thread is given up as blocked meanwhile
             _search_memory([self, *_watcher.stalls()])
         return list(self._operands.values())
 
     def is_shared(self, resource: object, used: Callable[[list[object]], Iterable[object]]) -> bool:
-        """Whether a thread that is not cancelled is in a call that has ``resource`` in use."""
+        """Whether an uncancelled thread has all along been in a call on ``resource``."""
         from . import operands
 
         for top in self.bystanders():
+            if self._others_were_at.get(top) != top.f_lasti:
+                continue  # it came later, and is only waiting for its turn
             wanted = operands.addresses(top)
             given = list(operands.named(top, wanted).values())
             uses_it = id(resource) in wanted or any(found is resource for found in used(given))
@@ -123,6 +140,12 @@ class Stall:
         return self._addresses
 
 
+def _other_threads_frames() -> list[FrameType]:
+    frames_by_thread = sys._current_frames()
+    del frames_by_thread[threading.get_ident()]
+    return list(frames_by_thread.values())
+
+
 def _search_memory(stalls: list[Stall]) -> None:
     from . import operands
 
@@ -155,7 +178,7 @@ class _Watcher:
     def watch(self, owed: Scope) -> None:
         with self._lock:
             if owed not in self._owed:
-                self._owed[owed] = None
+                self._owed[owed] = _stall_of(owed)
                 self._newest = time.monotonic()
             start, self._running = not self._running, True
         if start:

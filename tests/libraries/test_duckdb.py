@@ -57,6 +57,7 @@ def test_it_does_not_matter_how_the_call_is_written(db, session, way, spelling):
 
 
 def test_a_timeout_stops_a_query_in_a_python_function(db, session):
+    db.execute("set threads = 1")  # DuckDB's own threads cannot be reached
     db.create_function("slow", lambda x: threading.Event().wait(), ["INTEGER"], "INTEGER")
     work = Work(lambda: db.execute("select slow(x) from t").fetchall())
     with pytest.raises(nbcancel.DeadlineExceeded):

@@ -3,6 +3,7 @@
 import sqlite3
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -10,16 +11,18 @@ import nbcancel
 from tests.harness.kernel import Kernel
 from tests.libraries.test_sqlite import ENDLESS as SQLITE_QUERY
 
+ROOT = Path(__file__).parents[2]
 DUCKDB_QUERY = "select sum(a.range * b.range % 7) from range(10000000) a, range(10000000) b"
 
 pytestmark = pytest.mark.skipif(not find_spec("duckdb"), reason="needs DuckDB")
 
 CELL = """
 import sqlite3, duckdb
+from tests.libraries.ways import announce_when_stuck
 db = {library}.connect(':memory:')
 db.execute('create table t as select 7')
 try:
-    print('querying', flush=True)
+    announce_when_stuck('querying')
     db.execute({query!r}).fetchall()
 except Exception as error:
     print('wrong', repr(error))
@@ -33,7 +36,8 @@ QUERIES = {"sqlite3": SQLITE_QUERY, "duckdb": DUCKDB_QUERY}
 @pytest.fixture(scope="module")
 def shared_kernel(tmp_path_factory):
     with Kernel(tmp_path_factory.mktemp("libraries")) as kernel:
-        kernel.run("%%step\nimport duckdb")
+        kernel.run(f"import sys, duckdb; sys.path.insert(0, {str(ROOT)!r})")
+        kernel.run("%%step\nimport duckdb, tests.libraries.ways")
         yield kernel
 
 
@@ -50,22 +54,15 @@ def shared_kernel(tmp_path_factory):
 )
 def test_a_query_stops_and_its_clean_up_runs(shared_kernel, library, magic, how):
     cell = shared_kernel.start(magic + CELL.format(library=library, query=QUERIES[library]))
-    cell.wait_for("querying")
+    if how != "deadline":
+        cell.wait_for("querying")
     if how == "stop":
-        shared_kernel.wait_until(lambda: is_computing(shared_kernel))
         shared_kernel.stop()
     elif how == "button":
         shared_kernel.click("Cancel")
     assert cell.wait().ename == ("DeadlineExceeded" if how == "deadline" else "Cancelled")
-    assert cell.stdout.splitlines() == ["querying", "cleaned up [(7,)]"]
+    assert cell.stdout.replace("querying", "").strip() == "cleaned up [(7,)]"
     assert "interrupted" not in cell.traceback.lower()
-
-
-def is_computing(kernel):
-    import psutil
-
-    process = psutil.Process(kernel.pid)
-    return any(each.cpu_percent(0.05) > 10 for each in [process, *process.children(True)])
 
 
 def test_closing_the_last_session_removes_every_hook():

@@ -101,7 +101,7 @@ def test_a_timeout_stops_a_query_in_a_python_function(db, session):
 def test_an_interrupted_write_says_that_the_transaction_is_gone(db, session):
     db.execute("insert into t values (4)")
     notes = cancel(in_background, session, lambda: db.execute(f"insert into t {ENDLESS}"))
-    assert "rolled back the open transaction" in notes
+    assert "rolls back the open transaction" in notes
     assert count(db) == 3
 
 

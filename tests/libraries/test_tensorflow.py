@@ -56,14 +56,26 @@ def test_stop_reaches_what_was_made_before_loading(tf_kernel, call):
     for _ in range(2):
         cell = tf_kernel.start(
             f"work = cases.Work(lambda: {call})\n"
-            "Thread(target=lambda: work.wait_until_stuck() or print('in')).start()\n"
+            "Thread(target=lambda: work.wait_until_stuck() or print('stuck')).start()\n"
             "work()"
         )
-        cell.wait_for("in")
+        cell.wait_for("stuck")
         tf_kernel.stop()
         assert cell.wait().ename == "Cancelled"
         tf_kernel.run("work.check()")
     tf_kernel.run("sess.run(put); assert sess.run(take) == 37")
+
+
+def test_stop_reaches_a_function_in_a_worker_and_keeps_its_variables(tf_kernel):
+    tf_kernel.run(
+        "%%step\nfrom tests.libraries import tensorflow_cases as there, ways\n"
+        "there.weights.assign(5.0);"
+    )
+    cell = tf_kernel.start("%%step\nways.announce_when_stuck('stuck'); there.train(there.FOR_EVER)")
+    cell.wait_for("stuck")
+    tf_kernel.stop()
+    assert cell.wait().ename == "Cancelled"
+    assert tf_kernel.run("%%step\nprint(float(there.train(1)))").stdout == "5.0\n"
 
 
 def test_unloading_removes_the_hooks_and_missing_names_warn_once(tf_kernel):

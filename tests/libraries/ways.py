@@ -56,6 +56,13 @@ def _when_stuck(work, action):
     return thread
 
 
+def announce_when_stuck(text):
+    """Print ``text`` once the calling thread is blocked. For cells."""
+    work = Work(None)
+    work.thread_id = threading.get_ident()
+    _when_stuck(work, lambda: print(text, flush=True))
+
+
 def _running_step(session):
     return [step for step in session.steps if step.name == "work"][-1]
 
