@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 from collections.abc import Callable
@@ -54,22 +55,8 @@ def run_here(job: Job, *, may_leave_behind: bool = True) -> None:
     scope = Scope(step.manager, step)
     scope.delivered = job.is_cleanup
 
-    def watch_for_blocking() -> None:
-        if step.done() or not scope.is_open:
-            return
-        if scope.blocked_for < (
-            _MOMENT if step.manager.is_forced else step._patience.grace or 1e-3
-        ):
-            clock.call_later(_MOMENT / 4, watch_for_blocking)
-            return
-        step._note(
-            f"{step._title} is blocked in a call that nothing can wake, so its thread is left "
-            "behind. It gets Cancelled when it wakes, and its result is dropped."
-        )
-        spawn("finish", job.finish)  # done-callbacks must not run on the clock
-
     def on_cancel() -> None:
-        clock.call_later(_MOMENT / 4, watch_for_blocking)
+        clock.call_later(_MOMENT / 4, functools.partial(_watch_for_blocking, job, scope))
 
     step._start()
     if may_leave_behind:
@@ -87,6 +74,20 @@ def run_here(job: Job, *, may_leave_behind: bool = True) -> None:
         job.finish(result, error, got_away=error is None and not scope.was_stopped)
     finally:
         del error
+
+
+def _watch_for_blocking(job: Job, scope: Scope) -> None:
+    step = job.step
+    if step.done() or not scope.is_open:
+        return
+    if scope.blocked_for < (_MOMENT if step.manager.is_forced else step._patience.grace or 1e-3):
+        clock.call_later(_MOMENT / 4, functools.partial(_watch_for_blocking, job, scope))
+        return
+    step._note(
+        f"{step._title} is blocked in a call that nothing can wake, so its thread is left "
+        "behind. It gets Cancelled when it wakes, and its result is dropped."
+    )
+    spawn("finish", job.finish)  # done-callbacks must not run on the clock
 
 
 def _call(scope: Scope, job: Job) -> Any:

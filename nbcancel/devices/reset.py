@@ -51,7 +51,7 @@ class ResetReport:
             names, verb = ", ".join(self.not_reset), "is" if len(self.not_reset) == 1 else "are"
             lines.append(
                 f"{names} {verb} live in the kernel itself, which was not reset. "
-                "Use a framework only under %%step to make it resettable."
+                "In a notebook, %reset_devices --deep resets that too, and keeps your variables."
             )
         return "\n".join(lines + self.problems)
 
@@ -66,7 +66,7 @@ def reset(session: Session, devices: list[WorkerDevice], *, start_all: bool) -> 
     report.lost = [name for device in devices for name in device.held()]
     _stop_steps(session, devices, report)
     before = sizes.resident_bytes([os.getpid()])
-    started = [(hook, _try(report, hook, _begin, hook)) for hook in list(hooks.registered.values())]
+    started = begin_hooks(report)
     try:
         # A step that was cancelled may have left more behind.
         report.lost += [n for device in devices for n in device.held() if n not in report.lost]
@@ -87,6 +87,11 @@ def reset(session: Session, devices: list[WorkerDevice], *, start_all: bool) -> 
             if rest is not None:
                 _try(report, hook, next, rest, None)
     return report
+
+
+def begin_hooks(report: ResetReport) -> list[tuple[object, Any]]:
+    """Run each ``on_reset`` hook up to its ``yield``. Returns each with what is left of it."""
+    return [(hook, _try(report, hook, _begin, hook)) for hook in list(hooks.registered.values())]
 
 
 def _stop_steps(session: Session, devices: list[WorkerDevice], report: ResetReport) -> None:

@@ -26,7 +26,13 @@ class CellJob:
     step: Step
 
     def __init__(
-        self, shell: InteractiveShell, body: str, *, background: bool, wants_variables: bool = True
+        self,
+        shell: InteractiveShell,
+        body: str,
+        device: str,
+        *,
+        background: bool,
+        wants_variables: bool = True,
     ) -> None:
         self._shell = shell
         self._background = background
@@ -37,7 +43,11 @@ class CellJob:
         filename = shell.compile.cache(source, self._number, raw_code=source)
         shell.compile.ast_parse(source, filename)  # a syntax error needs no worker
         self._outgoing: Any = variables.Outgoing(
-            shell.user_ns, source, background=background, hidden=self._is_ipythons_own
+            shell.user_ns,
+            source,
+            background=background,
+            hidden=self._is_ipythons_own,
+            device=device,
         )
         self._preferences = preferences.read()
         quiet = DisplayHook.semicolon_at_end_of_expression(source)

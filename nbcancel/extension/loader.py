@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from ..adapters.patches import Patches
 from ..core import interrupts, platform
 from ..core.durations import parse_duration, parse_timeout
 from ..core.step import Step
+from ..devices import hooks
 from ..devices.cells import preferences
 from ..devices.session import Session
 from ..kernel import hidden
@@ -39,6 +41,7 @@ class Extension:
         if not interrupts.on_main_thread():
             raise UsageError("nbcancel must be loaded in the main shell, not in a subshell")
         self.shell = shell
+        self.why_no_rescue = "terminal IPython"
         self._kernel: Any = getattr(shell, "kernel", None)
         self._settings = NbCancel(parent=shell)
         self._session: Session | None = None
@@ -63,12 +66,15 @@ class Extension:
             self._apply_settings()
         return self._session
 
-    def panel(self) -> Panel | None:
-        """The one panel, or None where there are no widgets."""
+    def panel(self, shown_as: str | None = None) -> Panel | None:
+        """The one panel, or None where there are no widgets. It can take over an old one's id."""
         if self._panel is None and self._kernel is not None:
             from ..widgets.panel import Panel  # ipywidgets is slow to import
 
-            self._panel = Panel(lambda: self._session or self.session(), self._router)
+            deep = self._reset_deeply if self.cells.rescuer else None
+            self._panel = Panel(
+                lambda: self._session or self.session(), self._router, deep, shown_as
+            )
         return self._panel
 
     def wants_snapshots(self) -> bool:
@@ -81,9 +87,14 @@ class Extension:
 
     def state_to_carry(self) -> dict[str, Any]:
         names = self._settings.trait_names(config=True)
+        own_hooks = [key for key in hooks.registered if isinstance(key, tuple)]
         return {
             "settings": {name: getattr(self._settings, name) for name in names},
             "preferences": preferences.read(),
+            "next_step": next(self.session()._ids),
+            "setups": self.worker_cells.setups_to_carry(),
+            "hooks": [name for module, name in own_hooks if module == "__main__"],
+            "panel": self._panel and self._panel.widget.model_id,
         }
 
     def cell_step(self, magic: str) -> Step:
@@ -137,6 +148,7 @@ class Extension:
 
             self.cells.rescuer = rescuer.Rescuer(self._kernel, self._stops, self._router, self)
         except Unsupported as why:
+            self.why_no_rescue = str(why)
             self.cells.force_advice = reports.without_rescue(str(why))
             return
         undo.callback(self.cells.rescuer.close)
@@ -144,11 +156,26 @@ class Extension:
         if carried:
             rescuer.waiter = carried["waiter"]
             self._restore(carried)
+            arrival.after_unpacking.append(lambda: self._restore_after_variables(carried))
 
     def _restore(self, carried: dict[str, Any]) -> None:
         for name, value in carried["settings"].items():
             setattr(self._settings, name, value)
+        self.session()._ids = itertools.count(carried["next_step"])
+        self.worker_cells.restore_setups(carried["setups"])
+
+    def _restore_after_variables(self, carried: dict[str, Any]) -> None:
         preferences.write(carried["preferences"])
+        for name in carried["hooks"]:
+            if callable(hook := self.shell.user_ns.get(name)):
+                hooks.on_reset(hook)
+        if carried["panel"] and (panel := self.panel(carried["panel"])):
+            panel.say(carried["report"])
+
+    def _reset_deeply(self, accepted: str, ask: Callable[[str], None]) -> None:
+        from . import deep_reset
+
+        deep_reset.by_button(self, accepted, ask)
 
     def _start_click_router(self) -> None:
         if self._kernel is None:

@@ -15,7 +15,7 @@ from ..core import ambient
 from ..core.partial import PartialRun
 from ..core.step import PRESS_SECONDS, Step
 from ..widgets import tables
-from . import cell_timeout
+from . import cell_timeout, devices_magic
 from .arguments import Parser, find_steps, read_timeout
 
 if TYPE_CHECKING:
@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 _MOST_STEPS_LISTED = 20
 
 _STEPS = Parser("%steps", "")
-_DEVICES = Parser("%devices", "")
 _WAIT = Parser("%wait", "[ID ...]")
 _WAIT.add_argument("ids", nargs="*")
 _CANCEL = Parser("%cancel", "[ID ... | all] [--force]")
 _CANCEL.add_argument("ids", nargs="*")
 _CANCEL.add_argument("--force", action="store_true")
-_RESET = Parser("%reset_devices", "[NAME ...] [--yes]")
+_RESET = Parser("%reset_devices", "[NAME ...] [--deep] [--yes]")
 _RESET.add_argument("names", nargs="*")
+_RESET.add_argument("--deep", action="store_true")
 _RESET.add_argument("--yes", action="store_true")
 _STEP = Parser(
     "%%step", "[--device NAME] [--timeout DURATION] [--background] [--name TEXT] [--setup]"
@@ -169,21 +169,36 @@ class NbCancelMagics(Magics):
         """List the devices: state, processes, memory, live runtimes and resident values.
 
         Usage: %devices
+               %devices connect ADDRESS [--name NAME] [--keep-alive DURATION]
+               %devices disconnect NAME
+
+        connect makes a Dask cluster the device NAME (cluster by default), and its workers NAME:N.
+        What runs or lives there is destroyed once the cluster has not heard from this kernel for
+        the keep-alive: 10 minutes by default, and 0 means never. disconnect frees it at once.
         """
-        _DEVICES.parse_line(line)
-        statuses = self._extension.session().devices
-        print(tables.as_text(tables.DEVICE_HEADINGS, map(tables.device_row, statuses)))
+        devices_magic.run_line(self._extension.session(), line)
 
     @line_magic
     def reset_devices(self, line: str) -> None:
         """Start the workers afresh, keeping the kernel and its variables.
 
-        Usage: %reset_devices [NAME ...] [--yes]
+        Usage: %reset_devices [NAME ...] [--deep] [--yes]
 
         Steps on those devices are cancelled, their resident values are lost, and --setup cells
-        run again. It asks no question, with or without --yes.
+        run again.
+
+        --deep  also reset a framework that plain cells have started, by moving the variables to
+                a fresh interpreter; it lists what cannot be kept, and asks first
+        --yes   do not ask
         """
-        names = _RESET.parse_line(line).names
+        arguments = _RESET.parse_line(line)
+        names = arguments.names
+        if arguments.deep and names not in ([], ["kernel"]):
+            raise UsageError("--deep resets the kernel and so all devices: leave the names out")
+        if arguments.deep:
+            from . import deep_reset
+
+            deep_reset.by_magic(self._extension, confirmed=arguments.yes)
         session = self._extension.session()
         try:
             report = session.reset_devices(*names)

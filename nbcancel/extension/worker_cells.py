@@ -1,12 +1,13 @@
 """``%%step``: the kernel's side of running a cell on a device.
 
 A foreground cell's own step moves to the device, so the panel shows one row and Stop needs no
-passing on. A background cell gets a step of its own, and its variables wait for a gap between cells.
+passing on. A background cell gets a step of its own, and its variables arrive between cells.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import sys
 import traceback
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class WorkerCells:
     def __init__(self, extension: Extension) -> None:
         self._extension = extension
         self._shell = extension.shell
+        self._setups: dict[tuple[str, str], _Setup] = {}
         self._arrived: collections.deque[tuple[CellJob, _Setup | None]] = collections.deque()
 
     def run(
@@ -80,8 +82,24 @@ class WorkerCells:
         before = self._identities() if setup else {}
         worker = self._run_in_foreground(target, body, cell)
         if setup:
-            self._remember_setup(target, name, _Setup(body, self._changed_since(before)), worker)
+            # An edited cell replaces its earlier self, if the front end says which cell it is.
+            key = name or self._extension.cells.current_cell_id or body
+            self._remember_setup(target, key, _Setup(body, self._changed_since(before)), worker)
         return None
+
+    def setups_to_carry(self) -> dict[tuple[str, str], tuple[str, list[str]]]:
+        """Each cell's text, and the names that it bound but the user has reused."""
+        now = self._identities()
+        return {
+            key: (setup.body, [n for n, was in setup.bound.items() if now.get(n, was) != was])
+            for key, setup in self._setups.items()
+        }
+
+    def restore_setups(self, carried: dict[tuple[str, str], tuple[str, list[str]]]) -> None:
+        for (device, key), (body, reused) in carried.items():
+            with contextlib.suppress(ValueError):  # a remote device, which has to be connected anew
+                target = self._extension.session()._device(device)
+                self._remember_setup(target, key, _Setup(body, dict.fromkeys(reused, 0)), None)
 
     def bring_in_results(self) -> None:
         """Apply the variables of background steps that have ended. Call between cells."""
@@ -99,7 +117,7 @@ class WorkerCells:
         from ..devices.waiting import run_and_wait
 
         ambient.checkpoint()
-        cell_job = CellJob(self._shell, body, background=False)
+        cell_job = CellJob(self._shell, body, device.name, background=False)
         run_and_wait(device, cell_job.job_for(cell))
         for note in cell_job.apply():
             cell._note(note)
@@ -116,7 +134,7 @@ class WorkerCells:
         self, device: Device, body: str, name: str, seconds: float | None
     ) -> None:
         session = self._extension.session()
-        cell_job = CellJob(self._shell, body, background=True)
+        cell_job = CellJob(self._shell, body, device.name, background=True)
         step = session._open_step(Step, name, device.name, seconds or None, foreground=False)
         print(f"{step._title} is running in the background on {device.name}.")
         session._dispatch(device, self._background_job(cell_job, step, None))
@@ -134,15 +152,14 @@ class WorkerCells:
 
         return cell_job.job_for(step, then=conclude)
 
-    def _remember_setup(
-        self, device: Any, name: str | None, setup: _Setup, worker: Holder | None
-    ) -> None:
+    def _remember_setup(self, device: Any, key: str, setup: _Setup, worker: Holder | None) -> None:
         def replay(step: Step, is_home: bool) -> Job:
-            cell_job = CellJob(self._shell, setup.body, background=True, wants_variables=is_home)
+            cell_job = CellJob(
+                self._shell, setup.body, device.name, background=True, wants_variables=is_home
+            )
             return self._background_job(cell_job, step, setup)
 
-        # An edited cell replaces its earlier self, if the front end says which cell it is.
-        key = name or self._extension.cells.current_cell_id or setup.body
+        self._setups[device.name, key] = setup
         device.add_setup(key, replay, ran_on=worker)
 
     def _apply_setup(self, job: CellJob, setup: _Setup) -> list[str]:

@@ -83,6 +83,10 @@ class ClickRouter:
             return
         done.wait(1)
 
+    def on_main_thread(self, action: Callable[..., object], *args: object) -> None:
+        """Call it there, as soon as no cell is blocking the kernel."""
+        self._kernel.io_loop.add_callback(action, *args)
+
     def add(self, button: Any) -> None:
         if self._undo:
             self._handlers[button.model_id] = insides.message_handler(button)

@@ -5,12 +5,14 @@ Only the painter thread changes them, ten times a second at most, and it sleeps 
 
 from __future__ import annotations
 
+import functools
 import html
 import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import comm
 import ipywidgets
 
 from ..core import ambient
@@ -23,6 +25,9 @@ from . import tables
 
 if TYPE_CHECKING:
     from ..devices.session import Session
+
+#: Takes the losses that the user has accepted, and what to call if there would be others.
+DeepReset = Callable[[str, Callable[[str], None]], None]
 
 _FRAME_SECONDS = 0.1
 _TICK_SECONDS = 0.25
@@ -37,20 +42,30 @@ _STYLE = """<style>
 .nbcancel-line span { overflow: hidden; text-overflow: ellipsis; white-space: nowrap; }
 .nbcancel-line.heading { font-weight: 600; border-bottom: 1px solid var(--jp-border-color2, #ccc); }
 .nbcancel-line.running { margin-right: 0; }
-.nbcancel-line.running span:last-child { white-space: normal; line-height: 1.4; align-self: center; }
+.nbcancel-line.running span:last-child {
+  white-space: normal; line-height: 1.4; align-self: center; }
 .nbcancel-line.ended { color: var(--jp-ui-font-color2, #666); }
 .nbcancel-message { white-space: pre-wrap; line-height: 1.4; }
 </style>"""
 
 
 class Panel:
-    def __init__(self, session: Callable[[], Session], router: ClickRouter) -> None:
+    def __init__(
+        self,
+        session: Callable[[], Session],
+        router: ClickRouter,
+        reset_deeply: DeepReset | None,
+        shown_as: str | None,
+    ) -> None:
+        self._reset_deeply = reset_deeply
         self._session = session
         self._router = router
         self._rows: dict[Step, _RunningRow] = {}
         self._message = ""
         self._resetting = False
-        self._confirming = False
+        # The button that stands beside "Keep" while the panel asks something, and what it does.
+        self._offer: tuple[str, Callable[[], object]] | None = None
+        self._shown_offer = self._offer
         self._closed = threading.Event()
         self._stale = threading.Event()
         self._running = ipywidgets.VBox()
@@ -62,13 +77,19 @@ class Panel:
         self._buttons = ipywidgets.HBox([self._cancel_all, self._reset])
         heading = ipywidgets.HTML(_STYLE + tables.as_html(tables.STEP_HEADINGS, "heading"))
         parts = [self._buttons, self._status, heading, self._running, self._ended]
-        self.widget = ipywidgets.VBox(parts).add_class("nbcancel-panel")
+        taken_over = {"comm": _reopen(shown_as)} if shown_as else {}
+        self.widget = ipywidgets.VBox(parts, **taken_over).add_class("nbcancel-panel")
+        self.widget.send_state()
         self._painter = spawn("panel", self._paint_until_closed)
         self.refresh()
 
     def refresh(self) -> None:
         """Have the panel redrawn soon. Any thread may call this."""
         self._stale.set()
+
+    def say(self, message: str, offer: tuple[str, Callable[[], object]] | None = None) -> None:
+        self._message, self._offer = message, offer
+        self.refresh()
 
     def after_resuming(self) -> None:
         self._closed, self._stale = threading.Event(), threading.Event()
@@ -106,34 +127,44 @@ class Panel:
         try:
             action()
         except Exception as error:
-            self._message = summarize(error)
+            self.say(summarize(error))
         self.refresh()
 
     def _ask_to_reset(self) -> None:
         if losses := self._session()._reset_losses():
-            self._message = f"A reset would lose: {', '.join(losses)}."
-            self._confirming = True
+            self.say(
+                f"A reset would lose: {', '.join(losses)}.", ("Confirm reset", self._start_reset)
+            )
         else:
             self._start_reset()
 
-    def _keep(self) -> None:
-        self._message, self._confirming = "", False
-
     def _start_reset(self) -> None:
         if not self._resetting:
-            self._message, self._confirming, self._resetting = "Resetting…", False, True
+            self._resetting = True
+            self.say("Resetting…")
             spawn("reset", self._act, self._reset_devices)  # other buttons must work meanwhile
+
+    def _start_deep_reset(self, accepted: str = "") -> None:
+        def ask(losses: str) -> None:
+            confirm = functools.partial(self._start_deep_reset, losses)
+            self.say(f"A deep reset cannot keep: {losses}.", ("Confirm reset", confirm))
+
+        assert self._reset_deeply is not None
+        self.say("Moving the variables, once no cell is running…")
+        self._router.on_main_thread(self._act, functools.partial(self._reset_deeply, accepted, ask))
 
     def _reset_devices(self) -> None:
         session, transcript = self._session(), _Transcript()
 
-        def reset_devices() -> object:
+        def reset_devices() -> Any:
             ambient.live().step._outlet = transcript  # type: ignore[union-attr]
             return session.reset_devices()
 
         try:
             report = session.run(reset_devices, timeout=0)
-            self._message = f"{transcript.text}{report}"
+            deeper = report.not_reset and self._reset_deeply
+            offer = ("Deep reset", self._start_deep_reset) if deeper else None
+            self.say(f"{transcript.text}{report}", offer)
         finally:
             self._resetting = False
 
@@ -168,17 +199,25 @@ class Panel:
             self.discard(row.widget)
 
     def _paint_confirmation(self) -> None:
-        if self._confirming == bool(self._confirm):
+        offer = self._offer
+        if offer is self._shown_offer:
             return
-        before, self._confirm = self._confirm, []
-        if not before:
+        before, self._confirm, self._shown_offer = self._confirm, [], offer
+        if offer:
             self._confirm = [
-                self.button("Confirm reset", self._start_reset, button_style="danger"),
-                self.button("Keep", self._keep),
+                self.button(*offer, button_style="danger"),
+                self.button("Keep", lambda: self.say("")),
             ]
         self._buttons.children = [self._cancel_all, self._reset, *self._confirm]
         for button in before:
             self.discard(button)
+
+
+def _reopen(comm_id: str) -> Any:
+    """Our end of a comm that the front end still has open, from an earlier interpreter."""
+    reopened = comm.create_comm(target_name="jupyter.widget", comm_id=comm_id, primary=False)
+    comm.get_comm_manager().register_comm(reopened)
+    return reopened
 
 
 class _Transcript(Outlet):

@@ -90,6 +90,14 @@ def test_bad_input_gets_one_line_and_the_session_goes_on(kernel):
 
 
 def test_help(kernel):
-    for magic in "%steps %cancel %wait %%timeout %%step %devices %reset_devices".split():
+    for magic in (
+        "%steps",
+        "%cancel",
+        "%wait",
+        "%%timeout",
+        "%%step",
+        "%devices",
+        "%reset_devices",
+    ):
         (page,) = kernel.run(f"{magic}?").replies[0]["payload"]
         assert f"Usage: {magic}" in page["data"]["text/plain"]

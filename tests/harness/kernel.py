@@ -120,7 +120,7 @@ class Kernel:
             self.manager.start_kernel(
                 cwd=str(folder),
                 env=environment,
-                extra_arguments=["--HistoryManager.enabled=False", *arguments],
+                extra_arguments=list(arguments),
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )

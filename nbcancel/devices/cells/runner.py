@@ -17,6 +17,8 @@ from ... import variables
 from ...adapters.patches import Patches
 from ...core import ambient, family
 from ...core.frames import call_interruptibly, transparent, without_our_frames
+from ...core.manager import CancellationManager
+from ...core.scope import Scope
 from .. import caller
 from . import preferences
 from .messages import CellReply, CellRequest, PreferencesQuestion, Prompt, VariableQuestion
@@ -38,10 +40,15 @@ def run(request: CellRequest) -> CellReply:
         preferences.write(caller.ask(PreferencesQuestion()))
         _preferences_version = request.preferences_version
     before = preferences.read()
-    value, error = _execute(shell, request)
-    scope = ambient.live().scope
-    if scope and scope.manager.is_cancelled:
-        family.settle(scope)  # its threads must not change variables while those are packed
+    # A scope of its own, so that its threads have stopped before the variables are packed.
+    scope = Scope(ambient.owner() or CancellationManager())
+    scope.open()
+    try:
+        value, error = _execute(shell, request)
+    finally:
+        scope.close()
+    if scope.manager.is_cancelled:
+        family.settle(scope)
     changed = {
         name: state for name, state in preferences.read().items() if before.get(name) != state
     }

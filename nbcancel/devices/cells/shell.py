@@ -111,13 +111,17 @@ class WorkerShell(InteractiveShell):
     async def _await_statement(self, code: CodeType) -> None:
         outer = ambient.live().scope
         assert outer is not None
-        scope = Scope(outer.manager)
-        scope.delivered, outer.delivered = outer.delivered, True  # this task takes the cancel
+        scope, around = Scope(outer.manager), list(outer.enclosing())
+        scope.delivered = outer.delivered
+        for enclosing in around:
+            enclosing.delivered = True  # this task takes the cancel
         try:
             await scope.run_async(eval, code, self.user_global_ns, self.user_ns)
         except BaseException as error:  # a KeyboardInterrupt must not reach the loop
             self.error = error
-        outer.delivered = scope.delivered
+        for enclosing in around:
+            enclosing.delivered = scope.delivered
+            enclosing.attempt()
         if scope.manager.is_cancelled:
             await family.settle_async(scope)
 

@@ -9,12 +9,14 @@ import linecache
 import pickle
 import signal
 import sys
+from collections.abc import Callable
 from typing import IO, Any
 
 from ...adapters import shelter
 from ...adapters.patches import Patches
 from ...core.blocks import timeout
 from ...core.errors import summarize
+from ...core.helpers import call_and_log
 from ...variables import randomness
 from . import luggage, native, reports, rewiring
 from .connections import Connections
@@ -24,6 +26,7 @@ _UNPACK_SECONDS = 120
 
 #: What the extension left for itself. It takes this when it is loaded.
 extension_state: dict[str, Any] = {}
+after_unpacking: list[Callable[[], object]] = []
 
 
 def main(parcel: int) -> None:
@@ -34,6 +37,7 @@ def main(parcel: int) -> None:
     sys.argv[1:] = manifest.arguments
     linecache.cache.update(manifest.sources)
     app = manifest.app_class.instance()
+    manifest.extension_state["report"] = "" if manifest.request else manifest.report
     extension_state.update(manifest.extension_state, waiter=manifest.waiter)
     shelter.start(manifest.shelter)
     app.initialize(manifest.arguments)
@@ -58,9 +62,11 @@ class _Arrival:
 
     def _restore_history(self) -> None:
         manifest, history = self._manifest, self._shell.history_manager
-        history.input_hist_parsed[:], history.input_hist_raw[:] = manifest.inputs
-        self._shell.execution_count = manifest.cell_number + 1
-        self._kernel.execution_count = manifest.cell_number - self._unanswered
+        length = manifest.cell_number + self._unanswered  # a snapshot has not seen its own cell
+        lists = (history.input_hist_parsed, history.input_hist_raw)
+        for inputs, carried in zip(lists, manifest.inputs, strict=True):
+            inputs[:] = carried + [""] * (length - len(carried))
+        self._shell.execution_count = manifest.cell_number
 
     def _start(self) -> None:
         manifest = self._manifest
@@ -73,6 +79,7 @@ class _Arrival:
 
     async def _execute(self, *args: Any, **kwargs: Any) -> Any:
         manifest, answering, self._unanswered = self._manifest, self._unanswered, False
+        self._shell.execution_count += answering
         if answering and manifest.error is not None:
             # Importing the user's libraries can take long, and the cell's answer need not wait.
             self._kernel.io_loop.call_later(0.1, self._unpack)
@@ -117,6 +124,8 @@ class _Arrival:
                         luggage.unpack(names, parcel, namespace)
                 except BaseException as error:
                     lost.update({n: summarize(error) for n in names if n not in namespace})
+        while after_unpacking:
+            call_and_log(after_unpacking.pop())
         randomness.restore(self._manifest.random_states)
         if lost:
             self._untold = f"nbcancel: lost on arrival: {reports.with_causes(lost)}.\n"

@@ -52,7 +52,6 @@ class Manifest:
     app_class: type
     arguments: list[str]
     path: list[str]
-    cell_number: int
     inputs: tuple[list[str], list[str]]
     sources: dict[str, Any]
     random_states: Any
@@ -61,6 +60,8 @@ class Manifest:
     on_host: list[str]
     #: Whatever the extension wants back.
     extension_state: dict[str, Any] = field(default_factory=dict)
+    #: That of the cell that is being served, or else of the next one.
+    cell_number: int = 1
     #: The request that is being served, what to print for it, and the error that ends it.
     request: Request | None = None
     report: str = ""
@@ -120,7 +121,6 @@ def _manifest(app: Any, packed: luggage.Luggage) -> Manifest:
         app_class=type(app),
         arguments=list(app.argv),
         path=list(sys.path),
-        cell_number=app.kernel.execution_count,
         inputs=(list(history.input_hist_parsed), list(history.input_hist_raw)),
         sources={k: v for k, v in linecache.cache.copy().items() if len(v) == 4 and v[1] is None},
         random_states=randomness.capture(),

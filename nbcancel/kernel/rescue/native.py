@@ -21,11 +21,14 @@ _STACK_BYTES = 256 * 1024
 _PR_SET_PDEATHSIG = 1
 _WAITER = (Path(__file__).parent / "waiter.py").read_text()
 _OBJECT_DOMAIN = 2
+_SPARE_STACKS = 8  # more than glibc keeps for reuse
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
 _FREEZE_SIGNAL = signal.SIGRTMIN + 8
 
 #: Tells the waiter that the sender is the kernel from now on.
 SUCCESSION_SIGNAL = signal.SIGRTMIN + 9
+
+_stand_ins = 0
 
 
 def is_available() -> bool:
@@ -166,6 +169,18 @@ class Freezer:
             self._hook.remove()
         _libc.signal(_FREEZE_SIGNAL, _Pointer(int(signal.SIG_IGN)))  # discards one in flight
         _libc.signal(_FREEZE_SIGNAL, _Pointer(int(signal.SIG_DFL)))
+
+
+def stand_in_for_lost_threads(count: int) -> None:
+    """Make joining a thread of the parent return, as DuckDB does when it closes a database.
+
+    glibc would give their stacks, and so their ids, to new threads. Threads that end at once and
+    are never joined take those places instead.
+    """
+    global _stand_ins
+    _stand_ins += count + _SPARE_STACKS
+    for _ in range(_stand_ins):
+        _libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, _libc.getpid, None)
 
 
 def die_with_parent() -> None:

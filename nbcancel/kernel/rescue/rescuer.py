@@ -12,6 +12,7 @@ import math
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -30,13 +31,24 @@ from ...core.step import Step
 from ..clicks import ClickRouter
 from ..insides import Unsupported
 from ..stops import StopListener
-from . import descriptors, forking, handover, history, native, pools, reports, resuming, rewiring
+from . import (
+    descriptors,
+    forking,
+    handover,
+    history,
+    native,
+    pools,
+    procfs,
+    reports,
+    resuming,
+    rewiring,
+)
 from .connections import Connections
 from .departure import CannotMove, Departure
 from .salvage import Baseline, Salvaged
 from .sleeper import Bequest, Sleeper, give_up
 from .snapshot import Board, Snapshot, reap_earlier
-from .stuck import StuckWatch, runtime_that_burns_on
+from .stuck import StuckWatch, runs_the_notebook, runtime_that_burns_on
 
 if TYPE_CHECKING:
     from ...devices.session import Session
@@ -65,6 +77,7 @@ class _Guarded:
     session: Session
     baseline: Baseline
     request: tuple[Any, Any]
+    number: int
     snapshot: Snapshot | None = None
     why_no_snapshot: str = "NbCancel.snapshot is off"
     watch: StuckWatch = field(default_factory=StuckWatch)
@@ -114,8 +127,9 @@ class Rescuer:
     def guarding(self, step: Step, cell_scope: Scope, raw_cell: str) -> Iterator[None]:
         """Enter it before the cell has done anything. It may be a resumed snapshot that goes on."""
         baseline, request = Baseline(self.app.shell.user_ns), rewiring.being_served(self.app.kernel)
+        number = self.app.shell.execution_count
         cell = self._cell = _Guarded(
-            step, cell_scope, raw_cell, self._host.session(), baseline, request
+            step, cell_scope, raw_cell, self._host.session(), baseline, request, number
         )
         step._force_advice = lambda: self._advice(cell)
         if self._host.wants_snapshots():
@@ -135,20 +149,24 @@ class Rescuer:
         if (cell := self._cell) and os.getpid() == self._pid:
             self._board.describe(cell.step, time.monotonic())
 
-    def leave(self, departure: Departure, request: rewiring.Request | None) -> NoReturn:
+    def drop_snapshot(self) -> None:
+        """Before packing, which the snapshot might take for a held GIL."""
+        if (cell := self._cell) and (snapshot := cell.snapshot):
+            cell.snapshot, cell.why_no_snapshot = None, "it was dropped for a move"
+            snapshot.drop(wait=True)
+
+    def leave(self, departure: Departure) -> NoReturn:
         """Go to a fresh interpreter. The main thread must be the caller, or out of action."""
-        if (cell := self._cell) and cell.snapshot:
-            cell.snapshot.drop(wait=True)
         reap_earlier()
         kernel, peers = self.app.kernel, self._connections.count()
         requests = handover.unserved_requests(kernel, self._router)
         requests += handover.hang_up(self.app, self._router)
-        self._depart(departure, request, Bequest(requests=requests, peers=peers))
+        self._depart(departure, Bequest(requests=requests, peers=peers))
 
     def ended_by_a_move(self) -> list[str]:
         session = self._host.session()
         steps = [step._title for step in session._unfinished() if step._background]
-        threads = (t.name for t in forking.users_threads() if not t.name.startswith("nbcancel-"))
+        threads = (thread.name for thread in forking.users_threads() if runs_the_notebook(thread))
         return [*steps, *(f"the thread {name}" for name in threads)]
 
     def _let_go(self) -> None:
@@ -173,7 +191,7 @@ class Rescuer:
         reap_earlier()
         runtimes, threads = live_runtimes(), forking.users_threads()
         self._freezer.prepare()
-        self._board.cancelled_at, self._board.is_frozen = math.inf, False
+        self._board.cancelled_at, self._board.gil_holder = math.inf, 0
         self.refresh()
         session_descriptors = _descriptors_of(cell.session)
         ours, theirs = multiprocessing.Pipe()
@@ -219,6 +237,8 @@ class Rescuer:
             reason = sleeper.sleep()
             departure = self._pack_snapshot() if cannot_resume else None
             peers = self._connections.count()
+            if "duckdb" in sys.modules:
+                native.stand_in_for_lost_threads(len(procfs.thread_ids(self._pid)))
             if reason is not None:
                 sleeper.freeze_kernel(self._freezer)
             bequest = sleeper.receive(reason, cell.baseline.digest)
@@ -230,7 +250,7 @@ class Rescuer:
                 self._connections.hang_up(listening=False)
                 bequest.requests[:0] = rewiring.waiting_requests(self.app.kernel)
                 self._describe_force(departure, cell, bequest.reason, cannot_resume, True)
-                self._depart(departure, rewiring.as_sent(self.app.kernel, *cell.request), bequest)
+                self._depart(departure, bequest)
             self._resume(cell, cut, bequest, threads)
             if collecting:
                 gc.enable()
@@ -292,11 +312,12 @@ class Rescuer:
             spawn("rescue", way_out, cell, owed.manager.reason)
 
     def _wants_freezing(self) -> bool:
-        return self._cell is not None and not self._cell.attempt.locked()
+        """Other threads come by too, once the holder has begun to run Python."""
+        return self._cell is not None and self._board.gil_holder == threading.get_native_id()
 
     def _on_freeze(self) -> None:
+        self._board.gil_holder = 0
         if (cell := self._cell) and cell.attempt.acquire(False):
-            self._board.is_frozen = True
             spawn("rescue", self._hand_over, cell, None)
 
     def _hand_over(self, cell: _Guarded, reason: object) -> None:
@@ -322,9 +343,9 @@ class Rescuer:
     def _carry(self, cell: _Guarded, reason: object) -> None:
         why = cell.why_carried or "its work goes on in the background"
         with self._ending:
-            snapshot, cell.snapshot = cell.snapshot, None
-        if snapshot:  # it would take the packing for a held GIL
-            snapshot.drop(wait=True)
+            if self._cell is not cell:
+                return
+            self.drop_snapshot()
         try:
             departure = Departure(self.app, runtimes_go="whole")
         except Exception as error:
@@ -337,7 +358,7 @@ class Rescuer:
             if self._cell is cell:
                 family.kill_now(cell.scope)
                 self._describe_force(departure, cell, reason, why, False)
-                self.leave(departure, rewiring.as_sent(self.app.kernel, *cell.request))
+                self.leave(departure)
         departure.abandon()
 
     def _describe_force(
@@ -349,10 +370,10 @@ class Rescuer:
         lines = reports.of_the_move(manifest.lost, [], self.ended_by_a_move())
         manifest.report = "\n".join([reports.after_carrying(title, why, rolled_back), *lines])
 
-    def _depart(
-        self, departure: Departure, request: rewiring.Request | None, bequest: Bequest
-    ) -> NoReturn:
-        manifest = departure.manifest
+    def _depart(self, departure: Departure, bequest: Bequest) -> NoReturn:
+        manifest, cell = departure.manifest, self._cell
+        request = rewiring.as_sent(self.app.kernel, *cell.request) if cell else None
+        manifest.cell_number = cell.number if cell else self.app.shell.execution_count
         manifest.request, manifest.peers, manifest.waiter = request, bequest.peers, waiter
         known = [request] if request else []
         manifest.requests = handover.without_repeats(self.app.kernel, bequest.requests, known)

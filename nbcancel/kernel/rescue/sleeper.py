@@ -56,6 +56,7 @@ class Sleeper:
         self._board = board
         self._kernel = kernel
         self._probe = probe
+        self._burnt_while_silent: dict[int, float] = {}
         self._presses = 0
         self._last_press = -math.inf
         with contextlib.suppress(OSError):
@@ -69,18 +70,18 @@ class Sleeper:
         return None
 
     def freeze_kernel(self, freezer: native.Freezer) -> None:
-        kernel = self._kernel
-        cpu_then = {tid: procfs.cpu_seconds(kernel, tid) for tid in procfs.thread_ids(kernel)}
+        kernel, burnt = self._kernel, self._burnt_while_silent
+        # The main thread may spin beside helpers of its own that hold no GIL.
+        others_spin = max(burnt.values(), default=0) > 4 * burnt.get(kernel, 0)
+        holder = self._board.gil_holder = (
+            max(burnt, key=burnt.__getitem__) if others_spin else kernel
+        )
+        cpu_then, give_up_at = procfs.cpu_seconds(kernel), time.monotonic() + _SILENT_SECONDS / 4
         freezer.catch_at_next_free()
-        give_up_at = time.monotonic() + _SILENT_SECONDS / 4
-        while not (self._board.is_frozen or self._line.poll(0.004)):
-            burnt = {tid: procfs.cpu_seconds(kernel, tid) - cpu for tid, cpu in cpu_then.items()}
-            busiest = max(burnt, key=burnt.__getitem__, default=kernel)
-            spins = burnt.get(busiest, 0) >= _SILENT_CPU_SECONDS / 2
-            if spins or time.monotonic() > give_up_at:
-                # The main thread may spin beside helpers of its own that hold no GIL.
-                main_spins = burnt.get(kernel, 0) >= _SILENT_CPU_SECONDS / 8
-                freezer.catch_now(kernel, busiest if spins and not main_spins else kernel)
+        while self._board.gil_holder and not self._line.poll(0.004):
+            spins_on = procfs.cpu_seconds(kernel) - cpu_then >= _SILENT_CPU_SECONDS / 2
+            if spins_on or time.monotonic() > give_up_at:
+                freezer.catch_now(kernel, holder)
                 return
 
     def receive(self, reason: object, digest_of: Callable[[str], object]) -> Bequest:
@@ -144,11 +145,14 @@ class Sleeper:
         return None
 
     def _is_silent(self) -> bool:
-        asked_at, cpu_then = time.monotonic(), procfs.cpu_seconds(self._kernel)
+        kernel, asked_at = self._kernel, time.monotonic()
+        before = {tid: procfs.cpu_seconds(kernel, tid) for tid in procfs.thread_ids(kernel)}
         self._probe()
-        while not self._line.poll(0.005) and self._board.answered_at < asked_at:
-            burnt = procfs.cpu_seconds(self._kernel) - cpu_then
-            if burnt >= _SILENT_CPU_SECONDS or time.monotonic() - asked_at >= _SILENT_SECONDS:
+        while not self._line.poll(0.01) and self._board.answered_at < asked_at:
+            burnt = {tid: procfs.cpu_seconds(kernel, tid) - cpu for tid, cpu in before.items()}
+            spins = max(burnt.values(), default=0) >= _SILENT_CPU_SECONDS
+            if spins or time.monotonic() - asked_at >= _SILENT_SECONDS:
+                self._burnt_while_silent = burnt
                 return self._reason_to_force() is not None
         return False
 

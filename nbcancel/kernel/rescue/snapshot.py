@@ -27,7 +27,7 @@ class Board(ctypes.Structure):
         ("cancelled_at", ctypes.c_double),
         ("level", ctypes.c_int),
         ("shielded", ctypes.c_bool),
-        ("is_frozen", ctypes.c_bool),
+        ("gil_holder", ctypes.c_int),
         ("force_at", ctypes.c_double),
         ("break_shield_at", ctypes.c_double),
         ("deadline_reason", ctypes.c_char * 120),
@@ -69,19 +69,18 @@ class Snapshot:
         if self.is_alive:
             os.kill(self.pid, signal.SIGKILL)
         self.line.close()
+        _dying.add(self.pid)
         if wait:
-            self._reap(0)
+            reap_earlier()
         else:
             # Freeing a large copy takes a while, and the cell's reply need not wait for that.
-            _dying.add(self.pid)
             clock.call_later(0.005, self._reap)
 
-    def _reap(self, options: int = os.WNOHANG) -> None:
+    def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            if self.pid in _dying or not options:
-                if not os.waitpid(self.pid, options)[0]:
-                    clock.call_later(0.01, self._reap)
-                    return
+            if self.pid in _dying and not os.waitpid(self.pid, os.WNOHANG)[0]:
+                clock.call_later(0.01, self._reap)
+                return
         _dying.discard(self.pid)
 
 

@@ -57,6 +57,13 @@ def runtime_that_burns_on() -> str | None:
     return " or ".join(sorted(names)) if busy else None
 
 
+def runs_the_notebook(thread: threading.Thread) -> bool:
+    """Whether it is in the user's own code. A library starts its helpers again by itself."""
+    stack = frames.outwards(interrupts.top_frame(thread.ident or 0))
+    in_notebook = any(frame.f_globals.get("__name__") == "__main__" for frame in stack)
+    return in_notebook and not thread.name.startswith("nbcancel-")
+
+
 def _is_parked(thread: threading.Thread) -> bool:
     frame = interrupts.top_frame(thread.ident or 0)
     return frame is None or frame.f_globals.get("__name__") in _PARKED_IN

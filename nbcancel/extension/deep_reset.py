@@ -1,0 +1,112 @@
+"""``%reset_devices --deep``: a move to a fresh interpreter, for a runtime in the kernel itself."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from IPython.core.error import StdinNotImplementedError, UsageError
+
+from ..adapters.runtimes import live_runtimes
+from ..core import ambient, frames
+from ..core.errors import Cancelled
+from ..devices.reset import ResetReport, begin_hooks
+from ..kernel.rescue import reports
+
+if TYPE_CHECKING:
+    from ..kernel.rescue.departure import Departure
+    from ..kernel.rescue.rescuer import Rescuer
+    from .loader import Extension
+
+
+class DeepReset:
+    """Making one writes the variables out and gives nothing up. Use it on the main thread."""
+
+    def __init__(self, extension: Extension) -> None:
+        from ..kernel.rescue.departure import CannotMove, Departure
+
+        if extension.cells.rescuer is None:
+            raise UsageError(
+                f"a deep reset does not work with {extension.why_no_rescue}: "
+                "use the framework under %%step, which a plain reset does reset"
+            )
+        self._rescuer: Rescuer = extension.cells.rescuer
+        self._session = extension.session()
+        self._runtimes = live_runtimes()
+        self._rescuer.drop_snapshot()
+        try:
+            self._departure: Departure = Departure(self._rescuer.app, runtimes_go="as data")
+        except CannotMove as why:
+            raise UsageError(f"nothing was reset, as {why}") from None
+        self._ended = self._rescuer.ended_by_a_move()
+
+    @property
+    def losses(self) -> str:
+        lost = self._departure.manifest.lost
+        return "; ".join(filter(None, [reports.with_causes(lost), ", ".join(self._ended)]))
+
+    def abandon(self) -> None:
+        self._departure.abandon()
+
+    def go(self, remainder: str = "") -> NoReturn:
+        manifest = self._departure.manifest
+        report = ResetReport()
+        begin_hooks(report)  # their second halves would start things in an interpreter that ends
+        self._session.cancel_all(force=True)
+        what = f"{' and '.join(self._runtimes)} will start afresh" if self._runtimes else "done"
+        lines = [f"Deep reset: {what}. The variables have moved to a fresh interpreter."]
+        lines += reports.of_the_move(manifest.lost, manifest.on_host, self._ended)
+        manifest.report, manifest.remainder = "\n".join([*lines, *report.problems]), remainder
+        self._rescuer.leave(self._departure)
+
+
+def by_magic(extension: Extension, *, confirmed: bool) -> None:
+    extension.cell_step("%reset_devices --deep")
+    remainder = _rest_of_the_cell()
+    reset = DeepReset(extension)
+    try:
+        if reset.losses and not confirmed:
+            _ask(reset.losses)
+        ambient.checkpoint()
+        reset.go(remainder)
+    finally:
+        reset.abandon()
+
+
+def by_button(extension: Extension, accepted: str, ask: Callable[[str], None]) -> None:
+    """Go ahead if it loses no more than was ``accepted``, and otherwise ``ask``."""
+    if extension.cells.current_step is not None:
+        raise UsageError("a deep reset needs an idle kernel: stop the running cell first")
+    reset = DeepReset(extension)
+    try:
+        if reset.losses in ("", accepted):
+            reset.go()
+        ask(reset.losses)
+    finally:
+        reset.abandon()
+
+
+def _ask(losses: str) -> None:
+    print(f"A deep reset cannot keep: {losses}.", flush=True)
+    try:
+        answer = frames.call_interruptibly(input, "Reset all the same? [y/N] ")
+    except (StdinNotImplementedError, EOFError):
+        raise UsageError("nothing was reset, as nobody can confirm it here: add --yes") from None
+    if answer.strip().lower() not in ("y", "yes"):
+        raise Cancelled("the deep reset was declined, and nothing was reset")
+
+
+def _rest_of_the_cell() -> str:
+    """This stack will be gone, so what follows the magic must run in the new interpreter."""
+    scope = ambient.live().scope
+    stack = frames.outwards(sys._getframe())
+    frame = next((frame for frame in stack if scope and frame.f_code is scope.code), None)
+    lines = linecache.getlines(frame.f_code.co_filename) if frame else []
+    for statement in ast.parse("".join(lines)).body:
+        is_here = frame and statement.lineno == statement.end_lineno == frame.f_lineno
+        if is_here and isinstance(statement, ast.Expr) and "reset_devices" in ast.dump(statement):
+            return "".join(lines[statement.lineno :])
+    raise UsageError("%reset_devices --deep must be on a line of its own, and not indented")
