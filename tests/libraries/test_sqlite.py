@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import sqlite3
+import sys
 import threading
 
 import pandas as pd
@@ -162,6 +163,8 @@ def test_a_query_in_clean_up_code_ends_on_force(db, session):
     wait_until(lambda: work.seen and step.notes, "the advice to force it")
     step.cancel(force=True)
     cancel_and_wait(step)
+    # On a busy machine the step is reported as left behind just before its thread gets out.
+    wait_until(lambda: work.thread_id not in sys._current_frames(), "the query to stop")
     assert count(db) == 3
 
 
