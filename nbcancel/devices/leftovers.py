@@ -6,6 +6,7 @@ The kernel could only leave such work behind. A worker can be killed, so the ste
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import time
 
@@ -44,6 +45,7 @@ def _computes(idents: set[int]) -> bool:
         time.sleep(0.02)
         return time.process_time() - before > 0.004
     others = {thread.native_id for thread in threading.enumerate() if thread.ident not in idents}
+    others.add(os.getpid())  # before Python 3.12, the main thread's native_id is stale in a fork
     for thread in psutil.Process().threads():
         with contextlib.suppress(psutil.Error):
             if thread.id not in others and psutil.Process(thread.id).status() == "running":

@@ -1,10 +1,13 @@
 """Real frameworks on ``cpu``."""
 
 import importlib.util
+import os
+import time
 
 import psutil
 import pytest
 
+import nbcancel
 from tests.devices import work
 from tests.devices.support import pid_in, run_script, status
 from tests.harness.waiting import wait_until
@@ -61,4 +64,8 @@ def test_a_jax_loop_that_burns_on_has_not_stopped_until_it_is_forced(session, tm
     wait_until(step.cancelled)
     assert not worker.is_running()
     session.run(loop, 3.0, device="cpu")
+    home = session.run(os.getpid, device="cpu")
+    with pytest.raises(nbcancel.DeadlineExceeded):  # with JAX live but idle, no kill is needed
+        session.run(time.sleep, 600, device="cpu", timeout=0.05)
+    assert session.run(os.getpid, device="cpu") == home
     assert [name.lower() for name in status(session).runtimes] == ["jax"]
