@@ -26,7 +26,7 @@ def address(array: Any) -> int:
 
 def is_plain(array: Any) -> bool:
     """Whether its memory, its layout and its ``__dict__`` are all there is to it."""
-    cls = type(array)
+    cls: Any = type(array)
     if cls is numpy.ndarray:
         return True
     masked = sys.modules.get("numpy.ma")
@@ -147,7 +147,7 @@ def _view_of_file(
 ) -> Any:
     path, writable, offset, size = file
     whole = numpy.memmap(path, numpy.uint8, "r+" if writable else "r", offset, (size,))
-    view: Any = numpy.ndarray.__new__(cls, shape, dtype, whole, first, strides)  # type: ignore[type-var]
+    view: Any = numpy.ndarray.__new__(cls, shape, dtype, whole, first, strides)
     if isinstance(view, numpy.memmap):
         vars(view).update(vars(whole))
     if not writeable:

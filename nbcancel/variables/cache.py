@@ -6,9 +6,10 @@ when a step starts could have written to it, so that entry is dropped.
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .memory import CHUNK, Region
@@ -16,14 +17,20 @@ from .messages import MemoryKey, MemoryQuestion
 from .packing import Block
 
 SMALLEST = CHUNK
+_WORTH_COLLECTING = 64 * CHUNK
 
 _entries: dict[MemoryKey, tuple[Any, list[bytes]]] = {}
 
 
-def drop_those_in_use() -> None:
-    for key in list(_entries):
-        if sys.getrefcount(_entries[key][0]) > 2:
-            del _entries[key]
+def drop_those_in_use(wanted: Iterable[MemoryKey]) -> None:
+    if any(key in _entries and key[1] >= _WORTH_COLLECTING and _is_in_use(key) for key in wanted):
+        gc.collect()  # the last step's objects may form a cycle, as a traceback does
+    for key in list(filter(_is_in_use, _entries)):
+        del _entries[key]
+
+
+def _is_in_use(key: MemoryKey) -> bool:
+    return sys.getrefcount(_entries[key][0]) > 2
 
 
 def forget(key: MemoryKey) -> None:

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from .functions import annotations, is_importable
+from .functions import annotations_of, is_importable
 from .receiver import RECEIVER, Receiver, Reduced
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def reduce_class(packer: Packer, cls: type) -> Reduced | Any:
     body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     body |= {name: vars(cls)[name] for name in ("__slots__", "__orig_bases__") if name in vars(cls)}
     attributes = attributes_of(cls)
-    if sys.version_info >= (3, 14) and (annotated := annotations(cls)):
+    if sys.version_info >= (3, 14) and (annotated := annotations_of(cls)):
         attributes["__annotations__"] = annotated
     arguments = (token, type(cls), cls.__name__, cls.__bases__, body)
     return _class, arguments, (RECEIVER, attributes, _virtual_subclasses(cls)), None, None, _fill

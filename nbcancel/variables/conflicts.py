@@ -103,7 +103,7 @@ class Conflicts:
         unpacker = Unpacker(shipment.parcel, receiver, self._linked)
         for _ in (target for link in shipment.links for target in link.targets):
             unpacker.load()
-        copies = dict(unpacker.load() for _ in range(shipment.count))
+        copies = dict(unpacker.load() for _ in shipment.names)
         memo = unpacker.memo.copy()
         for number in twins:
             if number > linked_twins:

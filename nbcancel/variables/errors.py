@@ -155,4 +155,5 @@ def _traceback(frames: list[tuple[str, int, str, str]]) -> Any:
         code = {"co_filename": filename, "co_name": function}
         frame = {"f_globals": {"__name__": module}, "f_code": code, "f_lineno": line}
         entry = {"tb_frame": frame, "tb_lineno": line, "tb_next": entry}
-    return Traceback.from_dict(entry).as_traceback() if entry else None
+    # In a generator, whose frame has no caller: the new frames would keep ours alive otherwise.
+    return next((Traceback.from_dict(top).as_traceback() for top in [entry] if top), None)

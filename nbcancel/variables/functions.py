@@ -48,12 +48,12 @@ def reduce_function(packer: Packer, function: FunctionType) -> Reduced | Any:
         packer.usage.attributes |= used.attributes
     packer.filenames.add(code.co_filename)
     slots = [getattr(function, name) for name in SLOTS]
-    state = (slots, dict(vars(function)) or None, annotations(function), private)
+    state = (slots, dict(vars(function)) or None, annotations_of(function), private)
     arguments = (_dump_code(code, id(code)), home, function.__closure__)
     return _function, arguments, state, None, None, _fill_function
 
 
-def annotations(definition: Any) -> dict[str, Any] | None:
+def annotations_of(definition: Any) -> dict[str, Any] | None:
     try:
         return dict(definition.__annotations__) or None
     except NameError:  # from Python 3.14 they are evaluated only now
@@ -135,4 +135,4 @@ def fill_cell(cell: CellType, contents: list[Any]) -> None:
 def sources_of(filenames: Iterable[str]) -> dict[str, Any]:
     """The lines of those files that exist only in ``linecache``, as cells do."""
     entries = ((name, linecache.cache.get(name, ())) for name in filenames)
-    return {name: entry for name, entry in entries if len(entry) == 4 and entry[1] is None}  # type: ignore[misc]
+    return {name: entry for name, entry in entries if len(entry) == 4 and entry[1] is None}

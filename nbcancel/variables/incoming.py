@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import sys
 import threading
 import types
@@ -10,6 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..adapters import runtimes
+from ..core.errors import summarize
+from ..core.frames import outwards
 from ..core.helpers import HelperThread
 from . import cache, links, process, randomness, residents, twins
 from .changes import Baseline
@@ -17,7 +20,7 @@ from .inputs import Unsent
 from .memory import Region, RegionIndex
 from .messages import MemoryKey, NameQuestion, Reply, Request, Shipment
 from .namespace import lent_to_calls, worker_namespace
-from .packing import HoldsRuntime, Packer, Unpacker, as_sendable, region_of
+from .packing import HoldsRuntime, Packer, Unpacker, as_sendable, collector_paused, region_of
 from .patches import Patch
 from .receiver import Receiver
 
@@ -30,6 +33,7 @@ _latest: Incoming | None = None
 
 
 class Incoming:
+    @collector_paused
     def __init__(self, request: Request, ask: Callable[[Any], Any]) -> None:
         global _latest
         _latest = None
@@ -48,7 +52,7 @@ class Incoming:
         self._threads = set(threading.enumerate())
         process.apply_process_state(request.process_state)
         self._clear_namespace()
-        cache.drop_those_in_use()
+        cache.drop_those_in_use(request.shipment.keys.values())
         self._before = dict(self._namespace)
         self._sent: list[str] = []
         self._take(request.shipment)
@@ -93,7 +97,7 @@ class Incoming:
         for target in targets:
             function, payload = unpacker.load()
             function(target, payload)
-        values = dict(unpacker.load() for _ in range(shipment.count))
+        values = {name: _load_variable(unpacker, name) for name in shipment.names}
         self._namespace.update(values)
         self._before.update(values)
         self._sent += values
@@ -125,6 +129,7 @@ class Incoming:
                 return self._namespace[name]
         raise AttributeError(f"module '__main__' has no attribute {name!r}")
 
+    @collector_paused
     def reply(self, value: Any, error: BaseException | None = None) -> Reply:
         global _latest
         if self._namespace.get("__getattr__") == self._look_up:
@@ -218,6 +223,10 @@ class Incoming:
             or id(after[name]) in replaced
             or id(after[name]) in found
         ]
+        items = [*patches, *copies.values(), *(after[name] for name in bound), self._value]
+        may_link = found or self._staying or self._linked_keys
+        if not may_link and all(type(item) in (type(None), bool, int, float) for item in items):
+            kept = {}  # nothing can refer to them, and there may be millions
         packer = Packer(
             self._namespace,
             is_outbound=False,
@@ -226,7 +235,7 @@ class Incoming:
             known_regions=RegionIndex(self._regions),
             known_region_count=len(self._regions),
         )
-        for item in (*patches, *copies.values(), *(after[name] for name in bound), self._value):
+        for item in items:
             packer.dump(item)
         numbers = {id(twin): number for number, twin in reversed(kept.items())} if patches else {}
         submodules = [
@@ -284,18 +293,22 @@ def reply_again(token: str, failures: list[tuple[str | int, str]]) -> Reply | No
     return incoming._pack(refused)
 
 
+def _load_variable(unpacker: Unpacker, name: str) -> Any:
+    try:
+        return unpacker.load()[1]
+    except Exception as error:
+        raise pickle.UnpicklingError(
+            f"the variable {name!r} cannot be loaded in the worker ({summarize(error)})"
+        ) from None
+
+
 def _is_users(thread: threading.Thread) -> bool:
     return not isinstance(thread, HelperThread) and thread is not threading.main_thread()
 
 
 def _names_in_use_by_threads() -> set[str]:
     """A thread that an earlier step started must not lose its globals."""
-    namespace = worker_namespace()
-    here = threading.get_ident()
-    for ident, top in sys._current_frames().items():
-        frame: Any = top if ident != here else None
-        while frame is not None:
-            if frame.f_globals is namespace:
-                return set(namespace)
-            frame = frame.f_back
-    return set()
+    namespace, tops = worker_namespace(), sys._current_frames()
+    del tops[threading.get_ident()]  # this very frame would form a cycle
+    frames = (frame for top in tops.values() for frame in outwards(top))
+    return set(namespace) if any(frame.f_globals is namespace for frame in frames) else set()

@@ -157,11 +157,11 @@ class Inputs:
             )
         self.usage.add(packer.usage)
         self.values |= values
-        shipment = self._finish(packer, len(values), len(earlier), unsent)
+        shipment = self._finish(packer, list(values), len(earlier), unsent)
         return shipment._replace(links=[update for update, _, _ in updates])
 
     def _finish(
-        self, packer: Packer, count: int, earlier: int, unsent: dict[int, tuple[Unsent, Any]]
+        self, packer: Packer, names: list[str], earlier: int, unsent: dict[int, tuple[Unsent, Any]]
     ) -> Shipment:
         found = twins.of_packer(packer, earlier + 1)
         parcel = packer.seal(copy=self._background)
@@ -171,7 +171,8 @@ class Inputs:
                 keys[index] = key = (region.start, region.size)
                 self.on_request[key] = region
                 parcel.blocks[index] = parcel.blocks[index]._replace(data=None)
-        borrowed, copied = [], []
+        borrowed: list[int] = []
+        copied: list[int] = []
         for number, twin in found.items() if self.borrower.handles else ():
             if type(twin) is Handle:
                 (borrowed if twin._holder is self.borrower.holder else copied).append(number)
@@ -179,7 +180,7 @@ class Inputs:
             # Numbered afresh, in the same way on both sides.
             self.twins[len(self.twins) + 1] = unsent[id(twin)][1] if id(twin) in unsent else twin
         self.regions += packer.regions
-        return Shipment([], parcel, count, list(found), keys, borrowed, copied)
+        return Shipment([], parcel, names, list(found), keys, borrowed, copied)
 
 
 def _dump_patches(packer: Packer, link: Link, patches: list[Any]) -> None:

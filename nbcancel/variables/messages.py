@@ -36,7 +36,7 @@ class Shipment(NamedTuple):
     links: list[LinkUpdate]
     #: The links' patches, then a ``(name, value)`` for each name.
     parcel: Parcel
-    count: int
+    names: list[str]
     #: The numbers of the sender's twins.
     twins: list[int]
     #: For the blocks without data, by index.

@@ -22,7 +22,7 @@ from .inputs import Inputs
 from .links import Link
 from .memory import Region, differing_runs, swap
 from .messages import MemoryKey, MemoryQuestion, NameQuestion, Reply, Request
-from .packing import Unpacker, as_sendable, why_not
+from .packing import Unpacker, as_sendable, collector_paused, why_not
 from .receiver import Receiver
 from .twins import of_unpacker
 from .usage import Usage
@@ -56,6 +56,7 @@ class _LoadError(Exception):
 
 
 class Outgoing:
+    @collector_paused
     def __init__(
         self,
         user_ns: dict[str, Any],
@@ -96,6 +97,7 @@ class Outgoing:
             runs = differing_runs(question.digests, region.hash_chunks())
         return [(start, as_sendable(region.view()[start:end])) for start, end in runs]
 
+    @collector_paused
     def apply(self, reply: Reply, holder: Holder) -> Applied:
         self.request = None
         conflicts, withheld = self._conflicts, {}

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import collections
 import functools
+import gc
 import io
 import linecache
 import pickle
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 import cloudpickle
 
@@ -27,6 +28,9 @@ from .usage import Usage
 
 if TYPE_CHECKING:
     from .memory import Region, RegionIndex, Span
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 #: Smaller regions are not worth a buffer of their own.
 _OUT_OF_BAND = 1 << 16
@@ -90,16 +94,15 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._known_regions = known_regions
         self._known_region_count = known_region_count
         self._reduce_handle = reduce_handle
-        memo = {0: (0, RECEIVER)}
-        seen: set[int] = set()
-        for number, twin in enumerate(twins, 1):
-            # Two objects of the sender can be one here, but each number needs an entry.
-            memo[number] = (number, object() if id(twin) in seen else twin)
-            seen.add(id(twin))
-        self.memo = memo
+        shared = [RECEIVER, *twins]
+        if len(set(map(id, shared))) < len(shared):
+            # Two objects of the sender can be one here, but each number needs its own entry.
+            first = {id(twin): number for number, twin in reversed(list(enumerate(shared)))}
+            shared = [twin if first[id(twin)] == n else object() for n, twin in enumerate(shared)]
+        self.memo = dict(enumerate(enumerate(shared)))
 
     def reducer_override(self, value: Any) -> Any:
-        cls = type(value)
+        cls: Any = type(value)
         if cls is Handle and self._reduce_handle is not None:
             return self._reduce_handle(value)
         if not self.is_outbound and (runtime := runtimes.runtime_held_by(value)):
@@ -141,8 +144,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 use = (users[index], len(region.storages) == len(region.roots))
                 blocks.append(Block(data, region.size, region.writable, region.shared, *use))
         buffers = [as_sendable(buffer.raw(), copy=copy) for buffer in self.buffers]
+        pickles = self.file.getvalue()
         return Parcel(
-            as_sendable(self.file.getbuffer()),
+            pickles if len(pickles) < _OUT_OF_BAND else pickle.PickleBuffer(pickles),
             buffers,
             blocks,
             places,
@@ -154,7 +158,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 def as_sendable(data: memoryview, *, copy: bool = False) -> Any:
     if len(data) < _OUT_OF_BAND:
         return bytearray(data)
-    return pickle.PickleBuffer(bytearray(data) if copy else data)
+    import numpy
+
+    # Not the memoryview itself: CPython can crash when it collects the two in one cycle.
+    array: Any = numpy.frombuffer(data, numpy.uint8)
+    return pickle.PickleBuffer(array.copy() if copy else array)
 
 
 class Unpacker(pickle.Unpickler):
@@ -195,6 +203,22 @@ def region_of(block: Block) -> Region:
     return region
 
 
+def collector_paused(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Making millions of small objects would otherwise set it off again and again."""
+
+    @functools.wraps(function)
+    def paused(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            if was_on:
+                gc.enable()
+
+    return paused
+
+
 def main_namespace() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
 
@@ -202,4 +226,4 @@ def main_namespace() -> dict[str, Any]:
 def why_not(error: BaseException) -> str:
     """The cause of a failure to pickle, in one line."""
     lines = str(error).strip().splitlines()
-    return lines[0][:200] if lines else type(error).__name__
+    return lines[0][:200].rstrip(".") if lines else type(error).__name__

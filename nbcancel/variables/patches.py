@@ -188,7 +188,7 @@ def restate(target: Any, change: tuple[Any, Any, list[str], list[str]]) -> Any:
     """Through ``__setstate__``. Attributes that the step left alone keep their values here."""
     state, setter, deleted, untouched = change
     old = attributes_of(target)
-    undoing = None
+    undoing: Any = None
     if any(map(classes.is_native, type(target).__mro__[:-1])):
         with contextlib.suppress(Exception):
             undoing = (target.__reduce_ex__(5)[2], setter, [], [])

@@ -7,7 +7,7 @@ import importlib
 import os
 import pickle
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import modules
 
@@ -50,10 +50,10 @@ def _folder() -> str | None:
         return None
 
 
-def _raw_environment() -> dict[object, object]:
+def _raw_environment() -> dict[Any, Any]:
     """Comparing this is a hundred times faster than decoding ``os.environ``."""
     raw = getattr(os.environ, "_data", None)
-    return raw if isinstance(raw, dict) else dict(os.environ)  # type: ignore[arg-type]
+    return raw if isinstance(raw, dict) else dict(os.environ)
 
 
 def current() -> State:

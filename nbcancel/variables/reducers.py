@@ -25,7 +25,7 @@ Reducer = Callable[["Packer", Any], Any]
 
 
 @functools.lru_cache(maxsize=2048)
-def reducer_for(cls: type) -> Reducer | None:
+def reducer_for(cls: Any) -> Reducer | None:
     if (reducer := _BY_TYPE.get(cls)) is not None:
         return reducer
     for base, reducer in _BY_BASE:
@@ -35,6 +35,8 @@ def reducer_for(cls: type) -> Reducer | None:
         from .arrays import reduce_array
 
         return reduce_array
+    if cls.__module__ == "__main__" and isinstance(cls.__reduce__, types.FunctionType):
+        return _notebook_instance
     packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
     if "pandas" in packages:
         from . import dataframes
@@ -99,7 +101,7 @@ def _stream(packer: Packer, stream: Any) -> Any:
 
 def _exception(packer: Packer, error: BaseException) -> Any:
     """Pickle calls the class with ``args``, which is wrong for most that define ``__init__``."""
-    cls = type(error)
+    cls: Any = type(error)
     native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     if cls is native or cls.__reduce__ is not native.__reduce__:
         return NotImplemented
@@ -113,9 +115,10 @@ def rebuild_exception(cls: Any, arguments: tuple[Any, ...]) -> BaseException:
     try:
         error = native.__new__(cls, *arguments)
     except TypeError:
-        return cls(*arguments)  # type: ignore[no-any-return]
-    with contextlib.suppress(TypeError):
-        native.__init__(error, *arguments)
+        error = cls(*arguments)
+    else:
+        with contextlib.suppress(TypeError):
+            native.__init__(error, *arguments)
     return error
 
 
@@ -156,6 +159,28 @@ def _new_type(packer: Packer, new_type: Any) -> Any:
     return typing.NewType, (new_type.__name__, new_type.__supertype__), dict(vars(new_type))
 
 
+def _notebook_instance(packer: Packer, value: Any) -> Any:
+    """A sentinel reduces to its global name, which the other side does not have yet."""
+    if type(value) in packer.dispatch_table:
+        return NotImplemented
+    reduced = value.__reduce_ex__(5)
+    if isinstance(reduced, str):
+        return object.__new__, (type(value),), dict(getattr(value, "__dict__", {})) or None
+    return reduced
+
+
+def _type_parameter(packer: Packer, parameter: Any) -> Any:
+    if parameter.__module__ not in ("__main__", "typing"):
+        return NotImplemented
+    return _make_type_parameter, (type(parameter), parameter.__name__)
+
+
+def _make_type_parameter(cls: Any, name: str) -> Any:
+    parameter = cls(name)
+    parameter.__module__ = "__main__"
+    return parameter
+
+
 def _method(packer: Packer, method: types.MethodType) -> Reduced:
     return _bind, (method.__func__, method.__self__)
 
@@ -172,6 +197,8 @@ _BY_TYPE: dict[Any, Reducer] = {
     type(functools.cache(len)): _cached_function,
     functools.cached_property: _cached_property,
     typing.NewType: _new_type,
+    typing.ParamSpec: _type_parameter,
+    typing.TypeVarTuple: _type_parameter,
     weakref.ref: _weak_reference,
     weakref.WeakKeyDictionary: _weak_mapping,
     weakref.WeakValueDictionary: _weak_mapping,

@@ -128,7 +128,7 @@ class Sorter:
             return
         if (error := self.obstacle(value, tolerant=self._is_twin(value))) is None:
             return
-        if type(value) in _PLAIN and not isinstance(error, RecursionError):
+        if type(value) in _PLAIN and not isinstance(error.__cause__, RecursionError):
             is_dict = type(value) is dict
             if not is_dict or self.obstacle(list(value), tolerant=True) is None:
                 self.containers.add(id(value))

@@ -28,7 +28,7 @@ def pack(fn: Any, args: tuple[Any, ...], namespace: dict[str, Any]) -> tuple[Any
         return None
     code = fn.__code__
     reads = usage.of_function(code).reads
-    if functions.annotations(fn) or not namespace.keys().isdisjoint(reads):
+    if functions.annotations_of(fn) or not namespace.keys().isdisjoint(reads):
         return None
     return _pack_bare(code, id(code), fn.__name__, fn.__qualname__), tuple(reads), args
 

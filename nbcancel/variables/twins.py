@@ -17,7 +17,7 @@ _SHORT_TEXT = 256
 
 
 def of_packer(packer: Packer, first: int = 1) -> dict[int, Any]:
-    """Those that it packed, from number ``first`` on. This also settles which regions are shared."""
+    """Those that it packed, from number ``first`` on. Also settles which regions are shared."""
     objects = {
         number: value
         for number, value in packer.memo.copy().values()

@@ -3,7 +3,8 @@
 import pytest
 
 GATE = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\n"
-WITHHELD = "next(s for s in reversed(__import__('nbcancel').get_session().steps) if s.name == 'bg').withheld"
+STEPS = "reversed(__import__('nbcancel').get_session().steps)"
+WITHHELD = f"next(step for step in {STEPS} if step.name == 'bg').withheld"
 
 
 @pytest.fixture

@@ -233,6 +233,17 @@ CASES = {
         print(hasattr(kid, 'extra'), type(late) is Late, isinstance(q, Point), list(Color))
         Base()
     """,
+    "objects_pickled_by_name": """
+        import typing
+        class Missing:
+            def __reduce__(self): return 'MISSING'
+        MISSING = Missing(); P = typing.ParamSpec('P'); Id = typing.NewType('Id', int)
+        ---
+        # step
+        found = [MISSING, P, Id]; Q = typing.ParamSpec('Q'); print(P, Id(1))
+        ---
+        print(found[0] is MISSING, found[1] is P, found[2] is Id, Q)
+    """,
     "redefined_class": """
         class A:
             def f(self): return 1
@@ -339,7 +350,7 @@ CASES = {
         from math import *
         ---
         # step
-        print(xml.dom.minidom.parseString('<a/>').firstChild.tagName, osp.basename('a/b'), floor(pi))
+        print(xml.dom.minidom.parseString('<a/>').firstChild.tagName, osp.basename('a/b'), pi)
         import xml.sax.saxutils, wave as w
         from fractions import Fraction
         from statistics import *

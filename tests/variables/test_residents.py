@@ -94,6 +94,21 @@ def test_a_value_that_the_notebook_cannot_load_stays_and_spoils_nothing(notebook
     assert notebook.value("seen, a.tolist()") == ([1], [1, 1])
 
 
+def test_a_value_too_deep_for_pickle_stays(notebook):
+    notebook.run("%%step\nchain = None\nfor _ in range(50_000): chain = [chain]")
+    assert notebook.value("type(chain).__name__") == "Handle"
+    assert notebook.run("%%step\nlen(chain)").result == "1"
+
+
+def test_a_resident_that_cannot_be_copied_to_another_worker_is_named(notebook):
+    notebook.run("%%step\nhome = (n for n in [1])")
+    notebook.run("%%step --background\nspare = (n for n in [2])")
+    notebook.run("%wait")
+    cell = notebook.attempt("%%step\nnext(home), next(spare)")
+    assert cell.ename == "PicklingError" and "spare lives in another worker" in cell.evalue
+    assert notebook.run("%%step\nnext(spare)").result == "2"
+
+
 def test_what_cannot_be_updated_in_place_is_rebound_and_told(notebook):
     notebook.run("it = alias = iter([1]); box = [it]")
     cell = notebook.run("%%step\nlist(box[0]);")
@@ -113,6 +128,9 @@ def test_jax_values_stay_and_start_nothing_in_the_kernel(kernel):
     assert "3.0" in kernel.run("loss").result
     kernel.run("%%step\nparams['w'] = f(params['w'])")
     assert kernel.value("params['w'].fetch().tolist(), key.fetch().shape") == ([2, 2, 2], (2,))
+    kernel.run("%%step --background\nspare = jnp.ones(3)")
+    kernel.run("%wait")
+    assert kernel.run("%%step\nfloat((params['w'] + spare).sum())").result == "9.0"
     kernel.run("import nbcancel; run = nbcancel.get_session().run")
     kernel.run("twice = run(lambda w: [w * 2, 1], params['w'], device='cpu')")
     assert kernel.value("twice[0].fetch().tolist(), twice[1]") == ([4, 4, 4], 1)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from pathlib import Path
 
 from .base import Runtime
 
-_THREAD_NAMES = ("polars-", "async-executor")
+_POOL_THREAD = re.compile(r"polars-\d|async-executor")
 
 
 class Polars(Runtime):
@@ -20,6 +21,6 @@ class Polars(Runtime):
             return True  # asking Polars would start the pool
         for thread in threads.iterdir():
             with contextlib.suppress(OSError):
-                if (thread / "comm").read_text().startswith(_THREAD_NAMES):
+                if _POOL_THREAD.match((thread / "comm").read_text()):
                     return True
         return False
