@@ -9,6 +9,7 @@ import builtins
 import contextlib
 import linecache
 import traceback
+from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 from ..core.frames import is_ours
@@ -21,6 +22,14 @@ from .reducers import rebuild_exception
 _LONGEST_CHAIN = 200
 
 
+class _Frame(NamedTuple):
+    filename: str
+    line: int
+    function: str
+    first_line: int
+    module: str
+
+
 class _Link(NamedTuple):
     """One exception. Numbers are positions in the list of links."""
 
@@ -28,8 +37,7 @@ class _Link(NamedTuple):
     attempts: list[Parcel]
     #: Its class's module and name, its nearest built-in base, and its message.
     outline: tuple[str, str, str, str]
-    #: File, line, function and module of each frame.
-    frames: list[tuple[str, int, str, str]]
+    frames: list[_Frame]
     cause: int | None
     context: int | None
     suppress_context: bool
@@ -62,7 +70,13 @@ def pack_error(error: BaseException) -> PackedError:
         base = next(base for base in cls.__mro__ if base.__module__ == "builtins")
         members = current.exceptions if isinstance(current, BaseExceptionGroup) else ()
         frames = [
-            (code.co_filename, line or 0, code.co_name, str(frame.f_globals.get("__name__")))
+            _Frame(
+                code.co_filename,
+                line or 0,
+                code.co_name,
+                code.co_firstlineno,
+                str(frame.f_globals.get("__name__")),
+            )
             for frame, line in traceback.walk_tb(current.__traceback__)
             if not is_ours(frame) and (code := frame.f_code)
         ]
@@ -78,7 +92,7 @@ def pack_error(error: BaseException) -> PackedError:
                 [_text(note, str) for note in getattr(current, "__notes__", ())],
             )
         )
-    filenames = {frame[0] for link in links for frame in link.frames}
+    filenames = {frame.filename for link in links for frame in link.frames}
     return PackedError(links, functions.sources_of(filenames))
 
 
@@ -147,13 +161,25 @@ def _rebuild(link: _Link) -> BaseException:
     return rebuild_exception(type(name, bases, body), (message,))
 
 
-def _traceback(frames: list[tuple[str, int, str, str]]) -> Any:
-    from tblib import Traceback
-
+def _traceback(frames: list[_Frame]) -> TracebackType | None:
     entry = None
-    for filename, line, function, module in reversed(frames):
-        code = {"co_filename": filename, "co_name": function}
-        frame = {"f_globals": {"__name__": module}, "f_code": code, "f_lineno": line}
-        entry = {"tb_frame": frame, "tb_lineno": line, "tb_next": entry}
-    # In a generator, whose frame has no caller: the new frames would keep ours alive otherwise.
-    return next((Traceback.from_dict(top).as_traceback() for top in [entry] if top), None)
+    for frame in reversed(frames):
+        # -1: the stand-in's instructions say nothing about the real line's columns.
+        entry = TracebackType(entry, _stand_in(frame), -1, frame.line)
+    return entry
+
+
+def _stand_in(frame: _Frame) -> FrameType:
+    """A generator's frame, as that has no caller whose variables it would keep alive."""
+    scope: dict[str, Any] = {}
+    exec("def stand_in():" + "\n" * max(frame.line - frame.first_line, 0) + " yield", scope)
+    code = scope["stand_in"].__code__.replace(
+        co_filename=frame.filename,
+        co_name=frame.function,
+        co_qualname=frame.function,
+        co_firstlineno=frame.first_line,
+    )
+    generator = FunctionType(code, {"__name__": frame.module})()
+    next(generator)
+    made: FrameType = generator.gi_frame
+    return made
