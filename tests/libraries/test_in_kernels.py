@@ -38,6 +38,7 @@ def shared_kernel(tmp_path_factory):
     with Kernel(tmp_path_factory.mktemp("libraries")) as kernel:
         kernel.run(f"import sys, duckdb; sys.path.insert(0, {str(ROOT)!r})")
         kernel.run("%%step\nimport duckdb, tests.libraries.ways")
+        kernel.run("%steps")
         yield kernel
 
 
