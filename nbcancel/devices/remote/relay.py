@@ -33,6 +33,7 @@ from ...core.helpers import spawn
 from ..channel import Channel
 from . import greeting, stream
 from .connection import send_all
+from .dialling import dial, exchange, explain, is_refusal
 from .stream import RENEW_SECONDS, Countdown, Stream, beat_seconds, lease_seconds
 
 _CONNECT_SECONDS = 5
@@ -163,26 +164,24 @@ class _Relay:
         self._outbox.put((kind, *arguments))
 
     async def _dial(self, seconds: float, address: str | None = None) -> Any:
-        from distributed.comm import connect
-
-        return await connect(address or self._address, seconds, **self._connection_args)
+        return await dial(address or self._address, seconds, self._connection_args)
 
     async def _ask(self, comm: Any, action: str, token: str = "", **arguments: Any) -> Any:
         request = {"op": self._operation, "action": action, "token": token or self._token}
-        return await _exchange(comm, {**request, **arguments})
+        return await exchange(comm, {**request, **arguments})
 
     async def _open(self) -> None:
         try:
             self._connection_args = self._security.get_connection_args("client")
-            comm = await asyncio.wait_for(self._dial(_CONNECT_SECONDS), _CONNECT_SECONDS + 1)
+            comm = await self._dial(_CONNECT_SECONDS)
         except Exception as error:
-            self._end("outage", f"no Dask scheduler answers at {self._address}: {_explain(error)}")
+            self._end("outage", f"no Dask scheduler answers at {self._address}: {explain(error)}")
             return
         self._idle = comm
         try:
             reply = await asyncio.wait_for(self._introduce(comm), _OPEN_SECONDS)
         except (OSError, TimeoutError) as error:
-            self._end("outage", f"the scheduler at {self._address} failed: {_explain(error)}")
+            self._end("outage", f"the scheduler at {self._address} failed: {explain(error)}")
             return
         if "problem" in reply:
             self._end("setup", reply["problem"])
@@ -200,7 +199,7 @@ class _Relay:
     async def _introduce(self, comm: Any) -> dict[str, Any]:
         source = inspect.getsource(greeting)
         parts = {"package": self._operation, "sources": self._sources}
-        reply = await _exchange(
+        reply = await exchange(
             comm, greeting.request("run_function", source, "install_hub", **parts)
         )
         if not reply:
@@ -224,7 +223,7 @@ class _Relay:
         while True:
             with contextlib.suppress(OSError, TimeoutError):
                 comm = await self._dial(_DIAL_SECONDS)
-                they_have = await _exchange(comm, {**request, "received": self._stream.received})
+                they_have = await exchange(comm, {**request, "received": self._stream.received})
                 await self._stream.run(comm, they_have)
             await asyncio.sleep(0.1)
 
@@ -259,7 +258,7 @@ class _Relay:
                 comm = await self._dial(_DIAL_SECONDS) if is_new else comm
                 reply = await self._ask(comm, "renew")
         except (OSError, TimeoutError) as error:
-            if _is_refusal(error):
+            if is_refusal(error):
                 self._refused_at = self._refused_at or time.monotonic()
                 if time.monotonic() > self._refused_at + _REFUSED_SECONDS:
                     self._end("outage", f"the scheduler at {self._address} has died")
@@ -289,7 +288,7 @@ class _Relay:
             with contextlib.suppress(OSError, TimeoutError):
                 async with asyncio.timeout(_ANSWER_SECONDS):
                     comm = await self._dial(_DIAL_SECONDS, address)
-                    await _exchange(comm, {**request, "seconds": seconds, "close": True})
+                    await exchange(comm, {**request, "seconds": seconds, "close": True})
                     comm.abort()
 
         while True:
@@ -322,36 +321,3 @@ class _Relay:
                     await self._ask(comm, "release")
                     comm.abort()
         self._ended.set()
-
-
-async def _exchange(comm: Any, request: dict[str, Any]) -> Any:
-    try:
-        await comm.write(request)
-        return await comm.read()
-    except BaseException:
-        comm.abort()
-        raise
-
-
-def _root(error: BaseException) -> BaseException:
-    while error.__cause__ is not None and not isinstance(error, TimeoutError):
-        error = error.__cause__
-    return error
-
-
-def _is_refusal(error: BaseException) -> bool:
-    root = _root(error)
-    return isinstance(root, ConnectionRefusedError) or "no endpoint" in str(root)
-
-
-def _explain(error: BaseException) -> str:
-    root = _root(error)
-    if _is_refusal(error):
-        return "the connection was refused"
-    if isinstance(root, TimeoutError):
-        return "it timed out"
-    if "TLS expects" in str(root):
-        return "TLS needs certificates; pass a Client that has them, or set them in Dask's config"
-    if "Stream is closed" in str(root) or isinstance(root, ConnectionResetError):
-        return "the connection was closed at once; check the port, and whether it needs TLS"
-    return summarize(root)
