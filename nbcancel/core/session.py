@@ -227,7 +227,7 @@ class BaseSession:
     def _run_to_end(self, device: Device, job: Job) -> Any:
         step, owner = job.step, ambient.owner()
         try:
-            with step._awaited_by(None, str):
+            with step._awaited_by(None, lambda: None):
                 self._dispatch(device, job)
             step._wait()
         except Cancelled:
@@ -238,7 +238,7 @@ class BaseSession:
         if owner and owner.is_cancelled and step.state != "done":
             cause = step._work_error
             error = scope.cancellation(owner)
-            raise error.with_traceback(cause and cause.__traceback__) from None
+            raise error.with_traceback(cause.__traceback__ if cause else None) from None
         if type(step._work_error) is KeyboardInterrupt:
             raise step._work_error
         try:
@@ -280,7 +280,8 @@ class BaseSession:
     def _wait_bounded(self, steps: list[Step]) -> None:
         began = time.monotonic()
         limit = self._patience.grace
-        while steps := list(concurrent.futures.wait(steps, 0.05).not_done):  # type: ignore[arg-type]
+        while concurrent.futures.wait(steps, 0.05).not_done:
+            steps = [step for step in steps if not step.done()]
             waited = time.monotonic() - began
             if any(step._is_shielded for step in steps):
                 limit = max(limit, min(waited, self._patience.shield_limit))

@@ -11,7 +11,7 @@ from IPython.core.error import StdinNotImplementedError
 from IPython.core.interactiveshell import InteractiveShell
 
 from .. import variables
-from ..core.device import Job
+from ..core.device import Holder, Job
 from ..core.frames import call_interruptibly
 from ..core.step import Step
 from ..devices.cells import messages, preferences
@@ -61,7 +61,7 @@ class CellJob:
         )
         self._reply: messages.CellReply | None = None
         self._failure: BaseException | None = None
-        self.holder: Any = None
+        self.holder: Holder | None = None
 
     def job_for(self, step: Step, then: Callable[[], object] = str) -> Job:
         def finish(

@@ -109,9 +109,9 @@ class Extension:
         undo.callback(self._stops.stop)
         self._start_click_router()
         undo.callback(self._router.stop)
-        undo.callback(lambda: self._panel and self._panel.close())
+        undo.callback(lambda: self._panel.close() if self._panel else None)
         self.session()
-        undo.callback(lambda: self._session and self._session.close())
+        undo.callback(lambda: self._session.close() if self._session else None)
         undo.callback(preferences.forget)
         self._settings.observe(lambda change: self._apply_settings())
         if self._kernel:

@@ -62,7 +62,7 @@ class CellSteps:
         # By thread, as ipykernel's subshells run cells on threads of their own.
         self._running: dict[int, _Cell] = {}
         self._run_cell_async = shell.run_cell_async
-        self._run_code = shell.run_code
+        self._run_code: Any = shell.run_code
         self._showtraceback = shell.showtraceback
 
     def install(self) -> None:
@@ -168,6 +168,8 @@ class CellSteps:
         finally:
             frames.remove_landing(code)
             scope.code = outer_code
+            if cell.held_error and outer_code is None and result is not None:
+                result.error_in_exec = None  # or IPython formats it for its history, which is slow
 
     def _show_or_hold(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         cell = self._running.get(threading.get_ident())
@@ -202,7 +204,7 @@ class CellSteps:
         if held is None or _is_cancellation(held):
             final.__cause__ = None
             final.__suppress_context__ = True
-            final.__traceback__ = held and held.__traceback__
+            final.__traceback__ = held.__traceback__ if held else None
         else:
             final.__cause__ = held
         result.error_before_exec, result.error_in_exec = None, final

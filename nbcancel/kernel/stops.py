@@ -46,7 +46,7 @@ class StopListener:
     def __init__(self, kernel: Any) -> None:
         #: Called on a thread of ours for each ``probe``, which proves that the GIL is free.
         self.on_probe: Callable[[], object] = str
-        self._kernel = kernel if insides.has_signal_hooks(kernel) else None
+        self._kernel: Any = kernel if insides.has_signal_hooks(kernel) else None
         self._patches = Patches()
         self._lock = threading.RLock()
         self._handler = self._on_sigint

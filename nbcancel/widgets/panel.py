@@ -65,7 +65,7 @@ class Panel:
         self._resetting = False
         # The button that stands beside "Keep" while the panel asks something, and what it does.
         self._offer: tuple[str, Callable[[], object]] | None = None
-        self._shown_offer = self._offer
+        self._shown_offer: object = None
         self._closed = threading.Event()
         self._stale = threading.Event()
         self._running = ipywidgets.VBox()
@@ -191,7 +191,7 @@ class Panel:
 
     def _paint_rows(self, steps: list[Step]) -> None:
         before = self._rows
-        self._rows = {step: before.pop(step, None) or _RunningRow(self, step) for step in steps}
+        self._rows = {s: before.pop(s) if s in before else _RunningRow(self, s) for s in steps}
         for row in self._rows.values():
             row.paint()
         self._running.children = [row.widget for row in self._rows.values()]

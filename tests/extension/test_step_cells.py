@@ -53,6 +53,7 @@ def test_output_is_the_same_as_a_plain_cells(each_kernel):
         "plt.plot([1, 2]); plt.show(); print('after')",
         "warnings.warn('hush')",
         "x = await asyncio.sleep(0, 5)\nx + 1",
+        "t = asyncio.create_task(asyncio.sleep(0, 1))\nprint(await t); del t",
         "word = 'hi'\n!echo {word}",
         "listed = !echo there\nlisted",
         "%%capture held\nprint('hidden')",

@@ -145,7 +145,7 @@ def test_duckdb_on_disk(kernel, force, checkpoint):
     assert "the variables db" in cell.stderr
     for stale in ("db", "cursors[0]"):
         assert kernel.attempt(f"{stale}.execute('insert into t values (1)')").status == "error"
-    assert kernel.value("in_memory.sql('select 1').fetchone()") == (1,)
+    assert kernel.value("in_memory.execute('select 1').fetchone()") == (1,)
     count = "select count(*) from t"
     assert kernel.value(f"duckdb.connect('db').execute({count!r}).fetchone()") == (1001,)
     kernel.manager.shutdown_kernel()

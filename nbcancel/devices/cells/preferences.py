@@ -38,11 +38,11 @@ def _write_pandas(pandas: Any, options: Any) -> None:
         pandas.set_option(name, value)
 
 
-def _read_warnings(_: Any) -> object:
+def _read_warnings(module: Any) -> object:
     # A category travels as its name, so that a filter imports no library.
     return [
-        (action, message, (category.__module__, category.__name__), module, line)
-        for action, message, category, module, line in warnings.filters
+        (action, message, (category.__module__, category.__name__), where, line)
+        for action, message, category, where, line in module.filters
     ]
 
 

@@ -63,12 +63,13 @@ def _execute(shell: WorkerShell, request: CellRequest) -> tuple[object, BaseExce
     source, filename = request.source, request.filename
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     result = ExecutionResult(None)
+    shell.cell_awaits = shell.should_run_async(source, transformed_cell=source)
     with _prompts_go_to_the_kernel(), shell.builtin_trap, shell.display_trap:
         shell.follow_matplotlib()
         _trigger(shell, "pre_execute")
-        statements = shell.compile.ast_parse(source, filename).body
+        tree: Any = shell.compile.ast_parse(source, filename)
         running = shell.run_ast_nodes(
-            statements, filename, request.interactivity, shell.compile, result
+            tree.body, filename, request.interactivity, shell.compile, result
         )
         with contextlib.suppress(StopIteration):
             running.send(None)  # it never suspends: the shell has its own loop for `await`

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import sys
+from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -65,6 +67,8 @@ class _ResultHook(DisplayHook):
 class WorkerShell(InteractiveShell):
     last_value: object = None
     error: BaseException | None = None
+    cell_awaits = False
+    loop: asyncio.AbstractEventLoop
 
     @classmethod
     def around(cls, module: ModuleType) -> WorkerShell:
@@ -80,8 +84,6 @@ class WorkerShell(InteractiveShell):
                 shell.register_magic_function(_refusal(kind, name), kind, name)
         shell.loop = asyncio.new_event_loop()
         return shell
-
-    loop: asyncio.AbstractEventLoop
 
     def init_virtualenv(self) -> None:
         """``sys.path`` is the notebook's."""
@@ -102,11 +104,24 @@ class WorkerShell(InteractiveShell):
                 self.loop.run_until_complete(self._await_statement(code_obj))
             else:
                 ambient.live().scope.raise_if_owed()  # type: ignore[union-attr]
-                call_interruptibly(exec, code_obj, self.user_global_ns, self.user_ns)
+                with self._loop_counts_as_running():
+                    call_interruptibly(exec, code_obj, self.user_global_ns, self.user_ns)
         except BaseException as error:
             self.error = error
             return True
         return self.error is not None
+
+    @contextlib.contextmanager
+    def _loop_counts_as_running(self) -> Iterator[None]:
+        """In a cell that awaits, the other statements may make tasks, as they do in a kernel."""
+        if not self.cell_awaits:
+            yield
+            return
+        asyncio._set_running_loop(self.loop)
+        try:
+            yield
+        finally:
+            asyncio._set_running_loop(None)
 
     async def _await_statement(self, code: CodeType) -> None:
         outer = ambient.live().scope
@@ -131,7 +146,7 @@ class WorkerShell(InteractiveShell):
         if inline is None or inline.flush_figures in self.events.callbacks["post_execute"]:
             return
         if "inline" in sys.modules["matplotlib"].get_backend():
-            self.enable_matplotlib("inline")
+            self.enable_matplotlib("inline")  # type: ignore[no-untyped-call]
 
 
 def _refusal(kind: str, name: str) -> Any:

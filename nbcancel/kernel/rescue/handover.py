@@ -8,32 +8,29 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import Any
 
 from ...core import family
 from ...core.helpers import call_and_log
-from ...core.scope import Scope
 from ..clicks import ClickRouter
 from . import descriptors, history, leftovers, rewiring, salvage
 from .connections import Connections
+from .guarded import Guarded
 from .rewiring import Request
+from .snapshot import Snapshot
 
 # For ZeroMQ's own thread, which cannot be asked whether it has caught up.
 _IN_FLIGHT_SECONDS = 0.005
 
 
 def to_snapshot(
-    app: Any,
-    router: ClickRouter,
-    line: Connection,
-    scope: Scope,
-    baseline: salvage.Baseline,
-    source: str,
-    devices: Callable[[], object],
+    app: Any, router: ClickRouter, cell: Guarded, snapshot: Snapshot, reason: object
 ) -> None:
-    """The most needed goes first, as a frozen process may break off anywhere."""
+    """The most needed goes first, as a frozen process may break off anywhere.
+
+    There is no ``reason`` if the snapshot has frozen this process, and so is listening already.
+    """
+    line, baseline = snapshot.line, cell.baseline
 
     def old_digest(name: str) -> object:
         line.send(("digest", name))
@@ -43,14 +40,18 @@ def to_snapshot(
         line.send(("value", name))
         line.send_bytes(packed)
 
-    connections = Connections(app)
-    line.send(("peers", connections.count()))
+    if reason is not None:
+        line.send("wake up")
+        line.send(("reason", reason if isinstance(reason, str) else str(reason)))
+    line.send(("peers", Connections(app).count()))
     line.send(("requests", unserved_requests(app.kernel, router)))
-    call_and_log(family.kill_now, scope)
-    with contextlib.suppress(Exception):
-        names = baseline.candidates(source, app.shell.user_ns_hidden)
-        line.send(("unsalvaged", salvage.save(baseline, names, old_digest, send)))
-    line.send(("devices", devices()))
+    call_and_log(family.kill_now, cell.scope)
+    if not snapshot.cannot_resume:
+        with contextlib.suppress(Exception):
+            source = app.shell.transform_cell(cell.raw_cell)
+            names = baseline.candidates(source, app.shell.user_ns_hidden)
+            line.send(("unsalvaged", salvage.save(baseline, names, old_digest, send)))
+    call_and_log(cell.session._hand_over)
     line.send(("requests", hang_up(app, router)))
     line.send(("is_complete", True))
 

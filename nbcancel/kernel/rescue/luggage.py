@@ -144,7 +144,8 @@ def _host_copy(name: str, value: Any) -> KeptOnHost:
 
 
 def _unless_it_hangs(progress: Callable[[], int], work: Callable[..., Any], *args: Any) -> Any:
-    manager, outcome = CancellationManager(), []
+    manager = CancellationManager()
+    outcome: list[tuple[Any, BaseException | None]] = []
 
     def run() -> None:
         try:

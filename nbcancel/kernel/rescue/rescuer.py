@@ -16,8 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...adapters import shelter
 from ...adapters.runtimes import live_runtimes
@@ -25,7 +24,6 @@ from ...core import deadline, family, scope
 from ...core.deadline import Expired
 from ...core.errors import Cancelled, DeadlineExceeded, summarize
 from ...core.helpers import log, spawn
-from ...core.manager import Level
 from ...core.scope import Scope
 from ...core.step import Step
 from ..clicks import ClickRouter
@@ -45,10 +43,11 @@ from . import (
 )
 from .connections import Connections
 from .departure import CannotMove, Departure
-from .salvage import Baseline, Salvaged
+from .guarded import Guarded, Host
+from .salvage import Baseline
 from .sleeper import Bequest, Sleeper, give_up
 from .snapshot import Board, Snapshot, reap_earlier
-from .stuck import StuckWatch, runs_the_notebook, runtime_that_burns_on
+from .stuck import runs_the_notebook, runtime_that_burns_on
 
 if TYPE_CHECKING:
     from ...devices.session import Session
@@ -58,38 +57,6 @@ _LAST_CHANCE_SECONDS = 0.3
 
 # Once the kernel's first process has become the waiter, its pid.
 waiter: int | None = None
-
-
-class Host(Protocol):
-    """What the extension does for a rescue."""
-
-    def session(self) -> Session: ...
-    def wants_snapshots(self) -> bool: ...
-    def after_resuming(self) -> None: ...
-    def state_to_carry(self) -> dict[str, Any]: ...
-
-
-@dataclass
-class _Guarded:
-    step: Step
-    scope: Scope
-    raw_cell: str
-    session: Session
-    baseline: Baseline
-    request: tuple[Any, Any]
-    number: int
-    snapshot: Snapshot | None = None
-    why_no_snapshot: str = "NbCancel.snapshot is off"
-    watch: StuckWatch = field(default_factory=StuckWatch)
-    attempt: threading.Lock = field(default_factory=threading.Lock)
-
-    @property
-    def why_carried(self) -> str | None:
-        if self.snapshot is None:
-            return f"there is no snapshot, as {self.why_no_snapshot}"
-        if not self.snapshot.is_alive:
-            return "the snapshot was dropped, as memory ran short"
-        return self.snapshot.cannot_resume
 
 
 class Rescuer:
@@ -104,7 +71,7 @@ class Rescuer:
         self._host = host
         self._connections = Connections(self.app)
         self._board = Board.shared()
-        self._cell: _Guarded | None = None
+        self._cell: Guarded | None = None
         self._ending = threading.Lock()
         self._pid = os.getpid()
         self._trapdoor: native.Trapdoor | None = None
@@ -128,7 +95,7 @@ class Rescuer:
         """Enter it before the cell has done anything. It may be a resumed snapshot that goes on."""
         baseline, request = Baseline(self.app.shell.user_ns), rewiring.being_served(self.app.kernel)
         number = self.app.shell.execution_count
-        cell = self._cell = _Guarded(
+        cell = self._cell = Guarded(
             step, cell_scope, raw_cell, self._host.session(), baseline, request, number
         )
         step._force_advice = lambda: self._advice(cell)
@@ -179,11 +146,11 @@ class Rescuer:
         if cell:
             cell.session._forget_snapshot()
 
-    def _advice(self, cell: _Guarded) -> str:
+    def _advice(self, cell: Guarded) -> str:
         why = cell.why_carried
         return reports.before_carrying(why, live_runtimes()) if why else reports.before_resuming()
 
-    def _take_snapshot(self, cell: _Guarded) -> None:
+    def _take_snapshot(self, cell: Guarded) -> None:
         if why := rewiring.obstacle(self.app):
             raise forking.Unsafe(why)
         if waiter is None and self._trapdoor is None:
@@ -220,7 +187,7 @@ class Rescuer:
 
     def _be_the_snapshot(
         self,
-        cell: _Guarded,
+        cell: Guarded,
         line: Any,
         kept: set[int],
         threads: list[threading.Thread],
@@ -274,31 +241,19 @@ class Rescuer:
 
     def _resume(
         self,
-        cell: _Guarded,
+        cell: Guarded,
         cut: list[descriptors.Descriptor],
         bequest: Bequest,
         threads: list[threading.Thread],
     ) -> None:
-        step, session = cell.step, cell.session
+        session = cell.session
         self._cell, self._pid, self._trapdoor = None, os.getpid(), None
         self._ending, session._lock = threading.Lock(), threading.RLock()
         leftovers = resuming.become_the_kernel(self.app, cut, bequest, self._host.after_resuming)
         self._freezer.after_resuming()
         self._stops.after_resuming()
         self._connections.wait_for(bequest.peers)
-        lost_steps = resuming.lose_steps_on_threads(session._unfinished(), step)
-        session._take_over(bequest.devices)
-        threads = [thread for thread in threads if not thread.name.startswith("nbcancel-")]
-        gone = resuming.what_is_gone(self.app.shell.user_ns, leftovers, threads)
-        step.salvaged = Salvaged(bequest.salvaged, cell.baseline)
-        where = (
-            f"{reports.listed(step.salvaged)}, in nbcancel.get_session().step({step.id}).salvaged"
-        )
-        gone += [lost._title for lost in lost_steps]
-        step._stop_noticed = True
-        step._stop(Level.BREAK_SHIELD, bequest.reason or "Stop was pressed")
-        saved = where if step.salvaged else ""
-        step._note(reports.after_resuming(step._title, gone, saved, bequest.unsalvaged))
+        resuming.conclude(cell, bequest, leftovers, threads)
 
     def _answer_probe(self) -> None:
         self._board.answered_at = time.monotonic()
@@ -320,27 +275,18 @@ class Rescuer:
         if (cell := self._cell) and cell.attempt.acquire(False):
             spawn("rescue", self._hand_over, cell, None)
 
-    def _hand_over(self, cell: _Guarded, reason: object) -> None:
-        self._ending.acquire()
-        if self._cell is not cell or cell.snapshot is None:
-            self._ending.release()
-            return
-        line, shell = cell.snapshot.line, self.app.shell
-        try:
-            if reason is not None:
-                line.send("wake up")
-                line.send(("reason", reason if isinstance(reason, str) else str(reason)))
-        except OSError:  # it has just given up, for want of memory
-            self._ending.release()
-            self._carry(cell, reason)
-            return
-        source = "" if cell.snapshot.cannot_resume else shell.transform_cell(cell.raw_cell)
-        devices = cell.session._hand_over
-        handover.to_snapshot(
-            self.app, self._router, line, cell.scope, cell.baseline, source, devices
-        )
+    def _hand_over(self, cell: Guarded, reason: object) -> None:
+        with self._ending:
+            snapshot = cell.snapshot
+            if self._cell is not cell or snapshot is None:
+                return
+            with contextlib.suppress(OSError, EOFError):
+                handover.to_snapshot(self.app, self._router, cell, snapshot, reason)
+            while snapshot.is_alive:  # it ends this process, unless it has just given up
+                time.sleep(0.01)
+        self._carry(cell, reason or "Stop was pressed")
 
-    def _carry(self, cell: _Guarded, reason: object) -> None:
+    def _carry(self, cell: Guarded, reason: object) -> None:
         why = cell.why_carried or "its work goes on in the background"
         with self._ending:
             if self._cell is not cell:
@@ -362,7 +308,7 @@ class Rescuer:
         departure.abandon()
 
     def _describe_force(
-        self, departure: Departure, cell: _Guarded, reason: object, why: str, rolled_back: bool
+        self, departure: Departure, cell: Guarded, reason: object, why: str, rolled_back: bool
     ) -> None:
         manifest, title = departure.manifest, cell.step._title
         late = isinstance(reason, Expired)
@@ -380,7 +326,7 @@ class Rescuer:
         manifest.extension_state = self._host.state_to_carry()
         departure.depart()
 
-    def _outwait_runtime(self, cell: _Guarded) -> None:
+    def _outwait_runtime(self, cell: Guarded) -> None:
         """A cancelled cell is not over while a framework still computes for it."""
         step, forced_at = cell.step, math.inf
         while name := runtime_that_burns_on():

@@ -10,12 +10,15 @@ from typing import Any
 
 from ...core import clock, platform
 from ...core.errors import DeviceLost
+from ...core.manager import Level
 from ...core.partial import PartialRun
 from ...core.step import Step
 from . import descriptors, handover, history, reports, rewiring
 from .connections import Connections
 from .descriptors import Descriptor
+from .guarded import Guarded
 from .leftovers import Leftovers
+from .salvage import Salvaged
 from .sleeper import Bequest
 
 # What the last rewiring opened. Nobody else will close it, and the next one replaces it.
@@ -55,7 +58,25 @@ def become_the_kernel(
     return leftovers
 
 
-def lose_steps_on_threads(steps: list[Step], cell: Step) -> list[Step]:
+def conclude(
+    cell: Guarded, bequest: Bequest, leftovers: Leftovers, threads: list[threading.Thread]
+) -> None:
+    """Settle the other steps, cancel the cell before its first statement, and tell the user."""
+    step = cell.step
+    lost_steps = _lose_steps_on_threads(cell.session._unfinished(), step)
+    cell.session._take_over()
+    threads = [thread for thread in threads if not thread.name.startswith("nbcancel-")]
+    gone = _what_is_gone(cell.baseline.namespace, leftovers, threads)
+    gone += [lost._title for lost in lost_steps]
+    step.salvaged = Salvaged(bequest.salvaged, cell.baseline)
+    where = f"{reports.listed(step.salvaged)}, in nbcancel.get_session().step({step.id}).salvaged"
+    step._stop_noticed = True
+    step._stop(Level.BREAK_SHIELD, bequest.reason or "Stop was pressed")
+    saved = where if step.salvaged else ""
+    step._note(reports.after_resuming(step._title, gone, saved, bequest.unsalvaged))
+
+
+def _lose_steps_on_threads(steps: list[Step], cell: Step) -> list[Step]:
     lost = [
         step
         for step in steps
@@ -70,7 +91,7 @@ def lose_steps_on_threads(steps: list[Step], cell: Step) -> list[Step]:
     return lost
 
 
-def what_is_gone(
+def _what_is_gone(
     namespace: dict[str, Any], leftovers: Leftovers, threads: list[threading.Thread]
 ) -> list[str]:
     dead = {**leftovers.dead, **{id(thread): thread for thread in threads}}

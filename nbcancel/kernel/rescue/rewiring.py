@@ -19,7 +19,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import ipykernel
 import zmq
 from ipykernel.iostream import OutStream
 from ipykernel.kernelapp import IPKernelApp
@@ -31,6 +30,7 @@ from .. import insides
 
 Request = list[bytes]
 
+_VERSION: str = sys.modules["ipykernel"].__version__
 _NEEDED = {
     "app": ("context", "init_sockets", "init_heartbeat", "iopub_thread", "control_thread"),
     "kernel": (
@@ -48,8 +48,12 @@ _retired: list[object] = []
 def application(kernel: Any) -> Any:
     """The kernel's application. Raises ``Unsupported`` unless it is one that is known to work."""
     app = getattr(kernel, "parent", None)
-    if not isinstance(app, IPKernelApp) or app.trio_loop or ipykernel.version_info[0] not in (6, 7):
-        raise insides.Unsupported(f"this kind of kernel (ipykernel {ipykernel.__version__})")
+    if (
+        not isinstance(app, IPKernelApp)
+        or app.trio_loop
+        or _VERSION.split(".")[0] not in ("6", "7")
+    ):
+        raise insides.Unsupported(f"this kind of kernel (ipykernel {_VERSION})")
     streams = _out_streams(app)
     for role, target in (("app", app), ("kernel", kernel), *(("stream", s) for s in streams)):
         for name in _NEEDED[role]:

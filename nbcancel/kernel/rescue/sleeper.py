@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ...core.deadline import Expired
 from ...core.manager import Level
@@ -39,8 +39,7 @@ class Bequest:
 
     reason: object = None
     requests: list[Request] = field(default_factory=list)
-    peers: collections.Counter[str] | None = None
-    devices: Any = None
+    peers: collections.Counter[str] = field(default_factory=collections.Counter)
     salvaged: dict[str, bytes] = field(default_factory=dict)
     unsalvaged: list[str] = field(default_factory=list)
     is_complete: bool = False

@@ -22,6 +22,8 @@ from ...core.step import Step
 class Board(ctypes.Structure):
     """What the snapshot must know even when the kernel can no longer speak. Times are monotonic."""
 
+    cancelled_at: float
+
     _fields_ = (
         ("answered_at", ctypes.c_double),
         ("cancelled_at", ctypes.c_double),
