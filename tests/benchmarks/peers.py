@@ -156,7 +156,7 @@ def settle():
                 total += sum(process.cpu_times()[:2])
         return total
 
-    for _ in range(30):
+    for _ in range(15):
         before = cpu_seconds()
         time.sleep(0.3)
         if abs(cpu_seconds() - before) < 0.05:
@@ -185,7 +185,10 @@ def kill_and_go_on(peer):
             assert peer.call(needs_sklearn) == 2
             return time.perf_counter() - began
 
-    return statistics.median(once() for _ in range(3))
+    times = [once()]
+    while len(times) < 5 and sum(times) < 3:
+        times.append(once())
+    return statistics.median(times)
 
 
 def array_there_and_back(peer):
@@ -200,8 +203,8 @@ def array_there_and_back(peer):
     # A virtual machine is slow to hand out memory that nobody has used lately.
     np.ones(5 * len(array))
     assert peer.call(double, array[:1]) == 2
-    first, repeats = timed(once), []
-    while len(repeats) < 5 and sum(repeats) < 4:
+    first, repeats = timed(once), [timed(once)]
+    while len(repeats) < 5 and sum(repeats) < 3:
         repeats.append(timed(once))
     return first, statistics.median(repeats)
 
@@ -257,6 +260,7 @@ def compare(names):
             if run.returncode:
                 sys.exit(f"{name} failed:\n{run.stderr.decode()[-3000:]}")
             results[name] = json.loads(run.stdout.splitlines()[-1])
+            print(f"{name} has been measured", flush=True)
     print(f"{'ms':32}" + "".join(f"{name:>11}" for name in results) + "   lead (target)")
     for line, target in TARGETS.items():
         row = f"{line:32}" + "".join(f"{times[line] * 1e3:11.3f}" for times in results.values())
