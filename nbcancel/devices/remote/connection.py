@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from .process import RemoteProcess
     from .target import Target
 
+#: Nothing outside this process can reach a scheduler at such an address.
+RELAYED_BY_A_THREAD = "inproc://"
 _RELEASE_SECONDS = 8
 
 
@@ -85,8 +87,8 @@ class Connection:
         ours, theirs = blocking_pair()
         self._channel = Channel(ours)
         log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by the reader
-        if str(self._settings["address"]).startswith("inproc://"):
-            from .relay import serve  # nothing outside this process can reach such a scheduler
+        if str(self._settings["address"]).startswith(RELAYED_BY_A_THREAD):
+            from .relay import serve
 
             spawn("relay", serve, Channel(theirs), self._settings)
         else:

@@ -44,7 +44,7 @@ class RemoteWorker(Worker):
 
     @property
     def site(self) -> Site | None:
-        return self.remote.context and self.remote.context.site
+        return self.remote.context.site if self.remote.context else None
 
     def serves(self, device: str) -> bool:
         """Whether a step for ``device`` may come here to be with its residents."""
@@ -241,4 +241,5 @@ class RemoteDevice(WorkerDevice):
             while not (context.ended.wait(0.1) or context.connection.is_silent):
                 if time.monotonic() > end:
                     break
-        return sum(part.freed_bytes for part in (*contexts, *(w.remote for w in workers)))
+        by_workers = sum(worker.remote.freed_bytes for worker in workers)
+        return by_workers + sum(context.freed_bytes for context in contexts)

@@ -103,7 +103,9 @@ class Context:
         size = sizes.bytes_freed_by_ending(self._launcher.pids())
         call_and_log(self._launcher.close)
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(lambda: freed.done() or freed.set_result(size))
+            self._loop.call_soon_threadsafe(
+                lambda: None if freed.done() else freed.set_result(size)
+            )
 
     async def _read(self) -> None:
         # Cancelling a read aborts the connection, which is still needed for the farewell.
