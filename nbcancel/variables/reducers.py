@@ -111,7 +111,6 @@ def _exception(packer: Packer, error: BaseException) -> Any:
 
 def rebuild_exception(cls: Any, arguments: tuple[Any, ...]) -> BaseException:
     native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    error: BaseException
     try:
         error = native.__new__(cls, *arguments)
     except TypeError:
@@ -119,7 +118,7 @@ def rebuild_exception(cls: Any, arguments: tuple[Any, ...]) -> BaseException:
     else:
         with contextlib.suppress(TypeError):
             native.__init__(error, *arguments)
-    return error
+    return typing.cast(BaseException, error)
 
 
 def _update(target: Any, attributes: dict[str, Any]) -> None:
