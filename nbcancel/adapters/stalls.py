@@ -89,7 +89,7 @@ class Stall:
 
     def _all_operands(self, search: bool) -> list[object]:
         missing = self._wanted() - self._operands.keys()
-        if missing and not self._searched and (search or self.seconds > _SEARCH_AFTER):
+        if missing and not self._searched and (search or self._is_unexplained()):
             if search:
                 self.scope.hold_off(_TURN)  # or a forced thread is given up as blocked meanwhile
             _search_memory([self, *_watcher.stalls()])
@@ -130,6 +130,13 @@ class Stall:
         if text not in self._notes and self.scope.step:
             self._notes.add(text)
             self.scope.step._note(text)
+
+    def _is_unexplained(self) -> bool:
+        """A search stops every thread for a while, so not for waits, nor for our own wrappers."""
+        package = str(self.frame.f_globals.get("__name__")).partition(".")[0]
+        known = package == "nbcancel" or package in sys.stdlib_module_names
+        waits = self.calls({id(time.sleep)})
+        return self.seconds > _SEARCH_AFTER and not (known or waits or self._attempts)
 
     def _wanted(self) -> set[int]:
         from . import operands  # needs ctypes and dis, which only a cancel should pay for

@@ -41,8 +41,9 @@ class Work:
         wait_until(lambda: self.seen or (self.is_stuck() and stays_put()), "the call to block")
         places.clear()
 
-    def check(self):
-        assert [type(seen) for seen in self.seen] == [nbcancel.Cancelled, str], self.seen
+    def check(self, circumstances=""):
+        kinds = [type(seen) for seen in self.seen]
+        assert kinds == [nbcancel.Cancelled, str], f"{self.seen} {circumstances}"
         assert self.seen[0].__context__ is None, repr(self.seen[0].__context__)
 
 
@@ -125,5 +126,5 @@ def cancel(way, session, fn, clean_up=None, is_stuck=None):
     """Cancel ``fn()`` once it is stuck, check that it got one plain Cancelled; return the notes."""
     work = Work(fn, clean_up, is_stuck)
     step = way(session, work)
-    work.check()
+    work.check(f"{way.__name__}: {step.notes}")
     return " ".join(note for note in step.notes if "has not stopped yet" not in note)
