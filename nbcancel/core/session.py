@@ -287,7 +287,7 @@ class BaseSession:
                 limit = max(limit, min(waited, self._patience.shield_limit))
             if waited > limit + _CLOSE_MARGIN:
                 for step in steps:
-                    step._note(f"{step._title} did not stop, and close() no longer waits for it.")
+                    step._note(f"{step._title} did not stop, and is no longer waited for.")
                 return
 
 

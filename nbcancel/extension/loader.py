@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
+from tornado.ioloop import IOLoop
 
 from ..adapters import shelter
 from ..adapters.patches import Patches
@@ -41,6 +42,7 @@ class Extension:
         if not interrupts.on_main_thread():
             raise UsageError("nbcancel must be loaded in the main shell, not in a subshell")
         self.shell = shell
+        self._closed = False
         self.why_no_rescue = "terminal IPython"
         self._kernel: Any = getattr(shell, "kernel", None)
         self._settings = NbCancel(parent=shell)
@@ -55,6 +57,7 @@ class Extension:
             self._undo = undo.pop_all()
 
     def close(self) -> None:
+        self._closed = True
         self._undo.close()
 
     def session(self) -> Session:
@@ -178,7 +181,10 @@ class Extension:
         deep_reset.by_button(self, accepted, ask)
 
     def _start_click_router(self) -> None:
-        if self._kernel is None:
+        if self._kernel is None or self._closed:
+            return
+        if not hasattr(self._kernel, "io_loop"):  # loaded by a setting, before the kernel serves
+            IOLoop.current().add_callback(self._start_click_router)
             return
         try:
             self._router.start()

@@ -5,6 +5,7 @@ Packing never fails, nor does unpacking: a part that cannot travel is replaced b
 
 from __future__ import annotations
 
+import ast
 import builtins
 import contextlib
 import linecache
@@ -164,15 +165,18 @@ def _rebuild(link: _Link) -> BaseException:
 def _traceback(frames: list[_Frame]) -> TracebackType | None:
     entry = None
     for frame in reversed(frames):
-        # -1: the stand-in's instructions say nothing about the real line's columns.
-        entry = TracebackType(entry, _stand_in(frame), -1, frame.line)
+        stand_in = _stand_in(frame)
+        entry = TracebackType(entry, stand_in, stand_in.f_lasti, frame.line)
     return entry
 
 
 def _stand_in(frame: _Frame) -> FrameType:
     """A generator's frame, as that has no caller whose variables it would keep alive."""
     scope: dict[str, Any] = {}
-    exec("def stand_in():" + "\n" * max(frame.line - frame.first_line, 0) + " yield", scope)
+    tree = ast.parse("def stand_in():" + "\n" * max(frame.line - frame.first_line, 0) + " yield")
+    for node in ast.walk(tree):  # its columns say nothing about the real line's
+        vars(node).update(col_offset=-1, end_col_offset=-1)
+    exec(compile(tree, "<stand-in>", "exec"), scope)
     code = scope["stand_in"].__code__.replace(
         co_filename=frame.filename,
         co_name=frame.function,

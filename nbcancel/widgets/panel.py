@@ -217,6 +217,8 @@ def _reopen(comm_id: str) -> Any:
     """Our end of a comm that the front end still has open, from an earlier interpreter."""
     reopened = comm.create_comm(target_name="jupyter.widget", comm_id=comm_id, primary=False)
     comm.get_comm_manager().register_comm(reopened)
+    # ipywidgets stays silent on a comm that has never sent anything.
+    reopened.send({"method": "update", "state": {}, "buffer_paths": []})
     return reopened
 
 

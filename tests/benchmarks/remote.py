@@ -34,7 +34,7 @@ def seconds(fn):
 
 def compare(title, ours, theirs, rounds, target=""):
     """They take turns, so that both meet the same load."""
-    times = [(seconds(ours), seconds(theirs)) for _ in range(1 + rounds)][1:]
+    times = [(seconds(ours), seconds(theirs)) for _ in range(rounds)]
     mine, plain = (1000 * statistics.median(column) for column in zip(*times, strict=True))
     print(f"{title}: {mine:.2f} ms, Dask {plain:.2f} ms, ratio {mine / plain:.3f}{target}")
 
@@ -44,6 +44,9 @@ def count_tasks(dask_scheduler):
 
 
 def calls(session, client):
+    session.run(np.ones, 1, device="cluster")
+    session.map(time.sleep, [0.1] * 4, device="cluster")
+    client.gather(client.map(np.ones, range(4)))
     compare(
         "empty step",
         lambda: session.run(int, device="cluster"),
@@ -65,7 +68,7 @@ def calls(session, client):
         "128 MiB there and back",
         lambda: session.run(np.negative, array, device="cluster"),
         lambda: client.submit(np.negative, client.scatter(array, hash=False)).result(),
-        2,
+        3,
     )
 
 

@@ -8,17 +8,24 @@ from tests.harness.browser import open_notebook
 from tests.harness.waiting import wait_until_gone
 
 TOUR = Path(__file__).parents[2] / "notebooks" / "tour.ipynb"
-LOAD, DATA, PANEL, FIRST_STEP, STUCK, STILL_HERE, _, SAME_KERNEL = range(8)
+LOAD, DATA, PANEL, FIRST_STEP, DEVICES, STUCK, STILL_HERE, _, SAME_KERNEL = range(9)
+
+
+def worker_pid(lab):
+    listed = re.compile(r"cpu +ready +(\d+)")
+    expect(lab.output(DEVICES)).to_contain_text(listed)
+    return int(listed.search(lab.output(DEVICES).inner_text())[1])
 
 
 @pytest.mark.parametrize("ipykernel", [6, 7])
 def test_the_tour_in_jupyterlab(tmp_path, ipykernel):
     with open_notebook(tmp_path, TOUR, ipykernel) as lab:
-        for cell in (LOAD, DATA, PANEL, FIRST_STEP):
+        for cell in (LOAD, DATA, PANEL, FIRST_STEP, DEVICES):
             lab.run(cell)
         panel = lab.output(PANEL)
         expect(lab.output(FIRST_STEP)).to_contain_text("array([")
-        worker = int(re.search(r"pid (\d+)", lab.output(FIRST_STEP).inner_text())[1])
+        banner = re.search(r"cpu is ready \(.*\)", lab.output(FIRST_STEP).inner_text())[0]
+        worker = worker_pid(lab)
 
         lab.start(STUCK)
         expect(panel).to_contain_text(
@@ -36,7 +43,12 @@ def test_the_tour_in_jupyterlab(tmp_path, ipykernel):
 
         lab.run(STILL_HERE)
         expect(lab.output(STILL_HERE)).to_contain_text("((2000, 500), (500,))")
+        lab.run(FIRST_STEP)
+        lab.run(DEVICES)
+        expect(lab.output(DEVICES)).not_to_contain_text(f" {worker} ")
+        replacement = worker_pid(lab)
         lab.button("Reset devices").click()
-        expect(panel.locator(".nbcancel-message")).to_contain_text(re.compile(r"cpu.*pid \d+"))
+        expect(panel).to_contain_text(banner)
+        wait_until_gone(replacement)
         lab.run(SAME_KERNEL)
         expect(lab.output(SAME_KERNEL)).to_have_text(re.compile(r"\(2000, 500\)$"))

@@ -116,14 +116,14 @@ class Kernel:
         environment = kernel_environment(
             ipykernel, IPYTHONDIR=str(self.folder / ".ipython"), **(env or {})
         )
-        with open(self.folder / "kernel.log", "ab") as log:
-            self.manager.start_kernel(
-                cwd=str(folder),
-                env=environment,
-                extra_arguments=list(arguments),
-                stdout=log,
-                stderr=subprocess.STDOUT,
-            )
+        self._log = open(self.folder / "kernel.log", "ab")  # noqa: SIM115 (a restart needs it)
+        self.manager.start_kernel(
+            cwd=str(folder),
+            env=environment,
+            extra_arguments=list(arguments),
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+        )
         self.client = self.manager.client()
         self.client.start_channels(hb=False)
         try:
@@ -142,6 +142,7 @@ class Kernel:
         self.client.stop_channels()
         if self.manager.has_kernel:
             self.manager.shutdown_kernel(now=True)
+        self._log.close()
 
     def __enter__(self):
         return self

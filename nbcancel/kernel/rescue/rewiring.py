@@ -243,6 +243,8 @@ def _renew_out_stream(stream: Any) -> None:
     stream._flush_pending = False
     if getattr(stream, "_should_watch", False):
         stream.watch_fd_thread = threading.Thread(target=stream._watch_pipe_fd, daemon=True)
+        # ipykernel 6 wraps `run`, to send a thread's output to the cell that started it.
+        stream.watch_fd_thread.run = stream._watch_pipe_fd
         stream.watch_fd_thread.start()
 
 
