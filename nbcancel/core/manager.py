@@ -195,6 +195,8 @@ class CancellationManager:
 
     def _detach(self) -> None:
         """Stop following all parents."""
+        if not self._parents:
+            return
         with _lock:
             parents, self._parents = self._parents, []
             for parent in parents:
@@ -228,7 +230,7 @@ class CancellationManager:
         return self._cleanup_manager
 
     def _repin(self) -> None:
-        todo = [self]
+        todo = [self] if self._parents else None
         while todo:
             manager = todo.pop()
             listened_to = bool(manager._registrations or manager._watchers or manager._pinned)

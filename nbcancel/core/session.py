@@ -1,7 +1,8 @@
 """A session: the root manager, the steps and the devices.
 
-Invariant: a step joins the root manager under the same lock that ``close()`` takes to refuse new
-ones, so a run that races with it is either refused or cancelled.
+Invariant: a step is listed under the same lock that ``close()`` takes to refuse new ones, so a run
+that races with it is either refused or cancelled. Only ``close()`` cancels the root manager, so
+steps are tied to it only then, which keeps a call cheap.
 """
 
 from __future__ import annotations
@@ -135,8 +136,8 @@ class BaseSession:
         with self._lock:
             first, self._closed = not self._closed, True
         others = self._other_steps()
-        for step in set(self._unfinished()) - set(others):
-            step.manager._detach()
+        for step in others:
+            step.manager._follow(self._root)
         reason = "the session was closed"
         self._root._escalate(Level.CANCEL, reason)
         deadline = Deadline(self._root, 0, self._patience, reason) if others else None
@@ -203,7 +204,6 @@ class BaseSession:
         manager = join(ambient.owner() if foreground else layer.chosen)
         with self._lock:
             self._check_open()
-            manager._follow(self._root)
             caller = layer.step if foreground else None
             step = kind(next(self._ids), name, device, manager, self._patience, caller)
             step._background = not foreground
@@ -225,10 +225,17 @@ class BaseSession:
             job.finish(error=error)
 
     def _run_to_end(self, device: Device, job: Job) -> Any:
-        step, owner = job.step, ambient.owner()
+        step, owner, caller = job.step, ambient.owner(), job.step._caller
         try:
-            with step._awaited_by(None, lambda: None):
+            if caller:
+                caller._callees += 1
+            try:
                 self._dispatch(device, job)
+            finally:
+                if caller:
+                    caller._callees -= 1
+            if step._outcome == "done":
+                return concurrent.futures.Future.result(step)
             step._wait()
         except Cancelled:
             pass

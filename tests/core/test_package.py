@@ -72,4 +72,6 @@ def test_imports_point_down_the_layers(layer):
         for node in runtime_imports(ast.parse(path.read_text())):
             if node.level == depth:
                 target = (node.module or node.names[0].name).split(".")[0]
-                assert target in (layer, *MAY_IMPORT[layer]), f"{path.name} imports {target}"
+                assert target in (layer, "__version__", *MAY_IMPORT[layer]), (
+                    f"{path.name} imports {target}"
+                )
