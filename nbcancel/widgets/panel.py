@@ -42,8 +42,7 @@ _STYLE = """<style>
 .nbcancel-line span { overflow: hidden; text-overflow: ellipsis; white-space: nowrap; }
 .nbcancel-line.heading { font-weight: 600; border-bottom: 1px solid var(--jp-border-color2, #ccc); }
 .nbcancel-line.running { margin-right: 0; }
-.nbcancel-line.running span:last-child {
-  white-space: normal; line-height: 1.4; align-self: center; }
+.nbcancel-note { margin: 0 0 0.4em 3.8em; line-height: 1.4; }
 .nbcancel-line.ended { color: var(--jp-ui-font-color2, #666); }
 .nbcancel-message { white-space: pre-wrap; line-height: 1.4; }
 </style>"""
@@ -241,7 +240,8 @@ class _RunningRow:
         self.widget = ipywidgets.HBox([self._text, self._button])
 
     def paint(self) -> None:
-        self._text.value = tables.as_html(tables.step_row(self._step), "running")
+        line = tables.as_html(tables.step_row(self._step), "running")
+        self._text.value = line + tables.notes_as_html(self._step)
         if not self._step.manager.is_cancelled:
             return
         self._cancelling_since = self._cancelling_since or time.monotonic()

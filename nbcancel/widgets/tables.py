@@ -16,7 +16,7 @@ Row = Sequence[str]
 
 
 def step_row(step: Step) -> Row:
-    details = [*step.notes[-2:], step._summary] if step.done() else step.notes[-2:]
+    details = [step._summary, *step.notes[-2:]] if step.done() else []
     if step.progress:
         done, total = step.progress
         details.insert(0, f"{done:,.0f} of {total:,.0f}" if total else f"{done:,.0f} done")
@@ -42,6 +42,12 @@ def as_text(headings: Row, rows: Iterable[Row]) -> str:
 def as_html(row: Row, kind: str) -> str:
     cells = "".join(f'<span title="{html.escape(cell)}">{html.escape(cell)}</span>' for cell in row)
     return f'<div class="nbcancel-line {kind}">{cells}</div>'
+
+
+def notes_as_html(step: Step) -> str:
+    return "".join(
+        f'<div class="nbcancel-note">{html.escape(note)}</div>' for note in step.notes[-2:]
+    )
 
 
 def _printable(text: str) -> str:
