@@ -17,10 +17,10 @@ from tests.remote.clusters import Cluster
 pytest.importorskip("distributed")
 
 
-def count_and_hold(path):
+def count_and_block(path):
     with open(f"{path}.runs", "a") as file:
         file.write("run")
-    work.hold_gil(path)
+    work.block_in_c(path)
 
 
 def test_workers_join_and_die(session, tmp_path, monkeypatch):
@@ -31,7 +31,7 @@ def test_workers_join_and_die(session, tmp_path, monkeypatch):
             for use in (session.run, lambda fn, device: session.map(fn, [1], device=device)):
                 with pytest.raises(nbcancel.DeviceLost, match="no Dask worker has joined"):
                     use(int, device="cluster")
-        early = session.submit(count_and_hold, tmp_path / "early", device="cluster")
+        early = session.submit(count_and_block, tmp_path / "early", device="cluster")
         assert "waits for one to join" in early.notes[0]
         cluster.add_worker()
         pid = pid_in(tmp_path / "early")
@@ -64,7 +64,7 @@ def test_a_device_moves_to_another_cluster_and_outlives_its_scheduler(session, t
     with Cluster(workers=1) as first, Cluster(workers=1) as second:
         session.connect(first.address)
         handle = session.run(work.Resident, device="cluster")
-        stuck = session.submit(work.hold_gil, tmp_path / "first", device="cluster")
+        stuck = session.submit(work.block_in_c, tmp_path / "first", device="cluster")
         pid_in(tmp_path / "first")
         session.connect(second.address)
         assert first.contexts() == []
@@ -73,7 +73,7 @@ def test_a_device_moves_to_another_cluster_and_outlives_its_scheduler(session, t
         with pytest.raises(nbcancel.DeviceLost, match=f"connected anew, to {second.address}"):
             session.run(next, handle, device="cluster")
 
-        steps = [session.submit(count_and_hold, tmp_path / n, device="cluster") for n in "abc"]
+        steps = [session.submit(count_and_block, tmp_path / n, device="cluster") for n in "abc"]
         pids = pid_in(tmp_path / "a"), pid_in(tmp_path / "b")
         second.scheduler.kill()
         for step in steps:
@@ -112,7 +112,9 @@ def test_a_worker_that_does_not_fit_is_named_and_avoided(session):
 def test_a_frozen_scheduler_blocks_no_force_and_keeps_no_context(session, tmp_path):
     with Cluster(workers=1) as cluster:
         session.connect(cluster.address, keep_alive=5)
-        forced, left = (session.submit(work.hold_gil, tmp_path / n, device="cluster") for n in "ab")
+        forced, left = (
+            session.submit(work.block_in_c, tmp_path / n, device="cluster") for n in "ab"
+        )
         pid_in(tmp_path / "a"), pid_in(tmp_path / "b")
         cluster.scheduler.send_signal(signal.SIGSTOP)
         forced.cancel(force=True)
