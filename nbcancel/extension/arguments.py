@@ -14,6 +14,7 @@ from ..core.session import BaseSession
 from ..core.step import Step
 
 _MOST_IDS_LISTED = 20
+_QUOTED_OR_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#\s.*""")
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,8 +25,9 @@ class Parser(argparse.ArgumentParser):
     def parse_line(self, line: str) -> argparse.Namespace:
         # argparse would take the "-5s" of "--timeout -5s" for a flag, and hide the real mistake.
         line = re.sub(r"(?<=--timeout)\s+(?=-[\d.])", "=", line)
+        line = _QUOTED_OR_COMMENT.sub(lambda match: match[1] or "", line)
         words = shlex.shlex(line, posix=True)
-        words.whitespace_split, words.escape = True, ""
+        words.whitespace_split, words.escape, words.commenters = True, "", ""
         try:
             return self.parse_intermixed_args(list(words))
         except ValueError as error:

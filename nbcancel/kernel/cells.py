@@ -64,6 +64,8 @@ class CellSteps:
         self._run_cell_async = shell.run_cell_async
         self._run_code: Any = shell.run_code
         self._showtraceback = shell.showtraceback
+        self._trigger = shell.events.trigger
+        self._hooks_have_run: set[int] = set()
 
     def install(self) -> None:
         # ipykernel reads the signature, to learn which arguments it may pass.
@@ -74,6 +76,7 @@ class CellSteps:
         self._patches.replace(self._shell, "run_cell_async", run_cell_async)
         self._patches.replace(self._shell, "run_code", self._run_statement)
         self._patches.replace(self._shell, "showtraceback", self._show_or_hold)
+        self._patches.replace(self._shell.events, "trigger", self._trigger_once)
         self._installed = True
 
     def uninstall(self) -> None:
@@ -122,6 +125,7 @@ class CellSteps:
                 cell.scope.open()
                 try:
                     result: ExecutionResult = await run()
+                    self._draw_figures(cell)
                 finally:
                     cell.scope.close()
                 if step.manager.is_cancelled and cell.awaits:
@@ -138,6 +142,22 @@ class CellSteps:
         if kwargs.get("silent"):  # a front end's own query
             session._forget(step)
         return result
+
+    def _draw_figures(self, cell: _Cell) -> None:
+        """IPython would run these hooks after the step, out of reach of deadlines and force."""
+        if self._installed and not cell.step.manager.is_cancelled:
+            self._hooks_have_run.add(threading.get_ident())
+            try:
+                frames.call_interruptibly(self._trigger, "post_execute")
+            except Cancelled as error:
+                self._hold(cell, error)
+
+    def _trigger_once(self, event: str, *args: Any, **kwargs: Any) -> None:
+        thread = threading.get_ident()
+        has_run = event == "post_execute" and thread in self._hooks_have_run
+        self._hooks_have_run.discard(thread)
+        if not has_run:
+            self._trigger(event, *args, **kwargs)
 
     def _guard(self, cell: _Cell, raw_cell: str, silent: object) -> AbstractContextManager[None]:
         in_worker = raw_cell.lstrip().startswith("%%step") and "kernel" not in raw_cell[:200]

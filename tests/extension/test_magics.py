@@ -101,3 +101,15 @@ def test_help(kernel):
     ):
         (page,) = kernel.run(f"{magic}?").replies[0]["payload"]
         assert f"Usage: {magic}" in page["data"]["text/plain"]
+
+
+def test_a_deadline_covers_the_drawing_of_figures(kernel):
+    kernel.run("import time; calls = []; hook = lambda: time.sleep(calls.pop() if calls else 0)")
+    kernel.run("get_ipython().events.register('post_execute', hook)")
+    assert kernel.attempt("%%timeout 100ms\ncalls = [1, 600]").ename == "DeadlineExceeded"
+    assert kernel.value("calls") == [1]
+
+
+def test_a_hash_in_a_name_is_no_comment(kernel):
+    cell = kernel.attempt("%%step --name run#1 --timeout .1  # a comment\nwhile True: pass")
+    assert '("run#1") timed out' in cell.evalue

@@ -172,5 +172,5 @@ def test_stop_reaches_hooks_and_widget_callbacks_as_on_a_stock_kernel(kernel):
     kernel.click("Mine")
     kernel.strays.wait_for("began")
     kernel.stop()
-    cell = stopped(kernel, "get_ipython().events.register('post_execute', spin)")
+    cell = stopped(kernel, "get_ipython().events.register('post_run_cell', spin)")
     assert "KeyboardInterrupt" in cell.traceback

@@ -13,7 +13,7 @@ def test_without_a_snapshot_the_variables_move(each_kernel):
     kernel = each_kernel
     kernel.run("%config NbCancel.snapshot = 'off'\n%load_ext autoreload\n%steps")
     kernel.run(
-        """import os, random, subprocess, threading, numpy as np, os.path as paths
+        """import os, random, subprocess, threading, numpy as np, os.path as paths, xml.dom.minidom
 os.mkdir('sub'); os.chdir('sub'); os.environ['CARRIED'] = 'yes'
 class Mine:
     def scaled(self): return factor * 2
@@ -22,6 +22,7 @@ class Hangs:
 class FailsOnArrival:
     def __reduce__(self): return divmod, (1, 0)
 hangs, fails, rows = Hangs(), FailsOnArrival(), (n for n in range(3))
+healthy = [2]; fails.shared = healthy; pair = [fails, healthy]; last = [healthy]
 factor = 1; mine = Mine(); array = np.arange(4); view = array[1:]; holder = {'a': array}
 server = subprocess.Popen(['sleep', '600']).pid
 random.seed(1); expected = random.random(); random.seed(1)"""
@@ -34,7 +35,12 @@ random.seed(1); expected = random.random(); random.seed(1)"""
     assert (cell.wait().ename, queued.wait().status) == ("Cancelled", "aborted")
     assert "hangs (reading it did not end); rows (cannot pickle" in cell.stderr
     after = kernel.run("factor = 5; view[0] = 9")
-    assert "fails (ZeroDivisionError" in after.stderr
+    assert "fails, pair (lost: ZeroDivisionError" in after.stderr
+    assert kernel.value("healthy, last, xml.dom.minidom.__name__") == (
+        [2],
+        [[2]],
+        "xml.dom.minidom",
+    )
     assert [each.replies[0]["execution_count"] for each in (cell, after)] == [4, 5]
     assert kernel.value("bound, mine.scaled(), isinstance(mine, Mine)") == (1, 10, True)
     assert kernel.value("holder['a'] is array, array.tolist()") == (True, [0, 9, 2, 3])

@@ -160,3 +160,22 @@ def test_hdf5(kernel, force):
     assert kernel.attempt("file['stale'] = [3]").status == "error"
     kernel.run("del file")
     assert kernel.value("list(h5py.File('h5'))") == ["before", "during"]
+
+
+def test_writers_that_remember_are_cut_off(kernel, force):
+    kernel.run(
+        "import dbm.dumb, gzip, shelve\n"
+        "shelf = shelve.Shelf(dbm.dumb.open('shelf')); shelf['before'] = 1\n"
+        "log = gzip.open('log.gz', 'at'); log.write('before ');"
+    )
+    cell = force(kernel, "shelf['during'] = 2; shelf.close(); log.write('during')")
+    assert "the variables shelf, log" in cell.stderr
+    assert kernel.attempt("log.write('stale'); log.flush()").status == "error"
+    kernel.attempt("del shelf, log")
+    assert kernel.value("sorted(dbm.dumb.open('shelf'))") == [b"before", b"during"]
+    assert kernel.value("gzip.open('log.gz').read()") == b"before during"
+
+
+def test_waiting_for_all_children_ends(kernel):
+    cell = kernel.attempt("import os\nif not os.fork(): os._exit(0)\nwhile True: os.wait()")
+    assert cell.ename == "ChildProcessError"

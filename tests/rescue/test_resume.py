@@ -175,10 +175,13 @@ def test_twenty_forces_pile_nothing_up(kernel):
     )
     samples = []
     for _ in range(20):
-        assert kernel.attempt(f"%%timeout 0.05\n{HOLDS_THE_GIL}").ename == "DeadlineExceeded"
+        assert (
+            kernel.attempt(f"%%timeout 0.2\nsaved = bytes(5_000_000)\n{HOLDS_THE_GIL}").ename
+            == "DeadlineExceeded"
+        )
         samples.append(kernel.value(measure))
     wait_until(lambda: len(kernel.processes()) == 2, "only the waiter and the kernel")
-    (fds, threads, depth, rss), last = samples[2], samples[-1]
+    (fds, threads, depth, rss), last = samples[5], samples[-1]
     assert last[0] <= fds + 4
     assert last[1] <= threads + 2
     assert last[2] == depth
@@ -209,3 +212,32 @@ def test_a_killed_kernel_takes_its_snapshot_with_it(kernel):
     (snapshot,) = psutil.Process(kernel.pid).children()
     os.kill(kernel.pid, signal.SIGKILL)
     wait_until_gone(snapshot.pid)
+
+
+def test_a_forced_cells_own_thread_in_native_code_ends_too(kernel, force):
+    kernel.run("import os; from concurrent.futures import ThreadPoolExecutor; pid = os.getpid()")
+    kernel.run("%config NbCancel.grace = 60")
+    force(kernel, stuck=f"ThreadPoolExecutor().submit(lambda: {FREES_THE_GIL}).result()")
+    assert kernel.value("pid != os.getpid()")
+
+
+def test_nothing_hangs_on_what_is_gone_and_all_of_it_is_named(kernel, force):
+    kernel.run(
+        """import multiprocessing, sys, threading
+from concurrent.futures import ThreadPoolExecutor
+class Guarded:
+    def __getstate__(self):
+        with lock: return {}
+class Tee:
+    def __init__(self, *files): self.files = files
+    def write(self, text): return [file.write(text) for file in self.files][0]
+    def flush(self): [file.flush() for file in self.files]
+guarded, rebound, lock, queue = Guarded(), None, threading.Lock(), multiprocessing.Queue()
+lock.acquire(); sys.stdout = Tee(sys.stdout, open('tee', 'w'))
+task = ThreadPoolExecutor().submit(threading.Event().wait)
+while not task.running(): pass"""
+    )
+    cell = force(kernel, "lock.release(); guarded.x = 1; rebound = threading.Lock()")
+    for named in ("variables queue", "replacement of sys.stdout", "not be saved from it: rebound"):
+        assert named in cell.stderr
+    assert kernel.attempt("task.result()").ename == "DeviceLost"

@@ -14,15 +14,12 @@ from typing import IO, Any
 
 from ...adapters import shelter
 from ...adapters.patches import Patches
-from ...core.blocks import timeout
 from ...core.errors import summarize
 from ...core.helpers import call_and_log
-from ...variables import randomness
+from ...variables import modules, randomness
 from . import luggage, native, reports, rewiring
 from .connections import Connections
 from .departure import Manifest
-
-_UNPACK_SECONDS = 120
 
 #: What the extension left for itself. It takes this when it is loaded.
 extension_state: dict[str, Any] = {}
@@ -85,6 +82,8 @@ class _Arrival:
             self._kernel.io_loop.call_later(0.1, self._unpack)
             return self._fail(manifest.error)
         self._unpack()
+        if kwargs.get("silent") and not answering:  # a front end's own query, which nobody reads
+            return await self._do_execute(*args, **kwargs)
         self._patches.undo()
         if answering:
             print(manifest.report)
@@ -109,7 +108,8 @@ class _Arrival:
         file, self._variables = self._variables, None
         if file is None:
             return
-        namespace, lost = self._shell.user_ns, {}
+        namespace = self._shell.user_ns
+        lost: dict[str, str] = {}
         sys.path[:] = self._manifest.path
         for extension in self._manifest.extensions:
             try:
@@ -118,14 +118,12 @@ class _Arrival:
                 lost[f"the extension {extension}"] = summarize(error)
         with file:
             file.seek(0)
-            for names, parcel in luggage.read(file):
-                try:
-                    with timeout(_UNPACK_SECONDS):
-                        luggage.unpack(names, parcel, namespace)
-                except BaseException as error:
-                    lost.update({n: summarize(error) for n in names if n not in namespace})
+            for group in luggage.read(file):
+                lost.update(luggage.unpack(group, namespace))
+        submodules = self._manifest.submodules
+        modules.import_quietly(name for name in submodules if name.split(".")[0] in sys.modules)
         while after_unpacking:
             call_and_log(after_unpacking.pop())
         randomness.restore(self._manifest.random_states)
         if lost:
-            self._untold = f"nbcancel: lost on arrival: {reports.with_causes(lost)}.\n"
+            self._untold = f"nbcancel: trouble on arrival: {reports.with_causes(lost)}.\n"

@@ -11,6 +11,7 @@ import contextlib
 import linecache
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -39,6 +40,7 @@ main({parcel})
 """
 _TRIAL = "import sys; sys.path[:] = {path}; import {app}, nbcancel.kernel.rescue.arrival"
 _TRIAL_SECONDS = 60
+_DOTTED = re.compile(r"\w+(?:\.\w+)+")
 
 
 class CannotMove(Exception):
@@ -56,6 +58,8 @@ class Manifest:
     sources: dict[str, Any]
     random_states: Any
     extensions: list[str]
+    #: Those that cells have imported, as ``import a.b`` leaves only ``a`` among the variables.
+    submodules: list[str]
     lost: dict[str, str]
     on_host: list[str]
     #: Whatever the extension wants back.
@@ -125,9 +129,15 @@ def _manifest(app: Any, packed: luggage.Luggage) -> Manifest:
         sources={k: v for k, v in linecache.cache.copy().items() if len(v) == 4 and v[1] is None},
         random_states=randomness.capture(),
         extensions=sorted(shell.extension_manager.loaded),
+        submodules=_imported_by(history.input_hist_parsed),
         lost=packed.lost,
         on_host=packed.on_host,
     )
+
+
+def _imported_by(cells: list[str]) -> list[str]:
+    names = {name for cell in cells if "import" in cell for name in _DOTTED.findall(cell)}
+    return sorted(names & sys.modules.keys())
 
 
 def _in_memory(value: object) -> IO[bytes]:

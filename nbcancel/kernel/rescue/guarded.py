@@ -46,5 +46,5 @@ class Guarded:
         if self.snapshot is None:
             return f"there is no snapshot, as {self.why_no_snapshot}"
         if not self.snapshot.is_alive:
-            return "the snapshot was dropped, as memory ran short"
+            return "the snapshot has ended, as it does when memory runs short"
         return self.snapshot.cannot_resume

@@ -21,6 +21,8 @@ from . import descriptors, pools
 from .descriptors import Descriptor
 
 _LOCK_SECONDS = 0.25
+_COMPRESSORS = {"gzip": "GzipFile", "bz2": "BZ2File", "lzma": "LZMAFile"}
+_SHELVES = {"shelve": "Shelf", "dbm.dumb": "_Database"}
 
 
 def instances(*kinds: type) -> list[Any]:
@@ -36,7 +38,10 @@ def instances(*kinds: type) -> list[Any]:
 
 def flush_files() -> None:
     """In a process that is about to end abruptly: write what an orderly exit would have."""
-    _within_a_moment(_flush, instances(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom))
+    compressors = _imported(_COMPRESSORS)
+    streams = instances(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, *compressors)
+    _within_a_moment(_flush, streams)
+    _within_a_moment(lambda stream: stream.close(), _of_kind(streams, *compressors))
     if h5py := sys.modules.get("h5py"):
         _within_a_moment(lambda _: [h5py.h5f.flush(file) for file in _hdf5_files()], [None])
 
@@ -48,14 +53,23 @@ class Leftovers:
         self.dead: dict[int, object] = {}
         self.closed_paths: set[str] = set()
         self.connections = 0
+        self.other_losses: list[str] = []
 
     def mend(self) -> None:
         sqlite: Any = sys.modules.get("sqlite3")
-        kinds = (io.IOBase.__base__, socket.socket, logging.FileHandler, *pools.kinds())
+        kinds = (
+            io.IOBase.__base__,
+            socket.socket,
+            logging.FileHandler,
+            *pools.kinds(),
+            *_imported(_SHELVES),
+        )
         found = instances(*kinds, *([sqlite.Connection] if sqlite else []))  # type: ignore[arg-type]
         mapped = _shared_maps()
         for handler in _of_kind(found, logging.FileHandler):
             self._reopen_log(handler)
+        self._cut_off_compressors(found)
+        self._close_shelves(_of_kind(found, *_imported(_SHELVES)))
         self._reopen_files(_of_kind(found, io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom))
         files = {d.target for d in self._cut.values() if d.is_file}
         self.closed_paths = {path for path in files - mapped if not path.startswith("/memfd:")}
@@ -81,6 +95,23 @@ class Leftovers:
             with contextlib.suppress(Exception):
                 handler.stream.buffer.raw.close()
             handler.mode, handler.stream = "a", None
+
+    def _cut_off_compressors(self, found: list[Any]) -> None:
+        """They append, but what they add depends on all that went before."""
+        for stream in _of_kind(found, *_imported(_COMPRESSORS)):
+            if descriptor := self._cut.get(_number(stream)):
+                descriptor.flags &= ~os.O_APPEND
+
+    def _close_shelves(self, shelves: list[Any]) -> None:
+        """``dbm.dumb`` holds no descriptor, and rewrites its index by name when it is closed."""
+        for shelf in shelves:
+            if type(shelf).__module__ == "dbm.dumb":
+                shelf._index = None
+            elif not isinstance(shelf.dict, dict):
+                shelf.cache = {}
+            else:
+                continue
+            self.dead[id(shelf)] = shelf
 
     def _reopen_files(self, streams: list[Any]) -> None:
         # The stuck process has written what these buffers hold, if their files have grown.
@@ -130,6 +161,14 @@ class Leftovers:
                 self.dead[id(wrapper)] = wrapper
 
 
+def _imported(classes: dict[str, str]) -> list[type]:
+    return [
+        kind
+        for home, name in classes.items()
+        if (kind := getattr(sys.modules.get(home), name, None))
+    ]
+
+
 def _hdf5_files() -> list[Any]:
     h5f = sys.modules["h5py"].h5f
     return list(h5f.get_obj_ids(types=h5f.OBJ_FILE))
@@ -140,7 +179,9 @@ def _of_kind(objects: Iterable[Any], *kinds: type) -> list[Any]:
 
 
 def _number(stream: Any) -> int:
-    if not type(stream).__module__.startswith(("_io", "io", "socket", "ssl", "gzip")):
+    if not type(stream).__module__.startswith(
+        ("_io", "io", "socket", "ssl", "gzip", "bz2", "lzma")
+    ):
         return -1  # another class may do anything on being asked, such as rolling over to disk
     try:
         return int(stream.fileno())

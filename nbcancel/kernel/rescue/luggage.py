@@ -18,6 +18,8 @@ from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import IO, Any
 
 from ...adapters import runtimes
+from ...core.blocks import timeout
+from ...core.errors import summarize
 from ...core.frames import call_interruptibly
 from ...core.helpers import spawn
 from ...core.manager import CancellationManager, Level
@@ -31,6 +33,9 @@ from . import procfs
 # A value is given up when its packing has used no CPU, or has produced nothing, for this long.
 _BLOCKED_SECONDS = 2.0
 _BARREN_SECONDS = 20.0
+# Loading imports libraries, which can take this long on a busy machine.
+_LOAD_SECONDS = 90.0
+_SPARE_BYTES = 64 * 2**20
 _NEVER_SHARED = (str, bytes, int, float, complex, tuple, frozenset, type, ModuleType, CodeType)
 
 
@@ -60,9 +65,16 @@ class KeptOnHost(Unusable):
 
 
 @dataclass
+class Group:
+    names: list[str]
+    parcel: Any
+    #: The smaller ones once more, each alone, in case the group fails to load.
+    spares: dict[str, Any]
+
+
+@dataclass
 class Luggage:
-    #: The names in each parcel, and the parcel.
-    groups: list[tuple[list[str], Any]] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
     #: Name to cause.
     lost: dict[str, str] = field(default_factory=dict)
     on_host: list[str] = field(default_factory=list)
@@ -97,7 +109,9 @@ def pack(namespace: dict[str, Any], names: list[str], *, runtimes_go: str) -> Lu
         try:
             alone = len(group) == 1
             packer = packers[group[0]] if alone else pack_together(*map(values.get, group))
-            luggage.groups.append((group, packer.seal()))
+            spares = {} if alone else {name: packers[name].seal() for name in group}
+            spares = {name: spare for name, spare in spares.items() if _size(spare) < _SPARE_BYTES}
+            luggage.groups.append(Group(group, packer.seal(), spares))
         except Exception as error:
             luggage.lost.update(dict.fromkeys(group, why_not(error)))
         for name in group:
@@ -107,11 +121,7 @@ def pack(namespace: dict[str, Any], names: list[str], *, runtimes_go: str) -> Lu
 
 def open_private_file(luggage: Luggage) -> IO[bytes]:
     """A file with no name: in memory if there is room for it, and otherwise on disk."""
-    size = sum(
-        memoryview(data).nbytes
-        for _, parcel in luggage.groups
-        for data in (parcel.pickles, *parcel.buffers, *(block.data for block in parcel.blocks))
-    )
+    size = sum(_size(p) for group in luggage.groups for p in (group.parcel, *group.spares.values()))
     if size < procfs.spare_memory():
         return open(os.memfd_create("nbcancel-luggage"), "w+b")
     return tempfile.TemporaryFile()
@@ -124,16 +134,39 @@ def write(luggage: Luggage, file: IO[bytes]) -> None:
     file.flush()
 
 
-def read(file: IO[bytes]) -> Iterator[tuple[list[str], Any]]:
+def read(file: IO[bytes]) -> Iterator[Group]:
     while group := pickle.load(file):
         yield group
 
 
-def unpack(names: list[str], parcel: Any, namespace: dict[str, Any]) -> None:
+def unpack(group: Group, namespace: dict[str, Any]) -> dict[str, str]:
+    """Bind the group's names. Returns what went wrong with which."""
+    troubles = {}
+    unloaded, error = _load(group.names, group.parcel, namespace)
+    for name in unloaded:
+        spare = group.spares.get(name) if name != unloaded[0] else None
+        failed, own_error = _load([name], spare, namespace) if spare else ([name], error)
+        troubles[name] = f"lost: {own_error}" if failed else "now a copy that shares nothing"
+    return troubles
+
+
+def _load(names: list[str], parcel: Any, namespace: dict[str, Any]) -> tuple[list[str], str]:
     """After a failure the later names stay unbound, as their objects may be half made."""
-    unpacker = Unpacker(parcel, Receiver(namespace, is_worker=False))
-    for name in names:
-        namespace[name] = call_interruptibly(unpacker.load)
+    remaining = list(names)
+    try:
+        with timeout(_LOAD_SECONDS):
+            unpacker = Unpacker(parcel, Receiver(namespace, is_worker=False))
+            while remaining:
+                namespace[remaining[0]] = call_interruptibly(unpacker.load)
+                del remaining[0]
+    except BaseException as error:
+        return remaining, summarize(error)
+    return [], ""
+
+
+def _size(parcel: Any) -> int:
+    parts = (parcel.pickles, *parcel.buffers, *(block.data for block in parcel.blocks))
+    return sum(memoryview(part).nbytes for part in parts)
 
 
 def _host_copy(name: str, value: Any) -> KeptOnHost:
@@ -204,8 +237,8 @@ def _may_be_shared(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, (*_NEVER_SHARED, BuiltinFunctionType)) or value is RECEIVER:
         return False
-    if kind.__name__ == "function":  # a library's is found by its name
-        return bool(value.__module__ == "__main__")
+    if kind.__name__ == "function":  # a library's is found by its name, a method by its class
+        return value.__module__ == "__main__" and "." not in value.__qualname__
     with contextlib.suppress(AttributeError):
         return not kind.__module__.startswith("numpy.dtypes")
     return True

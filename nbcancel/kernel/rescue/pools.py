@@ -21,9 +21,16 @@ from typing import Any
 
 import psutil
 
+from ...core.errors import DeviceLost
 from ...core.frames import call_interruptibly
 
 _WHY = "its processes did not survive the forced stop of a cell"
+_MULTIPROCESSING = {
+    "multiprocessing.pool": "Pool",
+    "multiprocessing.process": "BaseProcess",
+    "multiprocessing.queues": "Queue",
+    "multiprocessing.connection": "Connection",
+}
 _TRACKERS = (
     "multiprocessing.resource_tracker",
     "joblib.externals.loky.backend.resource_tracker",
@@ -38,22 +45,28 @@ def tracker_descriptors() -> set[int]:
 
 
 def kinds() -> list[type]:
-    pool = getattr(sys.modules.get("multiprocessing.pool"), "Pool", None)
-    return [concurrent.futures.Executor, subprocess.Popen, *([pool] if pool else [])]
+    found = (getattr(sys.modules.get(home), name, None) for home, name in _MULTIPROCESSING.items())
+    futures = concurrent.futures
+    return [futures.Executor, futures.Future, subprocess.Popen, *filter(None, found)]
 
 
 def mend(objects: Iterable[Any]) -> list[object]:
     """Returns those that can no longer be used."""
-    dead = []
+    dead, wanted = [], tuple(kinds())
     for each in objects:
-        if not issubclass(type(each), tuple(kinds())):
+        if not issubclass(type(each), wanted):
             continue
         with contextlib.suppress(Exception):
             if isinstance(each, subprocess.Popen):
                 _follow_as_a_stranger(each)
             elif isinstance(each, concurrent.futures.ThreadPoolExecutor):
                 _forget_threads(each)
-            elif _shut_down(each):
+            elif isinstance(each, concurrent.futures.Future):
+                if type(each) is concurrent.futures.Future and each.running():
+                    each.set_exception(
+                        DeviceLost("its task did not survive the forced stop of a cell")
+                    )
+            elif _shut_down(each) or type(each).__module__.startswith("multiprocessing."):
                 dead.append(each)
     # At exit, Python would wait for all of these.
     for module, name in (

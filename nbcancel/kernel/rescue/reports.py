@@ -61,9 +61,7 @@ def after_resuming(title: str, gone: list[str], salvaged: str, unsalvaged: list[
     if salvaged:
         lines.append(f"Saved from the abandoned cell: {salvaged}")
     if unsalvaged:
-        lines.append(
-            f"It had also bound or changed {listed(unsalvaged)}, which could not be saved."
-        )
+        lines.append(f"Could not be saved from it: {listed(unsalvaged)}.")
     return "\n".join(lines)
 
 
@@ -83,4 +81,4 @@ def of_the_move(lost: dict[str, str], on_host: list[str], ended: list[str]) -> l
         lines.append(f"Lost: {with_causes(lost)}.")
     if ended:
         lines.append(f"Did not survive: {listed(ended)}.")
-    return lines
+    return [*lines, "What libraries keep inside, such as the setup of logging, starts afresh."]

@@ -7,6 +7,7 @@ until the process is gone.
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import math
 import multiprocessing
@@ -15,14 +16,16 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...adapters import shelter
+from ...adapters.patches import Patches
 from ...adapters.runtimes import live_runtimes
 from ...core import deadline, family, scope
 from ...core.deadline import Expired
 from ...core.errors import Cancelled, DeadlineExceeded, summarize
+from ...core.frames import transparent
 from ...core.helpers import log, spawn
 from ...core.scope import Scope
 from ...core.step import Step
@@ -47,7 +50,7 @@ from .guarded import Guarded, Host
 from .salvage import Baseline
 from .sleeper import Bequest, Sleeper, give_up
 from .snapshot import Board, Snapshot, reap_earlier
-from .stuck import runs_the_notebook, runtime_that_burns_on
+from .stuck import own_thread_burns_on, runs_the_notebook, runtime_that_burns_on
 
 if TYPE_CHECKING:
     from ...devices.session import Session
@@ -76,12 +79,16 @@ class Rescuer:
         self._pid = os.getpid()
         self._trapdoor: native.Trapdoor | None = None
         self._freezer = native.Freezer(self._wants_freezing, self._on_freeze)
+        self._patches = Patches()
+        for name in ("wait", "wait3"):
+            self._patches.replace(os, name, self._without_snapshot(getattr(os, name)))
         stops.on_probe = self._answer_probe
         scope.owed_hooks.append(self._on_owed)
         deadline.observers.append(self.refresh)
 
     def close(self) -> None:
         self._let_go()
+        self._patches.undo()
         reap_earlier()
         deadline.observers.remove(self.refresh)
         scope.owed_hooks.remove(self._on_owed)
@@ -107,7 +114,7 @@ class Rescuer:
         try:
             yield
             if step.manager.is_cancelled and self._cell is cell:
-                self._outwait_runtime(cell)
+                self._outwait_work(cell)
         finally:
             self._let_go()
 
@@ -116,10 +123,10 @@ class Rescuer:
         if (cell := self._cell) and os.getpid() == self._pid:
             self._board.describe(cell.step, time.monotonic())
 
-    def drop_snapshot(self) -> None:
-        """Before packing, which the snapshot might take for a held GIL."""
+    def drop_snapshot(self, why: str = "it was dropped for a move") -> None:
+        """Needed before packing, which the snapshot might take for a held GIL."""
         if (cell := self._cell) and (snapshot := cell.snapshot):
-            cell.snapshot, cell.why_no_snapshot = None, "it was dropped for a move"
+            cell.snapshot, cell.why_no_snapshot = None, why
             snapshot.drop(wait=True)
 
     def leave(self, departure: Departure) -> NoReturn:
@@ -135,6 +142,18 @@ class Rescuer:
         steps = [step._title for step in session._unfinished() if step._background]
         threads = (thread.name for thread in forking.users_threads() if runs_the_notebook(thread))
         return [*steps, *(f"the thread {name}" for name in threads)]
+
+    def _without_snapshot(self, wait: Callable[..., Any]) -> Callable[..., Any]:
+        """Code that waits for all of its children would wait for the snapshot for ever."""
+
+        @functools.wraps(wait)
+        @transparent
+        def wait_for_any_child(*args: Any, **kwargs: Any) -> Any:
+            if os.getpid() == self._pid:
+                self.drop_snapshot("the cell waits for all child processes")
+            return wait(*args, **kwargs)
+
+        return wait_for_any_child
 
     def _let_go(self) -> None:
         if os.getpid() != self._pid:  # the cell has forked, and this is its child
@@ -326,9 +345,11 @@ class Rescuer:
         manifest.extension_state = self._host.state_to_carry()
         departure.depart()
 
-    def _outwait_runtime(self, cell: Guarded) -> None:
-        """A cancelled cell is not over while a framework still computes for it."""
+    def _outwait_work(self, cell: Guarded) -> None:
+        """A cancelled cell is not over while a framework, or its own forced thread, computes."""
         step, forced_at = cell.step, math.inf
+        if step.manager.is_forced and own_thread_burns_on(step) and cell.attempt.acquire(False):
+            (self._carry if cell.why_carried else self._hand_over)(cell, step.manager.reason)
         while name := runtime_that_burns_on():
             if step.manager.is_forced:
                 forced_at = min(forced_at, time.monotonic())

@@ -55,6 +55,7 @@ def become_the_kernel(
     history.resume(app.shell, app.shell.execution_count)
     leftovers = Leftovers([descriptor for descriptor in cut if descriptor not in plumbing])
     leftovers.mend()
+    leftovers.other_losses += rewiring.repair_standard_streams(app)
     return leftovers
 
 
@@ -108,4 +109,4 @@ def _what_is_gone(
     gone = [f"{kind} {reports.listed(items)}" for kind, items in kinds.items() if items]
     if leftovers.connections:
         gone.append(f"open network connections ({leftovers.connections})")
-    return gone
+    return gone + leftovers.other_losses

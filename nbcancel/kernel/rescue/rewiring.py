@@ -96,6 +96,18 @@ def restore_standard_streams(app: Any) -> None:
             os.dup2(stream._original_stdstream_copy, stream._original_stdstream_fd)
 
 
+def repair_standard_streams(app: Any) -> list[str]:
+    """Put back those that the user had wrapped around a file which is now cut off."""
+    repaired = []
+    for stream in _out_streams(app):
+        try:
+            getattr(sys, stream.name).flush()
+        except Exception:
+            setattr(sys, stream.name, stream)
+            repaired.append(f"your replacement of sys.{stream.name}")
+    return repaired
+
+
 def flush_output(app: Any) -> None:
     for stream in _out_streams(app):
         stream.flush()

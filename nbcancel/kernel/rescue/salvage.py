@@ -24,6 +24,8 @@ from ...variables.receiver import Receiver
 _SECONDS = 0.9
 # Roughly how fast bytes get to the snapshot, to tell beforehand what will not make it.
 _BYTES_PER_SECOND = 400e6
+# The newest salvage is always kept, and older ones up to this much in all.
+_OLDER_BYTES = 16 * 2**20
 
 
 class Baseline:
@@ -43,7 +45,7 @@ class Baseline:
             for name, value in self.namespace.copy().items()
             if name not in hidden and not name.startswith("__") and type(value) is not ModuleType
         }
-        names = {name for name, value in values.items() if self._identities.get(name) != id(value)}
+        names = set(filter(self.is_rebound, values))
         used = usage.of_source(source)
         mentioned, seen = [*used.names(), *used.binds], set()
         while mentioned:
@@ -56,16 +58,18 @@ class Baseline:
     def existed(self, name: str) -> bool:
         return name in self._identities
 
+    def is_rebound(self, name: str) -> bool:
+        return self._identities.get(name) != id(self.namespace.get(name))
+
     def pack(self, name: str) -> Any:
         packer = Packer(self.namespace, is_outbound=True, keeps_views=False, twins=self._classes)
         packer.dump(self.namespace[name])
         return packer.seal()
 
     def digest(self, name: str) -> bytes | None:
-        try:
-            return _measure(self.pack(name))[0]
-        except Exception:
-            return None
+        """A snapshot may lack the thread that would release a lock which packing needs."""
+        packed = _in_time(self.pack, name, _SECONDS / 2)
+        return _measure(packed)[0] if packed else None
 
     def unpack(self, packed: bytes) -> Any:
         receiver = Receiver(self.namespace, is_worker=False)
@@ -78,12 +82,14 @@ def save(
     old_digest: Callable[[str], object],
     send: Callable[[str, bytes], None],
 ) -> list[str]:
-    """Send each value that differs from the snapshot's. Returns the new ones that were not sent."""
+    """Send each value that differs from the snapshot's. Returns those that were missed."""
     end, missed = time.monotonic() + _SECONDS, []
     for name in names:
         packed = _in_time(baseline.pack, name, min(end - time.monotonic(), _SECONDS / 2))
         digest, size = _measure(packed) if packed else (None, 0)
-        if baseline.existed(name) and (packed is None or digest == old_digest(name)):
+        if packed is None and not baseline.is_rebound(name) and time.monotonic() < end:
+            continue  # it cannot be pickled, so a change cannot be seen
+        if packed is not None and baseline.existed(name) and digest == old_digest(name):
             continue
         if packed is None or time.monotonic() + size / _BYTES_PER_SECOND > end:
             missed.append(name)
@@ -98,6 +104,12 @@ class Salvaged(Mapping[str, Any]):
         self._packed = packed
         self._baseline = baseline
         self._loaded: dict[str, Any] = {}
+        self._size = sum(map(len, packed.values()))
+        _kept[:] = [older for older in _kept if older._names]
+        while sum(older._size for older in _kept) > _OLDER_BYTES:
+            oldest = _kept.pop(0)
+            oldest._names, oldest._packed, oldest._loaded = [], {}, {}
+        _kept.append(self)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._loaded:
@@ -116,6 +128,9 @@ class Salvaged(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"<salvaged: {', '.join(self._names)}>"
+
+
+_kept: list[Salvaged] = []
 
 
 def _in_time(pack: Callable[[str], Any], name: str, seconds: float) -> Any:

@@ -10,6 +10,7 @@ from ...adapters.runtimes import live_runtimes
 from ...core import frames, interrupts, scope
 from ...core.manager import Level
 from ...core.scope import Scope
+from ...core.step import Step
 from . import forking, procfs
 
 # An adapter may be stopping the library's call, which takes a moment.
@@ -55,6 +56,23 @@ def runtime_that_burns_on() -> str | None:
     native_threads = (tid for tid in procfs.thread_ids(pid) if tid not in pythons)
     busy = any(procfs.is_running(pid, tid) for tid in native_threads)
     return " or ".join(sorted(names)) if busy else None
+
+
+def own_thread_burns_on(step: Step) -> bool:
+    """Whether a thread of the step keeps computing in native code with ``Cancelled`` waiting."""
+    pid = os.getpid()
+
+    def unanswered() -> dict[int, float]:
+        told = {ident for ident, sent in scope._in_flight.copy().items() if sent.step is step}
+        ids = (t.native_id for t in threading.enumerate() if t.ident in told and t.native_id)
+        return {tid: procfs.cpu_seconds(pid, tid) for tid in ids if procfs.is_running(pid, tid)}
+
+    before = unanswered()
+    while now := {tid: cpu for tid, cpu in unanswered().items() if tid in before}:
+        if any(cpu - before[tid] >= _CPU_SECONDS for tid, cpu in now.items()):
+            return True
+        time.sleep(0.01)
+    return False
 
 
 def runs_the_notebook(thread: threading.Thread) -> bool:
