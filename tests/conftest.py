@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import multiprocessing.resource_tracker
 import os
 import uuid
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import nbcancel
+from nbcancel.core import hooks
 from tests.harness.kernel import Kernel
 from tests.harness.waiting import is_alive, wait_until
 
@@ -46,6 +48,8 @@ def no_process_is_left_behind(monkeypatch):
     monkeypatch.setenv(TAG, tag)
     earlier = set(psutil.Process().children())
     yield
+    if hooks.are_on():
+        gc.collect()  # a cancelable function keeps the adapters on for as long as it lives
 
     def left():
         mine = processes_tagged(tag) | (set(psutil.Process().children()) - earlier)

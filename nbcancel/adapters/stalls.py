@@ -52,6 +52,7 @@ class Stall:
         self._notes: set[str] = set()
         self._addresses: set[int] | None = None
         self._operands: dict[int, object] = {}
+        self.may_search = True
         self._searched = False
 
     @property
@@ -89,7 +90,8 @@ class Stall:
 
     def _all_operands(self, search: bool) -> list[object]:
         missing = self._wanted() - self._operands.keys()
-        if missing and not self._searched and (search or self._is_unexplained()):
+        may_search = missing and self.may_search and not self._searched
+        if may_search and (search or self._is_unexplained()):
             if search:
                 self.scope.hold_off(_TURN)  # or a forced thread is given up as blocked meanwhile
             _search_memory([self, *_watcher.stalls()])
@@ -192,8 +194,18 @@ class _Watcher:
             spawn("stalls", self._run)
 
     def _run(self) -> None:
-        while self._look():
+        while self._look_without_collecting():
             time.sleep(min(0.025, 0.003 + (time.monotonic() - self._newest) / 16))
+
+    def _look_without_collecting(self) -> bool:
+        """A finalizer, such as an old cursor's, may wait for the very call that is to be ended."""
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return self._look()
+        finally:
+            if collecting:
+                gc.enable()
 
     def _look(self) -> bool:
         with self._lock:
@@ -214,8 +226,13 @@ class _Watcher:
             if owed in covered:
                 self._owed[owed] = None
             elif stall and stall.persists():
-                for handler in list(self.handlers):
-                    call_and_log(handler, stall)
+                # One library's search of memory must not hold up another that needs none.
+                for may_search in (False, True):
+                    stall.may_search = may_search
+                    for handler in list(self.handlers):
+                        call_and_log(handler, stall)
+                    if stall._attempts:
+                        break
             else:
                 self._owed[owed] = _stall_of(owed)
         return True

@@ -18,6 +18,7 @@ from ..adapters import shelter
 from ..adapters.patches import Patches
 from ..core import interrupts, platform
 from ..core.durations import parse_duration, parse_timeout
+from ..core.helpers import call_and_log
 from ..core.step import Step
 from ..devices import hooks
 from ..devices.cells import preferences
@@ -87,6 +88,13 @@ class Extension:
         self._router.after_resuming()
         if self._panel:
             self._panel.after_resuming()
+
+    def before_leaving(self) -> None:
+        """Local workers end with this interpreter, but a cluster would wait for its lease."""
+        session = self.session()
+        for name in list(session._devices):
+            if name not in ("kernel", "cpu") and ":" not in name:
+                call_and_log(session.disconnect, name)
 
     def state_to_carry(self) -> dict[str, Any]:
         names = self._settings.trait_names(config=True)

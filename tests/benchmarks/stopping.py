@@ -126,7 +126,7 @@ def rescue():
 
 def notebook():
     totals = {"stock": [], "auto": []}
-    for _ in range(5):
+    for _ in range(3):
         for kind, seconds in totals.items():
             with kernel_of(kind) as kernel:
                 seconds.append(sum(time_cell(kernel, code) for code in ANALYSIS))

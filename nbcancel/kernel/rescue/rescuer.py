@@ -131,6 +131,7 @@ class Rescuer:
 
     def leave(self, departure: Departure) -> NoReturn:
         """Go to a fresh interpreter. The main thread must be the caller, or out of action."""
+        self._host.before_leaving()
         reap_earlier()
         kernel, peers = self.app.kernel, self._connections.count()
         requests = handover.unserved_requests(kernel, self._router)
