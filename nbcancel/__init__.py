@@ -6,18 +6,32 @@ In a notebook, run ``%load_ext nbcancel``. In a script, make a ``Session``.
 from __future__ import annotations
 
 import sys as _sys
-from typing import Any as _Any
 
-from .adapters.registry import Adapter, register_adapter
-from .core.ambient import checkpoint, context
-from .core.blocks import shield, timeout
-from .core.errors import Cancelled, DeadlineExceeded, DeviceLost, SessionClosed, StepCancelled
-from .core.manager import CancellationManager
-from .core.partial import PartialRun
-from .core.step import Step
-from .core.waiting import Queue, track
-from .devices.hooks import on_reset
-from .devices.session import Session
+TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
+if TYPE_CHECKING:
+    from typing import Any as _Any
+
+    from ._api import (
+        Adapter,
+        CancellationManager,
+        Cancelled,
+        DeadlineExceeded,
+        DeviceLost,
+        PartialRun,
+        Queue,
+        Session,
+        SessionClosed,
+        Step,
+        StepCancelled,
+        checkpoint,
+        context,
+        on_reset,
+        register_adapter,
+        shield,
+        timeout,
+        track,
+    )
+del TYPE_CHECKING
 
 __version__ = "0.1.0"
 
@@ -42,6 +56,19 @@ __all__ = [
     "timeout",
     "track",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'nbcancel' has no attribute {name!r}")
+    from . import _api
+
+    globals().update({public: getattr(_api, public) for public in _api.__all__})
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def get_session() -> Session:

@@ -4,6 +4,7 @@ python -m tests.benchmarks.stopping [PART ...]
 """
 
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
@@ -70,9 +71,13 @@ def time_stop(kernel, code, presses):
 
 
 def library():
-    script = "import time; t = time.perf_counter(); import nbcancel; print(time.perf_counter() - t)"
-    imports = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(15)]
-    report("import nbcancel", imports)
+    with tempfile.TemporaryDirectory() as cache:  # with bytecode, as pip installs it
+        env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        for statement in ("import nbcancel", "from nbcancel import Session"):
+            script = f"import time; t = time.time(); {statement}; print(time.time() - t)"
+            command = [sys.executable, "-c", script]
+            seconds = [float(subprocess.check_output(command, env=env)) for _ in range(16)]
+            report(statement, seconds[1:])
     with nbcancel.Session() as session:
         runs = session.run(lambda: timeit.repeat(nbcancel.checkpoint, number=10**6))
     print(f"{'checkpoint() in a step':58} {statistics.median(runs) * 1000:9.0f} ns")

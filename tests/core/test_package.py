@@ -47,7 +47,7 @@ def test_errors_have_their_bases_and_travel(error, base):
 
 
 def test_importing_is_light():
-    script = "import nbcancel, sys; print(*sys.modules)"
+    script = "from nbcancel import *; import sys; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"IPython", "ipykernel", "numpy", "asyncio", "psutil", "cloudpickle"} & set(modules)
 

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from . import descriptors
+from . import descriptors, rewiring
 
 _CHANNELS = ("shell", "iopub", "stdin", "control", "hb")
 _RECONNECT_SECONDS = 3.0
@@ -26,6 +26,8 @@ _BYTES_RECEIVED = struct.Struct("128xQ")  # in Linux's tcp_info
 class Connections:
     def __init__(self, app: Any) -> None:
         ports = {channel: getattr(app, f"{channel}_port") for channel in _CHANNELS}
+        self._app = app
+        self._harmless: set[str] = set()
         by_path = app.transport == "ipc"
         self._channels = {(f"{app.ip}-{p}" if by_path else p): name for name, p in ports.items()}
 
@@ -34,6 +36,20 @@ class Connections:
             return False
         with _borrowed(number) as borrowed:
             return borrowed is not None and self._channel_of(borrowed) is not None
+
+    def is_harmless(self, number: int, target: str) -> bool:
+        """Whether it is the kernel's own, or half of a nameless pair. Neither ever changes."""
+        if target not in self._harmless and target.startswith("socket:"):
+            with _borrowed(number) as borrowed, contextlib.suppress(OSError):
+                if borrowed and (self._channel_of(borrowed) or self._is_plumbing(borrowed)):
+                    self._harmless = {*list(self._harmless)[-500:], target}
+        return target in self._harmless
+
+    def _is_plumbing(self, borrowed: socket.socket) -> bool:
+        address = borrowed.getsockname()
+        if borrowed.family == socket.AF_UNIX:
+            return not address and not borrowed.getpeername()
+        return bool(address[1] == rewiring.children_output_port(self._app))
 
     def count(self, *, ready_only: bool = False) -> collections.Counter[str]:
         """How many peers each channel has. The heartbeat's come and go, and need no answer."""

@@ -66,6 +66,19 @@ def any_is_written(ignored: set[int], ignored_path: str) -> bool:
     return False
 
 
+def any_is_urgent(is_ours: Callable[[int, str], bool]) -> bool:
+    """Whether the cell could notice a copy that the snapshot lets go of a moment late.
+
+    A file has an offset and locks, and a socket a port. A pipe's end is merely seen later.
+    """
+    return any(
+        number > 2
+        and not target.startswith(("pipe:", "anon_inode:"))
+        and not is_ours(number, target)
+        for number, target in open_now().items()
+    )
+
+
 def cut_off(keeps: Callable[[int, str], bool]) -> list[Descriptor]:
     cut, targets = [], open_now()
     dead = os.open(os.devnull, os.O_PATH)

@@ -40,6 +40,7 @@ def to_snapshot(
         line.send(("value", name))
         line.send_bytes(packed)
 
+    line.recv_bytes()  # its word that it is ready
     if reason is not None:
         line.send("wake up")
         line.send(("reason", reason if isinstance(reason, str) else str(reason)))

@@ -180,7 +180,14 @@ class Rescuer:
         self._freezer.prepare()
         self._board.cancelled_at, self._board.gil_holder = math.inf, 0
         self.refresh()
-        session_descriptors = _descriptors_of(cell.session)
+        database, kept = history.database_path(self.app.shell), self._kept_descriptors(cell.session)
+        must_wait = descriptors.any_is_urgent(
+            lambda number, target: (
+                number in kept
+                or target == database
+                or self._connections.is_harmless(number, target)
+            )
+        )
         ours, theirs = multiprocessing.Pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
@@ -189,7 +196,7 @@ class Rescuer:
             cannot_resume = _why_a_copy_cannot_go_on(runtimes)
             if pid == 0:
                 ours.close()
-                self._be_the_snapshot(cell, theirs, session_descriptors, threads, cannot_resume)
+                self._be_the_snapshot(cell, theirs, kept, threads, cannot_resume)
                 return
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -198,9 +205,8 @@ class Rescuer:
         if self._trapdoor:
             self._trapdoor.name_successor(pid)
         # It must have let go of the user's descriptors before the cell may close one.
-        with contextlib.suppress(EOFError, OSError):
-            if ours.poll(_READY_SECONDS) and ours.recv_bytes():
-                return
+        if not must_wait or ours.poll(_READY_SECONDS):
+            return
         cell.snapshot.drop()
         cell.snapshot = None
         raise forking.Unsafe("the fork did not come up")
@@ -245,9 +251,11 @@ class Rescuer:
             log.exception("nbcancel: the snapshot failed")
             give_up()
 
+    def _kept_descriptors(self, session: Session) -> set[int]:
+        kept = self._stops.descriptors() | shelter.descriptors() | pools.tracker_descriptors()
+        return kept | rewiring.own_descriptors(self.app) | _descriptors_of(session)
+
     def _cut_off(self, kept: set[int]) -> list[descriptors.Descriptor]:
-        kept |= self._stops.descriptors() | shelter.descriptors() | pools.tracker_descriptors()
-        kept |= rewiring.own_descriptors(self.app)
         database = history.database_path(self.app.shell)
         return descriptors.cut_off(
             lambda number, target: (

@@ -83,6 +83,11 @@ def own_descriptors(app: Any) -> set[int]:
     return numbers - {None}
 
 
+def children_output_port(app: Any) -> int | None:
+    """Where forked children send what they print."""
+    return getattr(app.iopub_thread, "_pipe_port", None)
+
+
 def per_thread_descriptors(app: Any) -> set[int]:
     """Each thread that has printed has a socket of its own."""
     pipes = getattr(app.iopub_thread, "_event_pipes", {})

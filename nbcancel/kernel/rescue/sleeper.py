@@ -63,10 +63,14 @@ class Sleeper:
 
     def sleep(self) -> object | None:
         """Return None if the kernel hands over, or the cancel's reason if it holds the GIL."""
+        policy, reason = os.sched_getscheduler(0), None
+        _schedule_as(os.SCHED_BATCH, policy)  # so that its waking or dying preempts no cell
         while not self._is_called():
-            if (reason := self._reason_to_force()) and self._is_silent():
-                return reason
-        return None
+            if (due := self._reason_to_force()) and self._is_silent():
+                reason = due
+                break
+        _schedule_as(policy, policy)
+        return reason
 
     def freeze_kernel(self, freezer: native.Freezer) -> None:
         kernel, burnt = self._kernel, self._burnt_while_silent
@@ -154,6 +158,12 @@ class Sleeper:
                 self._burnt_while_silent = burnt
                 return self._reason_to_force() is not None
         return False
+
+
+def _schedule_as(policy: int, usual: int) -> None:
+    if usual == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 def give_up() -> NoReturn:
