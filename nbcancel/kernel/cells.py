@@ -225,11 +225,27 @@ class CellSteps:
             final.__cause__ = None
             final.__suppress_context__ = True
             final.__traceback__ = held.__traceback__ if held else None
+            _fold_library_frames(final)
         else:
             final.__cause__ = held
         result.error_before_exec, result.error_in_exec = None, final
         self._shell.last_execution_succeeded = False
         self._showtraceback((type(final), final, final.__traceback__))
+
+
+def _fold_library_frames(error: BaseException) -> None:
+    """IPython can take a second to highlight a library's source, so a line says where it was."""
+    kept = error.__traceback__
+    entry = innermost = kept.tb_next if kept else None  # the first is IPython's, and is not shown
+    while kept and entry:
+        innermost, entry = entry, entry.tb_next
+        if frames.is_library_file(innermost.tb_frame.f_code.co_filename):
+            kept.tb_next = entry
+        else:
+            kept = innermost
+    if innermost is not None and innermost is not kept:
+        frame = innermost.tb_frame
+        error.add_note(f"It was in {frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}.")
 
 
 def _is_cancellation(error: BaseException) -> bool:

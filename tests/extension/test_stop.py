@@ -36,6 +36,9 @@ def test_the_traceback_shows_the_cell_and_nothing_of_ours(kernel):
     cell = stopped(kernel, "def f():\n    print('began', flush=True)\n    while True: pass\nf()")
     assert "----> 4 f()" in cell.traceback
     assert "nbcancel" not in cell.traceback
+    cell = kernel.attempt("%%timeout 50ms\nimport threading\nthreading.Event().wait()")
+    assert "----> 3 threading.Event().wait()" in cell.traceback
+    assert "It was in threading.Condition.wait." in cell.traceback
 
 
 @pytest.mark.parametrize("wait", ["time.sleep(600)", "await asyncio.sleep(600)"])
