@@ -49,7 +49,9 @@ class Connections:
         address = borrowed.getsockname()
         if borrowed.family == socket.AF_UNIX:
             return not address and not borrowed.getpeername()
-        return bool(address[1] == rewiring.children_output_port(self._app))
+        if address[1] == rewiring.children_output_port(self._app):
+            return True
+        return borrowed.getpeername()[1] in self._channels  # the debugger's line to the kernel
 
     def count(self, *, ready_only: bool = False) -> collections.Counter[str]:
         """How many peers each channel has. The heartbeat's come and go, and need no answer."""
