@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import nbcancel
-from nbcancel.core import hooks
+from nbcancel.adapters import registry
 from tests.harness.kernel import Kernel
 from tests.harness.waiting import is_alive, wait_until
 
@@ -48,7 +48,7 @@ def no_process_is_left_behind(monkeypatch):
     monkeypatch.setenv(TAG, tag)
     earlier = set(psutil.Process().children())
     yield
-    if hooks.are_on():
+    if registry._users:
         gc.collect()  # a cancelable function keeps the adapters on for as long as it lives
 
     def left():

@@ -23,7 +23,7 @@ from ...adapters.ownership import unowned
 from ...core.errors import summarize
 from ...variables import randomness
 from ..hidden import is_ipythons_own
-from . import luggage, rewiring
+from . import descriptors, luggage, rewiring
 from .connections import Connections
 from .rewiring import Request
 
@@ -141,7 +141,7 @@ def _imported_by(cells: list[str]) -> list[str]:
 
 
 def _in_memory(value: object) -> IO[bytes]:
-    file = open(os.memfd_create("nbcancel-manifest"), "w+b")  # noqa: SIM115 (it outlives the exec)
+    file = descriptors.file_in_memory()
     pickle.dump(value, file, 5)
     file.seek(0)
     file.flush()

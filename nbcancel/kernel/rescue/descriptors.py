@@ -11,8 +11,10 @@ import contextlib
 import fcntl
 import os
 import stat
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import IO
 
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 
@@ -111,11 +113,16 @@ def reopen(descriptor: Descriptor) -> bool:
     return False
 
 
-def point_at(number: int, path: str | None) -> None:
-    """Make a number lead to ``path``, or, with None, to a scratch file in memory."""
-    other = os.memfd_create("nbcancel-scratch") if path is None else os.open(path, os.O_RDWR)
-    os.dup2(other, number, inheritable=False)
-    os.close(other)
+def file_in_memory() -> IO[bytes]:
+    """It has no name. conda's Python is built without ``memfd_create``, and gets one on disk."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("nbcancel"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def point_at_scratch(number: int) -> None:
+    with file_in_memory() as scratch:
+        os.dup2(scratch.fileno(), number, inheritable=False)
 
 
 def _put_in_place(descriptor: Descriptor, path: str) -> None:

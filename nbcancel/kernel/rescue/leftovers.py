@@ -117,7 +117,7 @@ class Leftovers:
         # The stuck process has written what these buffers hold, if their files have grown.
         grown = {d.number for d in self._cut.values() if d.appends and _has_grown(d)}
         for number in grown:
-            descriptors.point_at(number, None)
+            descriptors.point_at_scratch(number)
         _within_a_moment(_flush, [stream for stream in streams if _number(stream) in grown])
         for descriptor in list(self._cut.values()):
             if descriptor.may_go_on and descriptors.reopen(descriptor):
@@ -154,7 +154,7 @@ class Leftovers:
         for file in _hdf5_files():
             with contextlib.suppress(Exception):
                 if (number := file.get_vfd_handle()) in self._cut:
-                    descriptors.point_at(number, None)
+                    descriptors.point_at_scratch(number)
                     h5py.File(file).close()
         for wrapper in instances(h5py.File):
             if not wrapper.id.valid:

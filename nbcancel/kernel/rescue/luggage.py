@@ -28,7 +28,7 @@ from ...variables.handles import Handle, Unusable
 from ...variables.packing import HoldsRuntime, Packer, Unpacker, why_not
 from ...variables.receiver import RECEIVER, Receiver
 from ...variables.residents import HostCopy, describe
-from . import procfs
+from . import descriptors, procfs
 
 # A value is given up when its packing has used no CPU, or has produced nothing, for this long.
 _BLOCKED_SECONDS = 2.0
@@ -123,7 +123,7 @@ def open_private_file(luggage: Luggage) -> IO[bytes]:
     """A file with no name: in memory if there is room for it, and otherwise on disk."""
     size = sum(_size(p) for group in luggage.groups for p in (group.parcel, *group.spares.values()))
     if size < procfs.spare_memory():
-        return open(os.memfd_create("nbcancel-luggage"), "w+b")
+        return descriptors.file_in_memory()
     return tempfile.TemporaryFile()
 
 

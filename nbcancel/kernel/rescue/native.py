@@ -32,7 +32,8 @@ _stand_ins = 0
 
 
 def is_available() -> bool:
-    return hasattr(_libc, "makecontext") and platform.machine() in ("x86_64", "aarch64")
+    has_calls = hasattr(_libc, "makecontext") and hasattr(_libc, "tgkill")
+    return has_calls and platform.machine() in ("x86_64", "aarch64")
 
 
 class _Context(ctypes.Structure):
