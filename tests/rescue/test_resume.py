@@ -105,6 +105,8 @@ def test_the_force_stop_button_and_what_works_afterwards(each_kernel):
     )
     started = "print(subprocess.Popen(['sleep', '601']).pid)"
     cell = kernel.start_stuck(f"{started}\n{FREES_THE_GIL}", stop_on_error=False)
+    # The step on a thread has a Cancel button too, and the newest is clicked.
+    kernel.wait_until(lambda: 'running"><span title="3"' in kernel.widget_text(), "its row")
     kernel.click("Cancel")
     cell.wait_for("variables go back to how they were")
     kernel.click("Force stop")
@@ -179,13 +181,15 @@ def test_twenty_forces_pile_nothing_up(kernel):
             kernel.attempt(f"%%timeout 0.2\nsaved = bytes(5_000_000)\n{HOLDS_THE_GIL}").ename
             == "DeadlineExceeded"
         )
+        kernel.run("import ctypes; ctypes.CDLL(None).malloc_trim(0);")  # free memory is no pile
         samples.append(kernel.value(measure))
     wait_until(lambda: len(kernel.processes()) == 2, "only the waiter and the kernel")
     (fds, threads, depth, rss), last = samples[5], samples[-1]
     assert last[0] <= fds + 4
     assert last[1] <= threads + 2
     assert last[2] == depth
-    assert last[3] < rss + 20e6
+    # Each force retires about 1 MB of sockets. Keeping every salvage would add 70 MB.
+    assert last[3] < rss + 35e6
 
 
 @pytest.mark.parametrize("how", ["shut down", "restart", "kill the first pid"])
