@@ -109,7 +109,7 @@ class Dispatch:
             self._bell.put(None)
         else:
             self._has_thread = True
-            spawn(f"step-{self.job.step.id}", self._run)
+            spawn(f"job-{self.job.step.id}", self._run)
 
     def _on_stop(self) -> None:
         if self._is_called_off():

@@ -21,7 +21,7 @@ def once(name):
     with open("runs", "a") as file:
         print(name, file=file)
     work.wait_for(name)
-    os.write(1, f"from {name}\\n".encode())  # in one piece, as several workers print at once
+    os.write(1, b"from %s\\n" % name.encode())  # in one piece, as workers print at once
     return np.full(100_000, len(name))
 
 def runs():

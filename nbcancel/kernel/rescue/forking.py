@@ -12,6 +12,7 @@ import random
 import resource
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Iterator
 
@@ -66,11 +67,13 @@ def fork(threads: list[threading.Thread]) -> int:
 def _check_at_rest(threads: list[threading.Thread]) -> None:
     """OpenBLAS waits for its threads before a fork, for ever if another thread is using them."""
     pid = os.getpid()
-    for _ in range(3):
+    for attempt in range(12):
+        if attempt > 2:
+            time.sleep(0.002)  # it may only be waiting for a CPU
         switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
         busy = [t.name for t in threads if t.native_id and procfs.is_running(pid, t.native_id)]
         kept_the_gil = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw == switches
-        if kept_the_gil and not busy:
+        if not threads or (kept_the_gil and not busy):
             return
     raise Unsafe("another thread was running native code")
 

@@ -371,7 +371,7 @@ class Rescuer:
 
 
 def _descriptors_of(session: Session) -> set[int]:
-    for _ in range(50):
+    for _ in range(500):
         if (kept := session._descriptors()) is not None:
             return kept
         time.sleep(0.002)

@@ -258,6 +258,8 @@ def _renew_out_stream(stream: Any) -> None:
     stream._buffer_lock = threading.RLock()
     stream._buffers.clear()  # the parent has sent that
     stream._flush_pending = False
+    for name in ("_thread_to_parent_header", "_thread_to_parent"):  # new threads reuse the ids
+        getattr(stream, name, {}).clear()
     if getattr(stream, "_should_watch", False):
         stream.watch_fd_thread = threading.Thread(target=stream._watch_pipe_fd, daemon=True)
         # ipykernel 6 wraps `run`, to send a thread's output to the cell that started it.
