@@ -66,16 +66,20 @@ def fork(threads: list[threading.Thread]) -> int:
 
 def _check_at_rest(threads: list[threading.Thread]) -> None:
     """OpenBLAS waits for its threads before a fork, for ever if another thread is using them."""
-    pid = os.getpid()
-    for attempt in range(12):
-        if attempt > 2:
-            time.sleep(0.002)  # it may only be waiting for a CPU
+    pid, ids = os.getpid(), [thread.native_id for thread in threads if thread.native_id]
+    if not ids:
+        return
+    for _ in range(6):
+        # One that waits for the GIL looks asleep, and would be in BLAS a moment later.
+        before = list(map(procfs.exact_cpu_seconds, ids))
+        time.sleep(0.001)
+        woke = "numpy" in sys.modules and before != list(map(procfs.exact_cpu_seconds, ids))
         switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-        busy = [t.name for t in threads if t.native_id and procfs.is_running(pid, t.native_id)]
+        busy = any(procfs.is_running(pid, thread_id) for thread_id in ids)
         kept_the_gil = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw == switches
-        if not threads or (kept_the_gil and not busy):
+        if kept_the_gil and not (busy or woke):
             return
-    raise Unsafe("another thread was running native code")
+    raise Unsafe("another thread was computing")
 
 
 @contextlib.contextmanager

@@ -13,9 +13,13 @@ def database_path(shell: Any) -> str:
 
 
 def at_rest(shell: Any) -> contextlib.AbstractContextManager[object]:
-    """No write is under way inside this block. Newer IPython sees to that by itself."""
+    """No write is under way inside this block."""
     manager = shell.history_manager
-    if manager is None or hasattr(manager, "_restart_thread_if_stopped"):
+    if manager is None:
+        return contextlib.nullcontext()
+    if hasattr(manager, "_restart_thread_if_stopped") and hasattr(manager, "_stop_thread"):
+        # Its own hook would do this during the fork, and let other threads run meanwhile.
+        manager._stop_thread()
         return contextlib.nullcontext()
     lock: threading.Lock = manager.db_input_cache_lock
     return lock

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import time
 from pathlib import Path
 
 _libc_with_gil = ctypes.PyDLL(None)
@@ -38,6 +39,14 @@ def cpu_seconds(pid: int, thread_id: int | None = None) -> float:
     except OSError:
         return 0.0
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def exact_cpu_seconds(thread_id: int) -> float:
+    """Of a thread of this process. Linux derives the id of its CPU clock from its own."""
+    try:
+        return time.clock_gettime(~thread_id << 3 | 6)
+    except OSError:  # it has ended
+        return 0.0
 
 
 def spare_memory() -> int:
