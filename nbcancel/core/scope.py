@@ -268,7 +268,7 @@ class Scope:
         return frames.is_interruptible(frame)
 
     def _is_running_at(self, frame: FrameType) -> bool:
-        if self.task is None or tasks.current_task(self.task.get_loop()) is self.task:
+        if self.task is None or tasks.is_executing(self.task):
             return True
         return any(outer.f_code is self.code for outer in frames.outwards(frame))
 

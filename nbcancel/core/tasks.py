@@ -28,6 +28,12 @@ def current_task(loop: asyncio.AbstractEventLoop | None = None) -> asyncio.Task[
     return task
 
 
+def is_executing(task: asyncio.Task[Any]) -> bool:
+    """A task is also current while asyncio schedules its next turn, where an error would end it."""
+    is_current = current_task(task.get_loop()) is task
+    return is_current and bool(getattr(task.get_coro(), "cr_running", True))
+
+
 @functools.cache
 def task_cancelled() -> type[Cancelled]:
     """``Cancelled`` for use in a task: a bare ``KeyboardInterrupt`` would end the event loop."""

@@ -1,6 +1,7 @@
 """How ``Cancelled`` reaches work: on the main thread, on another, and without signals."""
 
 import asyncio
+import contextlib
 import signal
 import subprocess
 import sys
@@ -235,3 +236,26 @@ with nbcancel.Session() as session:
             pass
         process.send_signal(signal.SIGINT)
         assert process.stdout.read() == "cancelled 1\n"
+
+
+def test_a_cancel_waits_while_asyncio_schedules_the_tasks_next_turn(session):
+    class Loop(asyncio.SelectorEventLoop):
+        to_cancel = None
+
+        def call_soon(self, *args, **options):
+            manager, self.to_cancel = self.to_cancel, None
+            if manager:
+                manager.start_cancel()
+                spin_for(0.1)
+            return super().call_soon(*args, **options)
+
+    async def limited():
+        with nbcancel.timeout(PATIENCE):
+            asyncio.get_running_loop().to_cancel = nbcancel.context()
+            while True:
+                await asyncio.sleep(0)
+
+    with contextlib.closing(Loop()) as loop:
+        task = loop.create_task(limited())
+        loop.run_until_complete(asyncio.wait([task], timeout=PATIENCE))
+        assert task.cancelled()

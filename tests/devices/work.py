@@ -1,6 +1,8 @@
 """Functions for workers to run. They are here so that a worker need not import pytest."""
 
 import ctypes
+import itertools
+import operator
 import os
 import signal
 import subprocess
@@ -29,9 +31,15 @@ def spin(started):
         pass
 
 
+def mark_and_call(path, *native_call):
+    """No bytecode runs after the mark appears, so a cancel cannot land before the call."""
+    partial = Path(f"{path}.partial")
+    partial.write_text(str(os.getpid()))
+    list(itertools.starmap(operator.call, [(os.rename, str(partial), str(path)), native_call]))
+
+
 def hold_gil(started):
-    mark(started)
-    sum(range(10**12))
+    mark_and_call(started, sum, range(10**12))
 
 
 def block_in_c(started):
@@ -39,8 +47,7 @@ def block_in_c(started):
     mutex = ctypes.create_string_buffer(64)
     libc = ctypes.CDLL(None)
     libc.pthread_mutex_lock(mutex)
-    mark(started)
-    libc.pthread_mutex_lock(mutex)
+    mark_and_call(started, libc.pthread_mutex_lock, mutex)
 
 
 def gate(started, release):
