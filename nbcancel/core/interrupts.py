@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
+import operator
 import signal
 import sys
 import threading
@@ -59,7 +61,12 @@ def signal_main_thread() -> bool:
 
 
 def top_frame(thread_id: int) -> FrameType | None:
-    return sys._current_frames().get(thread_id)
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames().get(thread_id)
+    # On 3.11 a collection during that call can deadlock. No other thread runs between these three.
+    calls: list[Callable[[], Any]] = [gc.disable, sys._current_frames, gc.enable]
+    frame: FrameType | None = list(map(operator.call, calls))[1].get(thread_id)
+    return frame
 
 
 @functools.cache

@@ -80,6 +80,8 @@ class Scope:
         self.outer = outer.scope if same_thread or not outer.scope else hooks.owned_work_here()
         if self.outer:
             self.outer._inner.append(self)
+        if self.step and self.step.manager is self.manager:
+            self.step._scope = self
         self.step = self.step or outer.step
         if self.on_main_thread:
             interrupts.listen(_on_signal)
@@ -94,6 +96,8 @@ class Scope:
         if layer is None:
             return
         ambient.pop(layer)
+        if self.step and self.step._scope is self:
+            self.step._scope = None
         self.manager._unwatch(self.attempt)
         if self.outer:
             self.outer._inner.remove(self)

@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import ambient, clock
 from .deadline import Deadline, Expired, Patience
@@ -21,8 +21,11 @@ from .errors import Cancelled, DeadlineExceeded, DeviceLost, StepCancelled, summ
 from .frames import without_our_frames
 from .manager import CancellationManager, Level
 from .outlet import Outlet
-from .scope import cancellation, describe_reason
+from .scope import Scope, cancellation, describe_reason
 from .tasks import is_task_cancellation
+
+if TYPE_CHECKING:
+    from .activity import Activity
 
 State = Literal[
     "pending", "running", "cancelling", "done", "failed", "cancelled", "timed_out", "lost"
@@ -36,6 +39,10 @@ class Step(concurrent.futures.Future[Any]):
     """A cell or a function call. Sessions make steps; any thread may use them."""
 
     __module__ = "nbcancel"
+
+    # While it runs: its scope in this process, or how to ask the worker that has it.
+    _scope: Scope | None = None
+    _look: Callable[[bool], Activity] | None = None
 
     def __init__(
         self,
@@ -199,6 +206,9 @@ class Step(concurrent.futures.Future[Any]):
         self._outlet.write("stderr", f"nbcancel: {text}\n")
         self._changed()
 
+    def _announce(self, activity: Activity) -> None:
+        """In a worker, say what comes next: native code may leave no later chance."""
+
     def _changed(self) -> None:
         if on_change := self._on_change:
             on_change()
@@ -246,7 +256,7 @@ class Step(concurrent.futures.Future[Any]):
         self.manager._detach()
         self._retire(self, result is None and outcome == "done")
         self._changed()
-        self._on_change = self._caller = None
+        self._on_change = self._caller = self._scope = self._look = None
         self._force_advice = str
         if outcome == "cancelled":
             self._work_error = public_error

@@ -17,7 +17,7 @@ import time
 from types import FrameType
 from typing import Any
 
-from ..core import frames, platform
+from ..core import activity, frames, platform
 from ..core.deadline import Patience
 from ..core.helpers import call_and_log, spawn
 from ..core.manager import CancellationManager, Level
@@ -59,6 +59,9 @@ class StandIn(Step):
                 self._jobs.send(text, NOTE)
         else:
             super()._note(text)
+
+    def _announce(self, what: activity.Activity) -> None:
+        self._control.channel.offer(("announce", self.number, what))
 
     def _set_shielded(self, key: object, shielded: bool) -> None:
         with self._guard:
@@ -141,6 +144,12 @@ class Control:
                 if signal.getsignal(_PROBE) == self._on_probe:
                     _thread.interrupt_main(_PROBE)  # between bytecodes no library is mid-call
         self.channel.offer(("shared", number, threads))
+
+    def _on_look(self, number: int, with_children: bool) -> None:
+        step = self.step
+        is_running = step is not None and step.number == number
+        seen = activity.of_step(step, with_children) if step and is_running else activity.Activity()
+        self.channel.offer(("activity", number, seen))
 
     def _tick(self) -> None:
         step = self.step

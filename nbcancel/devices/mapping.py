@@ -6,12 +6,14 @@ spread evenly, and quick ones share the cost of a call.
 
 from __future__ import annotations
 
+import functools
 import pickle
 import threading
 import time
 from typing import TYPE_CHECKING, Any
 
 from .. import variables
+from ..core import activity
 from ..core.deadline import Deadline
 from ..core.device import Job
 from ..core.helpers import spawn
@@ -130,3 +132,4 @@ class _Part(Step):
         self._outlet = whole._outlet
         self.notes = whole.notes
         whole._force_advice = lambda: self._force_advice()
+        whole._look = functools.partial(activity.of_step, self)

@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 
 from ..core import platform
+from ..core.activity import Activity, Inquiry
 from ..core.helpers import call_and_log, spawn
 from ..core.manager import Level
 from ..core.step import Step
@@ -95,6 +96,7 @@ class WorkerProcess:
                 self.record.is_shielded = False
             elif self.record.is_shielded:
                 self._set_shielded(step, True)
+            step._look = self._inquiry = Inquiry(self._ask_what_it_does, is_local=True)
             self._step = step
             self._forced_at = 0.0
         self.output.outlet = step._outlet
@@ -144,6 +146,7 @@ class WorkerProcess:
             if step and self in step._shields:
                 self._set_shielded(step, False)
         if step:
+            step._look = None
             step.manager._unwatch(self._pass_stop_on)
         self.output.drain()
 
@@ -284,6 +287,17 @@ class WorkerProcess:
         with self._guard:
             if self._step and number == self._number:
                 self._step.progress = progress
+
+    def _ask_what_it_does(self, with_children: bool) -> None:
+        self._control.offer(("look", self._number, with_children))
+
+    def _on_activity(self, number: int, activity: Activity) -> None:
+        if self._step and number == self._number:
+            self._inquiry.hear(activity)
+
+    def _on_announce(self, number: int, activity: Activity) -> None:
+        if self._step and number == self._number:
+            self._inquiry.latest = activity._replace(children=self._inquiry.latest.children)
 
     def _on_shield(self, number: int, shielded: bool) -> None:
         with self._guard:

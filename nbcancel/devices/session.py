@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..adapters import registry
@@ -39,9 +40,9 @@ class Session(BaseSession):
     @property
     def devices(self) -> list[DeviceStatus]:
         """The state of each device. Looking starts no worker."""
-        self._add_cpu()
-        self._add_gpus()
-        return [device.status() for device in list(self._devices.values())]
+        from ..adapters.runtimes import live_runtimes
+
+        return self._statuses(live_runtimes())
 
     def connect(
         self, address_or_client: Any, name: str = "cluster", keep_alive: Duration | None = 600
@@ -79,6 +80,15 @@ class Session(BaseSession):
                 return reset(self, devices, start_all=bool(names))
             finally:
                 self._resetter = None
+
+    def _statuses(self, runtimes_here: list[str]) -> list[DeviceStatus]:
+        from .sizes import resident_bytes
+
+        self._add_cpu()
+        self._add_gpus()
+        kernel, *others = [device.status() for device in list(self._devices.values())]
+        memory = resident_bytes(kernel.pids)
+        return [replace(kernel, memory_bytes=memory, runtimes=tuple(runtimes_here)), *others]
 
     def _descriptors(self) -> set[int] | None:
         """Call it just before forking a snapshot, which must keep these. None: try again soon."""

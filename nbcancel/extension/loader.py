@@ -35,7 +35,7 @@ from .settings import NbCancel
 from .worker_cells import WorkerCells
 
 if TYPE_CHECKING:
-    from ..widgets.panel import Panel
+    from ..widgets.views import Views
 
 
 class Extension:
@@ -48,7 +48,7 @@ class Extension:
         self._kernel: Any = getattr(shell, "kernel", None)
         self._settings = NbCancel(parent=shell)
         self._session: Session | None = None
-        self._panel: Panel | None = None
+        self.views: Views | None = None
         self._router = ClickRouter(self._kernel)
         self._stops = StopListener(self._kernel)
         self.cells = CellSteps(shell, self.session, self._stops)
@@ -70,27 +70,36 @@ class Extension:
             self._apply_settings()
         return self._session
 
-    def panel(self, shown_as: str | None = None) -> Panel | None:
-        """The one panel, or None where there are no widgets. It can take over an old one's id."""
-        if self._panel is None and self._kernel is not None:
-            from ..widgets.panel import Panel  # ipywidgets is slow to import
-
-            deep = self._reset_deeply if self.cells.rescuer else None
-            self._panel = Panel(
-                lambda: self._session or self.session(), self._router, deep, shown_as
-            )
-        return self._panel
-
     def wants_snapshots(self) -> bool:
         return self._settings.snapshot != "off"
 
+    def wants_auto_panel(self) -> bool:
+        return bool(self._settings.auto_panel)
+
+    def session_to_show(self) -> Session:
+        return self._session or self.session()
+
+    def can_reset_deeply(self) -> bool:
+        return self.cells.rescuer is not None
+
+    def reset_deeply(self, accepted: str, ask: Callable[[str], None]) -> None:
+        from . import deep_reset
+
+        deep_reset.by_button(self, accepted, ask)
+
     def after_resuming(self) -> None:
         self._router.after_resuming()
-        if self._panel:
-            self._panel.after_resuming()
+        if self.views:
+            self.views.after_resuming()
+
+    def after_reconnecting(self) -> None:
+        if self.views:
+            self.views.after_reconnecting()
 
     def before_leaving(self) -> None:
         """Local workers end with this interpreter, but a cluster would wait for its lease."""
+        if self.views:
+            self.views.hide_auto_panel()
         session = self.session()
         for name in list(session._devices):
             if name not in ("kernel", "cpu") and ":" not in name:
@@ -105,7 +114,7 @@ class Extension:
             "next_step": next(self.session()._ids),
             "setups": self.worker_cells.setups_to_carry(),
             "hooks": [name for module, name in own_hooks if module == "__main__"],
-            "panel": self._panel and self._panel.widget.model_id,
+            "views": self.views and self.views.state_to_carry(),
         }
 
     def cell_step(self, magic: str) -> Step:
@@ -120,7 +129,8 @@ class Extension:
         undo.callback(self._stops.stop)
         self._start_click_router()
         undo.callback(self._router.stop)
-        undo.callback(lambda: self._panel.close() if self._panel else None)
+        if self._kernel:
+            self._start_views(undo)
         self.session()
         undo.callback(lambda: self._session.close() if self._session else None)
         undo.callback(preferences.forget)
@@ -138,6 +148,13 @@ class Extension:
             undo.callback(shell.events.unregister, event, self._between_cells)
         atexit.register(unload)
         undo.callback(atexit.unregister, unload)
+
+    def _start_views(self, undo: contextlib.ExitStack) -> None:
+        from ..widgets.views import Views  # ipywidgets is slow to import, and a terminal has none
+
+        self.views = Views(self._kernel, self._router, self)
+        self.cells.around_cell = self.views.around_cell
+        undo.callback(self.views.close)
 
     def _shelter_children(self, undo: contextlib.ExitStack) -> None:
         do_shutdown, patches = self._kernel.do_shutdown, Patches()
@@ -180,13 +197,8 @@ class Extension:
         for name in carried["hooks"]:
             if callable(hook := self.shell.user_ns.get(name)):
                 hooks.on_reset(hook)
-        if carried["panel"] and (panel := self.panel(carried["panel"])):
-            panel.say(carried["report"])
-
-    def _reset_deeply(self, accepted: str, ask: Callable[[str], None]) -> None:
-        from . import deep_reset
-
-        deep_reset.by_button(self, accepted, ask)
+        if self.views and carried["views"]:
+            self.views.take_over(carried["views"], carried["report"])
 
     def _start_click_router(self) -> None:
         if self._kernel is None or self._closed:
@@ -222,8 +234,8 @@ class Extension:
     def _on_change(self) -> None:
         if self.cells.rescuer:
             self.cells.rescuer.refresh()
-        if self._panel:
-            self._panel.refresh()
+        if self.views:
+            self.views.refresh()
 
     def _between_cells(self, _: object = None) -> None:
         if not self.cells.is_in_statement:  # as when a cell runs another

@@ -51,7 +51,7 @@ class NbCancelMagics(Magics):
 
     @line_magic
     def steps(self, line: str) -> None:
-        """Show the running and recent steps, with buttons to cancel them and to reset devices.
+        """Show the steps and the devices, with buttons to cancel and to reset them.
 
         Usage: %steps
 
@@ -62,8 +62,8 @@ class NbCancelMagics(Magics):
         running, ended = self._extension.session()._latest_steps(_MOST_STEPS_LISTED)
         steps = [step for step in (*running, *ended) if step is not ambient.live().step]
         text = tables.as_text(tables.STEP_HEADINGS, map(tables.step_row, steps))
-        if panel := self._extension.panel():
-            display({**panel.widget._repr_mimebundle_(), "text/plain": text}, raw=True)
+        if views := self._extension.views:
+            display({**views.open_panel(), "text/plain": text}, raw=True)
         else:
             print(text)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from traitlets import Enum, TraitError, TraitType
+from traitlets import Bool, Enum, TraitError, TraitType
 from traitlets.config import Configurable
 
 from ..core.durations import Duration, parse_duration
@@ -37,4 +37,7 @@ class NbCancel(Configurable):
         ["auto", "off"],
         "auto",
         help="Whether to fork the kernel before each plain cell, so that it can always be forced.",
+    ).tag(config=True)
+    auto_panel = Bool(
+        True, help="Whether a cell that has run for a second shows its state and a Cancel button."
     ).tag(config=True)

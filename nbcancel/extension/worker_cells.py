@@ -69,7 +69,8 @@ class WorkerCells:
             raise UsageError("--setup and --background need a worker, such as --device cpu")
         if background:
             seconds = session._timeout if timeout is None else timeout
-            self._start_in_background(target, body, name or cell.name, seconds)
+            started = self._start_in_background(target, body, name or cell.name, seconds)
+            cell.name = f"start {started._title}"  # or the panel would list the work as done
             return None
         cell.name, cell.device = name or cell.name, target.name
         cell._changed()
@@ -132,12 +133,13 @@ class WorkerCells:
 
     def _start_in_background(
         self, device: Device, body: str, name: str, seconds: float | None
-    ) -> None:
+    ) -> Step:
         session = self._extension.session()
         cell_job = CellJob(self._shell, body, device.name, background=True)
         step = session._open_step(Step, name, device.name, seconds or None, foreground=False)
         print(f"{step._title} is running in the background on {device.name}.")
         session._dispatch(device, self._background_job(cell_job, step, None))
+        return step
 
     def _background_job(self, cell_job: CellJob, step: Step, setup: _Setup | None) -> Job:
         def conclude() -> None:

@@ -28,6 +28,7 @@ from ..core.session import BaseSession
 from ..core.step import Step
 from ..core.tasks import is_task_cancellation
 from .outputs import CellOutlet
+from .pacing import Pace
 from .stops import StopListener
 
 if TYPE_CHECKING:
@@ -54,10 +55,13 @@ class CellSteps:
     ) -> None:
         self.rescuer: Rescuer | None = None
         self.force_advice = FORCE_ADVICE
+        #: Entered around each cell that the user has run in the main shell.
+        self.around_cell: Callable[[Step], AbstractContextManager[object]] = contextlib.nullcontext
         self._shell = shell
         self._session = session
         self._stops = stops
         self._patches = Patches()
+        self._pace = Pace(shell)
         self._installed = False
         # By thread, as ipykernel's subshells run cells on threads of their own.
         self._running: dict[int, _Cell] = {}
@@ -77,11 +81,13 @@ class CellSteps:
         self._patches.replace(self._shell, "run_code", self._run_statement)
         self._patches.replace(self._shell, "showtraceback", self._show_or_hold)
         self._patches.replace(self._shell.events, "trigger", self._trigger_once)
+        self._pace.start()
         self._installed = True
 
     def uninstall(self) -> None:
         self._installed = False
         self._patches.undo()
+        self._pace.stop()
 
     @property
     def current_step(self) -> Step | None:
@@ -115,13 +121,20 @@ class CellSteps:
             Step, _name(raw_cell), "kernel", session._timeout, foreground=True
         )
         step._is_cell = True
+        self._pace.renew()
         step._outlet = outlet = CellOutlet(self._shell)
         step._force_advice = lambda: self.force_advice
         cell = _Cell(step, Scope(step.manager, step), kwargs.get("cell_id"))
         self._running[threading.get_ident()] = cell
         step._start()
+        silent = kwargs.get("silent")
+        is_seen = interrupts.on_main_thread() and not silent
         try:
-            with self._stops.aimed_at(step), self._guard(cell, raw_cell, kwargs.get("silent")):
+            with (
+                self._stops.aimed_at(step),
+                self.around_cell(step) if is_seen else contextlib.nullcontext(),
+                self._guard(cell, raw_cell, silent),
+            ):
                 cell.scope.open()
                 try:
                     result: ExecutionResult = await run()
@@ -139,7 +152,7 @@ class CellSteps:
             del self._running[threading.get_ident()]
             outlet.cell_is_running = False
         self._conclude(cell, result)
-        if kwargs.get("silent"):  # a front end's own query
+        if silent:  # a front end's own query
             session._forget(step)
         return result
 

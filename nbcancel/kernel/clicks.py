@@ -1,8 +1,9 @@
 """Lets our own buttons work while a cell is busy.
 
-Invariant: only a correctly signed click on one of our buttons is taken off the shell channel.
-Everything else reaches the kernel untouched and in order. No busy or idle status is sent for such
-a click, as the front end would then show a busy kernel as idle.
+Invariant: only two kinds of correctly signed message are taken off the shell channel: a click on
+one of our buttons and, while we have any, a reloaded page's request for the state of all widgets.
+Everything else reaches the kernel untouched and in order. No busy or idle status is sent for
+those, as the front end would then show a busy kernel as idle.
 
 ipykernel 7 reads the channel on a thread, where we look at each message. ipykernel 6 reads it
 between cells, so a thread of ours takes the socket over and feeds the kernel through another.
@@ -12,12 +13,14 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import contextlib
 import os
 import queue
 import threading
 from collections.abc import Callable
 from typing import Any
 
+import comm
 import zmq
 from zmq.eventloop.zmqstream import ZMQStream
 
@@ -25,7 +28,10 @@ from ..core.helpers import call_and_log, spawn
 from . import insides
 
 _Frames = list[zmq.Frame]
+_Handler = Callable[[dict[str, Any]], None]
 _LARGEST_CLICK = 1024
+_MOST_TRIES = 20
+_WIDGET_CONTROL = "jupyter.widget.control"
 # The sockets of an earlier process must never be closed, or even collected, in this one.
 _retired: list[object] = []
 
@@ -33,8 +39,11 @@ _retired: list[object] = []
 class ClickRouter:
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
-        self._handlers: dict[str, Callable[[dict[str, Any]], None]] = {}
-        self._clicks: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._handlers: dict[str, _Handler] = {}
+        self._clicks: queue.SimpleQueue[tuple[_Handler, dict[str, Any]] | None]
+        self._clicks = queue.SimpleQueue()
+        self._send_states: _Handler | None = None
+        self._control_comm = ""
         self._undo: Callable[[], None] | None = None
         self._pump: _Pump | None = None
 
@@ -90,9 +99,11 @@ class ClickRouter:
     def add(self, button: Any) -> None:
         if self._undo:
             self._handlers[button.model_id] = insides.message_handler(button)
+            with contextlib.suppress(insides.Unsupported):
+                self._send_states = insides.widget_states_handler(button)
 
-    def remove(self, button: Any) -> None:
-        self._handlers.pop(button.model_id, None)
+    def remove(self, comm_id: str) -> None:
+        self._handlers.pop(comm_id, None)
 
     def _filter(self, stream: ZMQStream) -> Callable[[], None]:
         forward = insides.receive_callback(stream)
@@ -114,20 +125,44 @@ class ClickRouter:
         try:
             _, parts = session.feed_identities(frames, copy=False)
             header, content = parts[1], parts[4]
-            if len(content) > _LARGEST_CLICK or b"comm_msg" not in header.bytes:
+            if len(content) > _LARGEST_CLICK or b"comm_" not in header.bytes:
                 return False
-            content = session.unpack(content.bytes)
-            if content["comm_id"] not in self._handlers or content["data"]["method"] != "custom":
+            kind, content = session.unpack(header.bytes)["msg_type"], session.unpack(content.bytes)
+            if (handler := self._handler_for(kind, content)) is None:
                 return False
-            self._clicks.put(session.deserialize(parts, content=True, copy=False))
+            message = session.deserialize(parts, content=True, copy=False)
         except Exception:  # malformed or badly signed: the kernel reports those
             return False
+        if kind == "comm_open":
+            self._control_comm = content["comm_id"]
+        self._clicks.put((handler, message))
         return True
 
+    def _handler_for(self, kind: str, content: dict[str, Any]) -> _Handler | None:
+        if kind == "comm_open" and content["target_name"] == _WIDGET_CONTROL:
+            return _open_comm if self._send_states else None
+        if kind != "comm_msg":
+            return None
+        if content["comm_id"] == self._control_comm:
+            return self._answer_reloaded_page
+        is_click = content["data"]["method"] == "custom"
+        return self._handlers.get(content["comm_id"]) if is_click else None
+
+    def _answer_reloaded_page(self, message: dict[str, Any]) -> None:
+        assert self._send_states is not None
+        for _ in range(_MOST_TRIES):
+            with contextlib.suppress(RuntimeError):  # the cell has just made or closed a widget
+                return self._send_states(message)
+        return self._send_states(message)
+
     def _handle_clicks(self) -> None:
-        while message := self._clicks.get():
-            if handler := self._handlers.get(message["content"]["comm_id"]):
-                call_and_log(handler, message)
+        while click := self._clicks.get():
+            call_and_log(*click)
+
+
+def _open_comm(message: dict[str, Any]) -> None:
+    manager: Any = comm.get_comm_manager()
+    manager.comm_open(None, None, message)
 
 
 class _Pump:

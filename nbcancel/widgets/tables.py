@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Iterable, Sequence
 
 from ..core.device import DeviceStatus
@@ -37,17 +36,6 @@ def as_text(headings: Row, rows: Iterable[Row]) -> str:
     table = [[_printable(cell) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-
-
-def as_html(row: Row, kind: str) -> str:
-    cells = "".join(f'<span title="{html.escape(cell)}">{html.escape(cell)}</span>' for cell in row)
-    return f'<div class="nbcancel-line {kind}">{cells}</div>'
-
-
-def notes_as_html(step: Step) -> str:
-    return "".join(
-        f'<div class="nbcancel-note">{html.escape(note)}</div>' for note in step.notes[-2:]
-    )
 
 
 def _printable(text: str) -> str:

@@ -26,8 +26,9 @@ expect.set_options(timeout=PATIENCE * 1000)
 
 
 class NotebookPage:
-    def __init__(self, page):
+    def __init__(self, page, path):
         self.page = page
+        self.path = path
 
     def cell(self, index):
         """A code cell."""
@@ -56,6 +57,17 @@ class NotebookPage:
     def button(self, label):
         return self.page.get_by_role("button", name=label, exact=True)
 
+    def use_dark_theme(self):
+        command = "window.jupyterapp.commands.execute('apputils:change-theme', {theme: name})"
+        self.page.evaluate(f"name => {command}", "JupyterLab Dark")
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def save(self):
+        """Save the notebook, and return what is in the file."""
+        self.page.evaluate("() => window.jupyterapp.shell.currentWidget.context.save()")
+        return nbformat.read(self.path, 4)
+
     def wait_for_kernel(self):
         self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'"
@@ -81,7 +93,7 @@ def open_notebook(folder, notebook, ipykernel=7, front_end="lab"):
             page.set_default_timeout(PATIENCE * 1000)
             route = "lab/tree" if front_end == "lab" else "notebooks"
             page.goto(f"{url}{route}/test.ipynb?token={token}")
-            opened = NotebookPage(page)
+            opened = NotebookPage(page, folder / "test.ipynb")
             opened.wait_for_kernel()
             yield opened
 

@@ -15,7 +15,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ...core import ambient, family
+from ...core import activity, ambient, family
 from ...core.frames import call_interruptibly
 from ...core.scope import Scope
 from .. import caller
@@ -99,6 +99,9 @@ class WorkerShell(InteractiveShell):
         self, code_obj: CodeType, result: Any = None, *, async_: bool = False
     ) -> bool:
         """Run a statement. Its error is kept for the kernel to show, or raised if it is nested."""
+        if step := ambient.live().step:
+            first_line = min((line for *_, line in code_obj.co_lines() if line), default=0)
+            step._announce(activity.at(code_obj.co_filename, first_line))
         try:
             if async_:
                 self.loop.run_until_complete(self._await_statement(code_obj))

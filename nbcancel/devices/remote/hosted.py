@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ...core import activity
 from ...core.deadline import Patience
 from ...core.helpers import spawn
 from ...core.manager import CancellationManager, Level
@@ -67,6 +68,10 @@ class Hosted:
 
     def on_share(self, threads: int | None) -> None:
         self.process.share(threads)
+
+    def on_look(self, with_children: bool) -> None:
+        if self._step:
+            self._post("activity", self._begun, tuple(activity.of_step(self._step, with_children)))
 
     def on_replies_read(self, size: int) -> None:
         self._replies.free(size)

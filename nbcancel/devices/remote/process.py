@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from ...core import clock
+from ...core.activity import Activity, Inquiry
 from ...core.helpers import call_and_log, spawn
 from ...core.manager import Level
 from ...core.outlet import Outlet, Stream
@@ -62,6 +63,7 @@ class RemoteProcess:
     def begin(self, step: Step, order: Parcel) -> None:
         with self._guard:
             self._number += 1
+            step._look = self._inquiry = Inquiry(self._ask_what_it_does, is_local=False)
             self._step = step
             self._send("begin", (step.id, step.name, step.device))
         self.output.outlet = step._outlet
@@ -74,6 +76,7 @@ class RemoteProcess:
             self.hear_shield(self._number, False)
             self._step = None
         if step:
+            step._look = None
             step.manager._unwatch(self._pass_stop_on)
 
     def wait_outside_gate(self) -> None:
@@ -138,6 +141,10 @@ class RemoteProcess:
             if self._step and number == self._number:
                 self._step.progress = progress
 
+    def hear_activity(self, number: int, fields: tuple[Any, ...]) -> None:
+        if self._step and number == self._number:
+            self._inquiry.hear(Activity(*fields))
+
     def hear_shield(self, number: int, shielded: bool) -> None:
         with self._guard:
             step = self._step
@@ -170,6 +177,9 @@ class RemoteProcess:
 
     def _is_out_of_reach(self) -> bool:
         return bool(self.context and self.context.connection.is_silent)
+
+    def _ask_what_it_does(self, with_children: bool) -> None:
+        self._send("look", with_children)
 
     def _pass_stop_on(self) -> None:
         with self._guard:

@@ -281,6 +281,7 @@ class Rescuer:
         self._freezer.after_resuming()
         self._stops.after_resuming()
         self._connections.wait_for(bequest.peers)
+        self._host.after_reconnecting()
         resuming.conclude(cell, bequest, leftovers, threads)
 
     def _answer_probe(self) -> None:

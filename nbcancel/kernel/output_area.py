@@ -1,0 +1,114 @@
+"""Follows what the front end does with a cell's output, so that we can add to it without harm."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from ..adapters.patches import Patches
+
+_OUTPUTS = {"stream", "display_data", "execute_result", "error"}
+_LONGEST_BAR = 2000
+
+
+class OutputArea:
+    """Of the request that is being served when it is made."""
+
+    def __init__(self, kernel: Any) -> None:
+        request = kernel.get_parent("shell")
+        self.header: dict[str, Any] = request.get("header", {})
+        #: nbclient, and so nbconvert and papermill, say that there is nobody to ask.
+        self.is_attended = bool(request.get("content", {}).get("allow_stdin"))
+        #: When the cell last cleared its output.
+        self.cleared_at = 0.0
+        self._kernel = kernel
+        self._clears_on_next_output = False
+        self._capturing: set[str] = set()
+        self._last_line = "", ""
+
+    @property
+    def takes_output(self) -> bool:
+        """Not if that would set off the cell's ``clear_output``, or land in an Output widget."""
+        return not (self._clears_on_next_output or self._capturing)
+
+    def display(self, data: dict[str, Any]) -> None:
+        """A progress bar that redraws its line is moved below, or a stale copy would stay above."""
+        name, line = self._last_line
+        *earlier, bar = line.split("\r")
+        if earlier:
+            width = max(map(len, (*earlier, bar)))
+            self._send("stream", {"name": name, "text": "\r" + " " * width + "\b" * width})
+        self._send("display_data", _display(data, self.header))
+        if earlier:
+            self._send("stream", {"name": name, "text": "\r" + bar})
+
+    def empty(self) -> None:
+        empty_our_display(self._kernel, self.header)
+
+    def note(self, kind: str, content: dict[str, Any], parent: dict[str, Any]) -> None:
+        if kind == "comm_msg":
+            self._note_capture(content)
+        elif self._capturing or parent.get("msg_id") != self.header.get("msg_id"):
+            return
+        elif kind == "clear_output":
+            self.cleared_at = time.monotonic()
+            self._clears_on_next_output, self._last_line = bool(content["wait"]), ("", "")
+        elif kind in _OUTPUTS:
+            self._clears_on_next_output = False
+            name, text = (content["name"], content["text"]) if kind == "stream" else ("", "")
+            before = self._last_line[1] if name == self._last_line[0] else ""
+            line = (before + text[-_LONGEST_BAR:]).rpartition("\n")[2]
+            self._last_line = name, line[-_LONGEST_BAR:]
+
+    def _note_capture(self, content: dict[str, Any]) -> None:
+        state = content["data"].get("state")
+        if isinstance(state, dict) and "msg_id" in state:
+            is_mine = state["msg_id"] == self.header.get("msg_id")
+            (self._capturing.add if is_mine else self._capturing.discard)(content["comm_id"])
+
+    def _send(self, kind: str, content: dict[str, Any]) -> None:
+        _publish(self._kernel, kind, content, self.header)
+
+
+class OutputWatch:
+    """Shows ``area`` each message that the kernel sends."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.area: OutputArea | None = None
+        self._send = kernel.session.send
+        self._patches = Patches()
+        self._patches.replace(kernel.session, "send", self._note_and_send)
+
+    def close(self) -> None:
+        self.area = None
+        self._patches.undo()
+
+    def _note_and_send(self, *args: Any, **kwargs: Any) -> Any:
+        if area := self.area:
+            try:  # noqa: SIM105 - suppress() is slow, and every print comes by here
+                area.note(*_parts(*args, **kwargs))
+            except Exception:  # whatever it is, it must be sent
+                pass
+        return self._send(*args, **kwargs)
+
+
+def empty_our_display(kernel: Any, header: dict[str, Any]) -> None:
+    """An output cannot be removed, and only ``clear_output`` would leave less than this."""
+    _publish(kernel, "update_display_data", _display({}, header), header)
+
+
+def _display(data: dict[str, Any], header: dict[str, Any]) -> dict[str, Any]:
+    display_id = f"nbcancel-{header.get('msg_id')}"
+    return {"data": data, "metadata": {}, "transient": {"display_id": display_id}}
+
+
+def _publish(kernel: Any, kind: str, content: dict[str, Any], parent: dict[str, Any]) -> None:
+    kernel.session.send(kernel.iopub_socket, kind, content, parent=parent, ident=kind.encode())
+
+
+def _parts(
+    stream: object, msg_or_type: Any, content: Any = None, parent: Any = None, *_: Any, **__: Any
+) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    if isinstance(msg_or_type, str):
+        return msg_or_type, content, (parent or {}).get("header", parent or {})
+    return msg_or_type["msg_type"], msg_or_type["content"], msg_or_type["parent_header"]

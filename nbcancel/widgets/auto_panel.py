@@ -1,0 +1,65 @@
+"""The one line under a cell that has run for a second.
+
+Invariant: it is displayed only while its cell runs, and is emptied before that cell's reply, so a
+notebook that is saved afterwards holds no widget of ours.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any
+
+from ..core import activity
+from ..core.step import Step
+from ..kernel.output_area import OutputArea
+from . import markup
+from .canvas import Canvas
+from .rows import Row, Rows
+from .running import RunningSteps
+
+# A cell that keeps clearing its output would make the line blink.
+_CALM_SECONDS = 2.0
+
+
+class AutoPanel:
+    def __init__(self, step: Step, area: OutputArea) -> None:
+        self.area = area
+        self._step = step
+        self._rows: Rows | None = None
+        self._lock = threading.Lock()
+        self._shown_at = 0.0
+        self._is_over = False
+
+    def end(self) -> None:
+        """Any thread may call this, and it waits for no painting."""
+        with self._lock:
+            shown_at, self._shown_at, self._is_over = self._shown_at, 0.0, True
+        if shown_at:
+            self.area.empty()
+
+    def paint(self, canvas: Canvas, running: RunningSteps, unfinished: list[Step]) -> bool:
+        """False once it is over, and its widgets are closed."""
+        if self._is_over:
+            if self._rows:
+                self._rows.close()
+            return False
+        step, shown = self._step, running.show(self._step)
+        awaited = [other for other in unfinished if step in other._lineage() and other.progress]
+        doing = activity.of_step(step, with_children=False)
+        line = markup.compact_step(step, shown, doing, awaited[-1] if awaited else step)
+        rows = [Row(line, shown.add_button())]
+        if self._rows is None:
+            self._rows = Rows(canvas, "nbcancel-auto", rows, canvas.style_sheet())
+        self._rows.paint(rows)
+        self._show(self._rows.widget)
+        return True
+
+    def _show(self, widget: Any) -> None:
+        area, now = self.area, time.monotonic()
+        was_cleared = self._shown_at < area.cleared_at < now - _CALM_SECONDS
+        with self._lock:
+            if (not self._shown_at or was_cleared) and area.takes_output and not self._is_over:
+                self._shown_at = now
+                # A front end without widgets shows the text.
+                area.display({**widget._repr_mimebundle_(), "text/plain": ""})

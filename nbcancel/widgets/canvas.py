@@ -1,0 +1,150 @@
+"""Makes, changes and closes our widgets, at a pace that a slow connection can take.
+
+Invariant: a widget that is open in the front end is listed in memory that snapshots share, so that
+whichever process goes on after a force can close what the abandoned one had drawn.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import mmap
+import threading
+import time
+from collections.abc import Callable, Iterable
+from importlib import resources
+from typing import Any
+
+import comm
+import ipywidgets
+
+from ..kernel.clicks import ClickRouter
+
+# Nine, so that it is ten at most however the network bunches them.
+_MESSAGES_A_SECOND = 9
+_LEDGER_BYTES = 16384
+
+
+class Canvas:
+    """One thread at a time may use it."""
+
+    def __init__(self, router: ClickRouter) -> None:
+        #: Once it is set, nothing waits its turn any longer.
+        self.closing = threading.Event()
+        self._router = router
+        self._open: dict[str, Any] = {}
+        self._shared: dict[str, Any] = {}
+        self._ledger = mmap.mmap(-1, _LEDGER_BYTES)
+        self._sent_at: collections.deque[float] = collections.deque(maxlen=_MESSAGES_A_SECOND)
+
+    @property
+    def is_intact(self) -> bool:
+        """``ipywidgets.Widget.close_all()`` closes ours too."""
+        return all(widget.comm is not None for widget in list(self._open.values()))
+
+    def style_sheet(self) -> Any:
+        def make() -> Any:
+            css = resources.files(__package__).joinpath("panel.css").read_text("utf-8")
+            return self.html(f"<style>{css}</style>", "nbcancel-style")
+
+        return self._once("sheet", make)
+
+    def html(self, value: str = "", *classes: str) -> Any:
+        style = self._once("text", lambda: self._make(ipywidgets.widgets.widget_string.HTMLStyle))
+        return self._visible(ipywidgets.HTML, classes, value=value, style=style)
+
+    def box(self, children: Iterable[Any], *classes: str, shown_as: str | None = None) -> Any:
+        """``shown_as`` is a box of an earlier interpreter, whose views this one takes over."""
+        taken_over = {"comm": _reopen(shown_as)} if shown_as else {}
+        box = self._visible(ipywidgets.Box, classes, children=list(children), **taken_over)
+        if shown_as:
+            box.send_state()
+        return box
+
+    def button(self, label: str, action: Callable[[], object], *classes: str, **traits: str) -> Any:
+        style = self._once("button", lambda: self._make(ipywidgets.ButtonStyle))
+        button = self._visible(ipywidgets.Button, classes, description=label, style=style, **traits)
+        button.on_click(lambda _: action())
+        self._router.add(button)
+        return button
+
+    def change(self, widget: Any, **traits: Any) -> None:
+        """Send one update, if it changes anything."""
+        if any(getattr(widget, name) != value for name, value in traits.items()):
+            self.wait_for_turn()
+            with widget.hold_sync():
+                for name, value in traits.items():
+                    setattr(widget, name, value)
+
+    def wait_for_turn(self) -> None:
+        if len(self._sent_at) == _MESSAGES_A_SECOND:
+            self.closing.wait(self._sent_at[0] + 1 - time.monotonic())
+        self._sent_at.append(time.monotonic())
+
+    def close(self, widget: Any) -> None:
+        for comm_id in [key for key, other in self._open.items() if other is widget]:
+            self._router.remove(comm_id)
+            del self._open[comm_id]
+        widget.close()
+        self._write_ledger()
+
+    def close_all(self, but: Iterable[Any] = ()) -> None:
+        kept = {id(widget) for widget in but}
+        for widget in reversed(list(self._open.values())):
+            if id(widget) not in kept:
+                self.close(widget)
+        self._shared.clear()
+
+    def listed(self) -> list[str]:
+        """The ids of the open widgets, as whichever process drew last has left them."""
+        return self._ledger[:].rstrip(b"\0").decode().split()
+
+    def close_abandoned(self, comm_ids: Iterable[str]) -> None:
+        """Close in the front end what an earlier process had open."""
+        for comm_id in reversed(list(comm_ids)):
+            if comm_id not in self._open:
+                _end_of(comm_id).close(deleting=True)
+        self._write_ledger()
+
+    def forget_all(self) -> None:
+        """In a resumed snapshot, whose copies are out of date. It sends nothing."""
+        for comm_id, widget in self._open.items():
+            self._router.remove(comm_id)
+            if widget.comm is not None:
+                widget.comm.publish_msg = lambda *args, **kwargs: None
+                with contextlib.suppress(KeyError):  # it was being closed as the fork was made
+                    widget.close()
+        self._open, self._shared, self.closing = {}, {}, threading.Event()
+        self._sent_at.clear()
+
+    def _once(self, key: str, make: Callable[[], Any]) -> Any:
+        """Each widget would otherwise bring its own layout and style, and triple the traffic."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def _visible(self, kind: type, classes: Iterable[str], **traits: Any) -> Any:
+        layout = self._once("layout", lambda: self._make(ipywidgets.Layout))
+        return self._make(kind, layout=layout, _dom_classes=list(classes), **traits)
+
+    def _make(self, kind: type, **traits: Any) -> Any:
+        widget = kind(**traits)
+        self._open[widget.model_id] = widget
+        self._write_ledger()
+        return widget
+
+    def _write_ledger(self) -> None:
+        self._ledger[:] = " ".join(self._open).encode()[:_LEDGER_BYTES].ljust(_LEDGER_BYTES, b"\0")
+
+
+def _end_of(comm_id: str) -> Any:
+    """Our end of a comm that the front end still has open."""
+    return comm.create_comm(target_name="jupyter.widget", comm_id=comm_id, primary=False)
+
+
+def _reopen(comm_id: str) -> Any:
+    reopened = _end_of(comm_id)
+    comm.get_comm_manager().register_comm(reopened)
+    # ipywidgets stays silent on a comm that has never sent anything.
+    reopened.send({"method": "update", "state": {}, "buffer_paths": []})
+    return reopened

@@ -1,0 +1,178 @@
+"""Steps and devices as HTML. Whatever the user wrote or raised goes through ``text``."""
+
+from __future__ import annotations
+
+import html
+import math
+import time
+from collections.abc import Iterable, Sequence
+
+from ..core.activity import Activity
+from ..core.device import DeviceStatus
+from ..core.durations import format_duration
+from ..core.step import Step
+from ..devices.sizes import format_bytes
+from .running import Running
+
+# Each state has a shape and a word, so that colour is never the only sign.
+_SHAPES = {
+    "pending": "○",
+    "running": "●",
+    "cancelling": "◐",
+    "done": "✓",
+    "failed": "✗",
+    "cancelled": "■",
+    "timed_out": "◷",
+    "lost": "▲",
+}
+_DEVICE_LOOKS_LIKE = {
+    "ready": "done",
+    "busy": "running",
+    "starting": "cancelling",
+    "not started": "pending",
+}
+_LONGEST_TEXT = 400
+_MOST_NAMES = 6
+_PLOT_WIDTH, _PLOT_HEIGHT = 60, 14
+
+
+def text(words: str, *classes: str, tag: str = "span") -> str:
+    clipped = words if len(words) <= _LONGEST_TEXT else words[:_LONGEST_TEXT] + "…"
+    safe, names = html.escape(clipped), " ".join(f"nbcancel-{name}" for name in classes)
+    title = f' title="{safe}"' if "clipped" in classes else ""
+    return f'<{tag} class="{names}"{title}>{safe}</{tag}>'
+
+
+def heading(title: str, aside: str = "") -> str:
+    words = f"{text(title)} {text(aside, 'quiet')}"
+    return f'<div class="nbcancel-heading" role="heading" aria-level="4">{words}</div>'
+
+
+def message(words: str) -> str:
+    return words and f'<div class="nbcancel-message" role="status">{html.escape(words)}</div>'
+
+
+def running_step(step: Step, running: Running, activity: Activity) -> str:
+    details = [
+        _joined([*_progress(step, running), *_deadline(step)]),
+        _joined(_whereabouts(activity)),
+        text(_some(activity.children), "clipped") if activity.children else "",
+        *(text(note, "note") for note in step.notes[-2:]),
+    ]
+    return _step_line(step, _elapsed(step)) + _details(details)
+
+
+def compact_step(step: Step, running: Running, activity: Activity, counted: Step) -> str:
+    """``counted`` is the step whose progress is shown."""
+    where = [text(f"on {step.device}", "quiet")] if step.device != "kernel" else []
+    parts = [_state(step.state), text(_elapsed(step), "time"), *where]
+    return _joined(
+        [*parts, *_progress(counted, running), *_deadline(step), *_whereabouts(activity)]
+    )
+
+
+def ended_step(step: Step) -> str:
+    causes = [text(cause, "clipped") for cause in (step._summary, *step.notes[-1:]) if cause]
+    return _step_line(step, format_duration(step.elapsed)) + _details(causes)
+
+
+def device(status: DeviceStatus, memory_history: Sequence[int]) -> str:
+    count, memory = len(status.pids), status.memory_bytes
+    processes = f"process{'es' * (count > 1)} {_some([str(pid) for pid in status.pids])}"
+    cells = [
+        _state(_DEVICE_LOOKS_LIKE.get(status.state, "lost"), status.state),
+        f"<span>{text(status.name, 'name')} {text(processes if count else '', 'quiet')}</span>",
+        _plot(memory_history) if memory is not None else "<span></span>",
+        text("" if memory is None else format_bytes(memory), "time"),
+    ]
+    held = {"Live runtimes": status.runtimes, "Residents": status.residents}
+    details = [text(f"{what}: {_some(names)}", "clipped") for what, names in held.items() if names]
+    return f'<div class="nbcancel-line">{"".join(cells)}</div>{_details(details)}'
+
+
+def _step_line(step: Step, times: str) -> str:
+    name = f"<span>{text(str(step.id), 'id')} {text(step.name, 'name', 'clipped')}</span>"
+    cells = [_state(step.state), name, text(step.device, "quiet", "clipped"), text(times, "time")]
+    return f'<div class="nbcancel-line">{"".join(cells)}</div>'
+
+
+def _state(state: str, words: str = "") -> str:
+    shape = f'<i class="nbcancel-shape nbcancel-{state}" aria-hidden="true">{_SHAPES[state]}</i>'
+    return f'<span class="nbcancel-state">{shape}{text(words or state.replace("_", " "))}</span>'
+
+
+def _elapsed(step: Step) -> str:
+    return _whole_seconds(step.elapsed) if step.running() else ""
+
+
+def _deadline(step: Step) -> list[str]:
+    if (deadline := step._deadline) is None or step.manager.is_cancelled:
+        return []
+    left = _whole_seconds(math.ceil(deadline.when - time.monotonic()))
+    return [text(f"deadline: {left} left", "deadline")]
+
+
+def _progress(step: Step, running: Running) -> list[str]:
+    if (progress := step.progress) is None:
+        return []
+    done, total = progress
+    if not total or not math.isfinite(total):
+        return [text(f"{done:,.0f} done")]
+    percent = round(max(0, min(100, 100 * done / total)))
+    bar = (
+        f'<span class="nbcancel-bar" role="progressbar" aria-valuenow="{percent}">'
+        f'<span style="width:{percent}%"></span></span>'
+    )
+    to_go = None if step.manager.is_cancelled else running.seconds_to_go(done, total)
+    estimate = [] if to_go is None else [text(f"about {_roughly(to_go)} to go", "quiet")]
+    return [bar, text(f"{done:,.0f} of {total:,.0f}"), *estimate]
+
+
+def _whereabouts(activity: Activity) -> list[str]:
+    place = activity.place
+    if activity.is_stale:
+        place = "in native code" + (place and f", last seen at {place}")
+    parts = [text(place, "quiet")] if place else []
+    if activity.source:
+        parts.append(text(activity.source, "clipped", tag="code"))
+    if activity.library:
+        parts.append(text(f"in {activity.library}", "quiet", "clipped"))
+    return parts
+
+
+def _plot(history: Sequence[int]) -> str:
+    """From zero, so that a small wobble looks small."""
+    values = list(history) if len(history) > 1 else [*history, *history]
+    peak = max(values, default=0) or 1
+    points = " ".join(
+        f"{_PLOT_WIDTH * index / (len(values) - 1):.0f},{_PLOT_HEIGHT * (1 - value / peak):.0f}"
+        for index, value in enumerate(values)
+    )
+    label = f"Recent memory, at most {format_bytes(peak)}"
+    return (
+        f'<svg class="nbcancel-plot" role="img" viewBox="0 -1 {_PLOT_WIDTH} {_PLOT_HEIGHT + 1}" '
+        f'preserveAspectRatio="none"><title>{label}</title>'
+        f'<polygon points="0,{_PLOT_HEIGHT} {points} {_PLOT_WIDTH},{_PLOT_HEIGHT}"/>'
+        f'<polyline points="{points}"/></svg>'
+    )
+
+
+def _details(lines: Iterable[str]) -> str:
+    return "".join(f'<div class="nbcancel-detail">{line}</div>' for line in lines if line)
+
+
+def _joined(parts: list[str]) -> str:
+    return f'<div class="nbcancel-parts">{" ".join(parts)}</div>' if parts else ""
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def _whole_seconds(seconds: float) -> str:
+    return format_duration(int(seconds)) if seconds >= 1 else "0 s"
+
+
+def _roughly(seconds: float) -> str:
+    return format_duration(max(1, round(seconds)) if seconds < 90 else 60 * round(seconds / 60))

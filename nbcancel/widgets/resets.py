@@ -1,0 +1,94 @@
+"""What the panel's reset buttons do: say what would be lost, reset, and say what was freed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from ..core import ambient
+from ..core.errors import summarize
+from ..core.helpers import spawn
+from ..core.outlet import Outlet, Stream
+from ..devices.link import list_names
+from ..kernel.clicks import ClickRouter
+
+if TYPE_CHECKING:
+    from ..devices.session import Session
+
+
+class Host(Protocol):
+    """What the panels need of the extension."""
+
+    def session_to_show(self) -> Session: ...
+    def wants_auto_panel(self) -> bool: ...
+    def can_reset_deeply(self) -> bool: ...
+    def reset_deeply(self, accepted: str, ask: Callable[[str], None]) -> None:
+        """Go ahead if that loses no more than was ``accepted``, and otherwise ``ask``."""
+
+
+class Notice(NamedTuple):
+    words: str = ""
+    #: What "Confirm reset" does, while the words are a question.
+    confirm: Callable[[], object] | None = None
+
+
+class Resets:
+    def __init__(self, host: Host, router: ClickRouter, say: Callable[[Notice], None]) -> None:
+        self.is_busy = False
+        self._host = host
+        self._router = router
+        self._say = say
+
+    def act(self, action: Callable[..., object], *args: object) -> None:
+        """A click has no cell, so its error goes to the panel."""
+        try:
+            action(*args)
+        except Exception as error:
+            self._say(Notice(summarize(error)))
+
+    def ask(self, names: tuple[str, ...] = (), accepted: frozenset[str] = frozenset()) -> None:
+        """Asks again if there is more to lose by the time that the user has agreed."""
+        session = self._host.session_to_show()
+        values = session._reset_losses(*names)
+        at_work = {step for device in session._worker_devices(names) for step in device.steps()}
+        steps = [s._title for s in session._unfinished() if s._background and s in at_work]
+        if not accepted.issuperset(values + steps):
+            costs = {"lose": values, "cancel": steps}
+            words = [f"would {verb}: {list_names(what)}." for verb, what in costs.items() if what]
+            confirm = functools.partial(self.ask, names, frozenset(values + steps))
+            self._say(Notice(f"A reset {' It '.join(words)}", confirm))
+        elif not self.is_busy:
+            self.is_busy = True
+            self._say(Notice("Resetting…"))
+            spawn("reset", self.act, self._reset, names)  # other buttons must work meanwhile
+
+    def ask_deeply(self, accepted: str = "") -> None:
+        def ask(losses: str) -> None:
+            confirm = functools.partial(self.ask_deeply, losses)
+            self._say(Notice(f"A deep reset cannot keep: {losses}.", confirm))
+
+        self._say(Notice("Moving the variables, once no cell is running…"))
+        self._router.on_main_thread(self.act, self._host.reset_deeply, accepted, ask)
+
+    def _reset(self, names: tuple[str, ...]) -> None:
+        session, transcript = self._host.session_to_show(), _Transcript()
+
+        def reset_devices() -> Any:
+            ambient.live().step._outlet = transcript  # type: ignore[union-attr]
+            return session.reset_devices(*names)
+
+        try:
+            report = session.run(reset_devices, timeout=0)
+        finally:
+            self.is_busy = False
+        self._say(Notice(f"{transcript.text}{report}"))
+
+
+class _Transcript(Outlet):
+    """What a reset prints."""
+
+    text = ""
+
+    def write(self, stream: Stream, text: str) -> None:
+        self.text += text

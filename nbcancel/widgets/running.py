@@ -1,0 +1,94 @@
+"""What the panels keep about each unfinished step that they show: its button and its pace."""
+
+from __future__ import annotations
+
+import time
+
+from ..core.step import PRESS_SECONDS, Step
+from .canvas import Canvas
+from .rows import RowButton
+
+_FORCE = "Force stop"
+_FIRST_ESTIMATE_SECONDS = 0.9
+
+
+class Running:
+    """Every panel shows the same button, so they cannot disagree."""
+
+    def __init__(self, canvas: Canvas, step: Step) -> None:
+        self.button: RowButton | None = None
+        self._canvas = canvas
+        self._step = step
+        self._cancelling_since: float | None = None
+        # When it was seen, and the progress then.
+        self._first: tuple[float, float, float | None] | None = None
+        self._latest = 0.0, 0.0
+
+    def add_button(self) -> RowButton:
+        if self.button is None:
+            tooltip = f"Stop step {self._step.id}"
+            self.button = RowButton(self._canvas, "Cancel", self._on_click, tooltip)
+        return self.button
+
+    def paint_button(self) -> None:
+        if self.button is None or not self._step.manager.is_cancelled or self._step.done():
+            return
+        now = time.monotonic()
+        self._cancelling_since = self._cancelling_since or now
+        # Not at once, or a double click would force. Disabling it would drop the focus.
+        if now - self._cancelling_since < 0.8 * PRESS_SECONDS:
+            self._canvas.change(self.button.widget, description="Stopping…")
+        else:
+            self._canvas.change(self.button.widget, description=_FORCE, button_style="danger")
+
+    def seconds_to_go(self, done: float, total: float | None) -> float | None:
+        """At the average pace since this loop was first seen."""
+        now = time.monotonic()
+        if self._first is None or done < self._latest[1] or total != self._first[2]:
+            self._first, self._latest = (now, done, total), (now, done)
+        if done != self._latest[1]:
+            self._latest = now, done
+        seconds, items = self._latest[0] - self._first[0], done - self._first[1]
+        if not total or done >= total or items <= 0 or seconds < _FIRST_ESTIMATE_SECONDS:
+            return None
+        each = seconds / items
+        return (total - done) * each - min(each, now - self._latest[0])
+
+    def _on_click(self) -> None:
+        assert self.button is not None
+        self._step.cancel(force=self.button.widget.description == _FORCE)
+
+
+class RunningSteps:
+    def __init__(self, canvas: Canvas) -> None:
+        self._canvas = canvas
+        self._shown: dict[Step, Running] = {}
+        self._wanted: set[Step] = set()
+
+    def __contains__(self, step: Step) -> bool:
+        return step in self._shown
+
+    def __bool__(self) -> bool:
+        return bool(self._shown)
+
+    @property
+    def any_is_stopping(self) -> bool:
+        return any(step.manager.is_cancelled for step in self._shown)
+
+    def show(self, step: Step) -> Running:
+        self._wanted.add(step)
+        if step not in self._shown:
+            self._shown[step] = Running(self._canvas, step)
+        return self._shown[step]
+
+    def end_frame(self) -> None:
+        """Bring the buttons up to date, and close those that this frame has not shown."""
+        wanted, self._wanted = self._wanted, set()
+        for step, running in list(self._shown.items()):
+            if step in wanted:
+                running.paint_button()
+                continue
+            del self._shown[step]
+            if running.button:
+                self._canvas.wait_for_turn()
+                self._canvas.close(running.button.widget)

@@ -1,0 +1,174 @@
+"""The panels of one kernel, and the thread that paints them.
+
+Invariant: the thread exists only while there is a panel, and sleeps while no step is unfinished.
+Nothing that a cell does waits for it, but for making the ``%steps`` panel.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from ..adapters.runtimes import live_runtimes
+from ..core import clock
+from ..core.helpers import call_and_log, spawn
+from ..core.step import Step
+from ..kernel.clicks import ClickRouter
+from ..kernel.output_area import OutputArea, OutputWatch, empty_our_display
+from .auto_panel import AutoPanel
+from .canvas import Canvas
+from .panel import Panel
+from .resets import Host, Notice
+from .running import RunningSteps
+
+_AUTO_PANEL_SECONDS = 1.0
+_FRAME_SECONDS = 0.1
+_TICK_SECONDS = 0.4
+_STOPPING_TICK_SECONDS = 0.1
+
+
+class Views:
+    def __init__(self, kernel: Any, router: ClickRouter, host: Host) -> None:
+        self._kernel = kernel
+        self._router = router
+        self._host = host
+        self._canvas = Canvas(router)
+        self._watch = OutputWatch(kernel)
+        self._auto: AutoPanel | None = None
+        self._abandoned: dict[str, Any] = {}
+        self._begin_afresh()
+
+    @contextlib.contextmanager
+    def around_cell(self, step: Step) -> Iterator[None]:
+        area, timer = OutputArea(self._kernel), None
+        if area.is_attended and self._host.wants_auto_panel():
+            self._auto, self._watch.area = AutoPanel(step, area), area
+            show = functools.partial(self._show_auto_panel, self._auto)
+            timer = clock.call_later(_AUTO_PANEL_SECONDS, show)
+        try:
+            yield
+        finally:
+            if timer:
+                timer.cancel()
+            self.hide_auto_panel()
+            if self._panel:
+                self._panel.kernel_runtimes = live_runtimes()
+
+    def hide_auto_panel(self) -> None:
+        auto, self._auto, self._watch.area = self._auto, None, None
+        if auto:
+            auto.end()
+            self.refresh()
+
+    def open_panel(self, shown_as: str | None = None) -> dict[str, Any]:
+        """What to display for the one ``%steps`` panel."""
+        if self._panel is None or not self._canvas.is_intact:
+            with self._drawing:
+                self._drop_if_broken()
+                self._panel = Panel(self._canvas, self._host, self._router, self.refresh, shown_as)
+                self._panel.kernel_runtimes = live_runtimes()
+            self._start_painter()
+        bundle: dict[str, Any] = self._panel.widget._repr_mimebundle_()
+        return bundle
+
+    def refresh(self) -> None:
+        """Have the panels redrawn soon. Any thread may call this."""
+        if self._painter:
+            self._stale.set()
+
+    def state_to_carry(self) -> dict[str, Any]:
+        is_shown = self._panel is not None and self._canvas.is_intact
+        return {
+            "panel": self._panel.widget.model_id if self._panel and is_shown else None,
+            "widgets": self._canvas.listed(),
+            "cell": self._auto and self._auto.area.header,
+        }
+
+    def take_over(self, state: dict[str, Any], report: str = "") -> None:
+        """Replace what a process that is gone has left in the front end."""
+        if state["cell"] and state["widgets"]:
+            empty_our_display(self._kernel, state["cell"])
+        if state["panel"]:
+            self.open_panel(state["panel"])
+        if self._panel:
+            self._panel.say(Notice(report))
+        with self._drawing:
+            self._canvas.close_abandoned(state["widgets"])
+
+    def after_resuming(self) -> None:
+        self._abandoned, self._auto = self.state_to_carry(), None
+        self._canvas.forget_all()
+        self._begin_afresh()
+
+    def after_reconnecting(self) -> None:
+        call_and_log(self.take_over, self._abandoned)
+
+    def close(self) -> None:
+        self.hide_auto_panel()
+        self._watch.close()
+        self._canvas.closing.set()
+        self._stale.set()
+        if painter := self._painter:
+            painter.join()
+        panel, self._panel = self._panel, None
+        if panel is None or not self._canvas.is_intact:
+            self._canvas.close_all()
+            return
+        words = self._canvas.html("nbcancel was unloaded, so this panel is closed.")
+        panel.widget.children = [words]
+        self._canvas.close_all(but=[panel.widget, words, words.layout, words.style])
+
+    def _begin_afresh(self) -> None:
+        self._panel: Panel | None = None
+        self._autos: list[AutoPanel] = []
+        self._running = RunningSteps(self._canvas)
+        self._painter: threading.Thread | None = None
+        self._starting, self._drawing = threading.Lock(), threading.Lock()
+        self._stale = threading.Event()
+
+    def _show_auto_panel(self, auto: AutoPanel) -> None:
+        if auto is self._auto:
+            self._autos.append(auto)
+            self._start_painter()
+
+    def _start_painter(self) -> None:
+        with self._starting:
+            self._stale.set()
+            self._painter = self._painter or spawn("panel", self._paint_while_needed)
+
+    def _paint_while_needed(self) -> None:
+        closing, pause = self._canvas.closing, 0.0 if self._panel is None else _FRAME_SECONDS
+        # Most cells are over by the end of the pause, and so never need a row of their own.
+        while not closing.wait(pause):
+            self._stale.clear()
+            with self._drawing:
+                call_and_log(self._paint)
+            with self._starting:
+                if not (self._panel or self._autos):
+                    self._painter = None
+                    return
+            tick = _STOPPING_TICK_SECONDS if self._running.any_is_stopping else _TICK_SECONDS
+            self._stale.wait(tick if self._running else None)
+            pause = _FRAME_SECONDS
+
+    def _paint(self) -> None:
+        self._drop_if_broken()
+        unfinished = self._host.session_to_show()._unfinished()
+        for auto in list(self._autos):
+            if not auto.paint(self._canvas, self._running, unfinished):
+                self._autos.remove(auto)
+        if self._panel:
+            self._panel.paint(self._running)
+        self._running.end_frame()
+        if not (self._panel or self._autos):
+            self._canvas.close_all()
+
+    def _drop_if_broken(self) -> None:
+        if not self._canvas.is_intact:
+            for auto in self._autos:
+                auto.end()
+            self._canvas.close_all()
+            self._panel, self._autos, self._running = None, [], RunningSteps(self._canvas)
