@@ -16,7 +16,7 @@ from ..adapters import runtimes
 from . import classes, tensors, usage
 from .handles import Resident
 from .namespace import worker_namespace
-from .packing import HoldsRuntime, Packer, Unpacker, why_not
+from .packing import HoldsRuntime, Packer, Unpacker, main_namespace, why_not
 from .receiver import Receiver
 
 _values: dict[int, Any] = {}
@@ -177,7 +177,8 @@ class HostCopy:
 
     def __init__(self, value: Any, name: str) -> None:
         data = runtimes.to_host(value)
-        packer = _HostPacker(worker_namespace(), is_outbound=False, keeps_views=False)
+        # A deep reset makes these in the kernel, whose ``__main__`` must stay the notebook's.
+        packer = _HostPacker(main_namespace(), is_outbound=False, keeps_views=False)
         try:
             packer.dump(value if data is NotImplemented else data)
         except Exception as error:
@@ -205,7 +206,7 @@ def _same(value: Any) -> Any:
 
 
 def _load_here(parcel: Any) -> Any:
-    return Unpacker(parcel, Receiver(vars(sys.modules["__main__"]), is_worker=False)).load()
+    return Unpacker(parcel, Receiver(main_namespace(), is_worker=False)).load()
 
 
 def export(key: int, name: str, device: str) -> Any:

@@ -141,11 +141,21 @@ def test_jax_values_stay_and_start_nothing_in_the_kernel(kernel):
     assert kernel.value(f"total, isinstance(here, jax.Array), {LIVE}") == (1, True, ["JAX"])
 
 
+@pytest.mark.skipif(not find_spec("jax"), reason="needs JAX")
+def test_a_deep_reset_that_is_declined_leaves_the_notebooks_functions_picklable(kernel):
+    kernel.run("import jax, pickle; params = jax.numpy.ones(2); rows = (n for n in [1])")
+    kernel.run("def loss(): pass")
+    assert "add --yes" in kernel.attempt("%reset_devices --deep", allow_stdin=False).stderr
+    assert kernel.value("pickle.loads(pickle.dumps(loss)) is loss")
+
+
 @pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")
 def test_tensorflow_and_keras_values_stay_and_start_nothing_in_the_kernel(kernel):
     kernel.run("import numpy as np; X = np.ones((4, 2), 'f')")
+    # TensorFlow is imported twice, there and here, which takes long on a busy machine.
+    assert kernel.start("%%step\nimport tensorflow as tf, keras").wait(180).status == "ok"
     kernel.run(
-        "%%step\nimport tensorflow as tf, keras\n"
+        "%%step\n"
         "v = tf.Variable([1.0]); dtype = v.dtype; data = tf.data.Dataset.range(3)\n"
         "@tf.function\ndef bump(): v.assign_add([1.0])\n"
         "model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])\n"
