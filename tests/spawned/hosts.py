@@ -25,9 +25,10 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import nbcancel
 
 def mark(name):
-    with open(f"{name}.part", "w") as file:
+    part = f"{name}.{threading.get_native_id()}.part"  # several threads may set one mark
+    with open(part, "w") as file:
         file.write(str(os.getpid()))
-    os.replace(f"{name}.part", f"{name}.mark")
+    os.replace(part, f"{name}.mark")
 
 def marked(name):
     return os.path.exists(f"{name}.mark")
