@@ -2,6 +2,7 @@ import contextlib
 import gc
 import multiprocessing.resource_tracker
 import os
+import signal
 import uuid
 
 import psutil
@@ -40,6 +41,12 @@ def processes_tagged(tag):
 def resource_tracker():
     """Python keeps this helper until it exits, so it must not look like one test's leak."""
     multiprocessing.resource_tracker.ensure_running()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def stock_sigint():
+    """A shell starts background jobs with SIGINT ignored, and every child would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -24,6 +24,7 @@ from typing import Any
 from ..core import ambient, frames, interrupts, scope
 from ..core.errors import Cancelled
 from ..core.helpers import call_and_log, spawn
+from ..core.interrupts import top_frames
 from ..core.scope import Scope
 from .patches import Patches
 from .registry import Adapter
@@ -115,7 +116,7 @@ class Stall:
         """The running frame of each thread that is not being cancelled."""
         exempt = {stall.scope.thread_id for stall in (self, *_watcher.stalls())}
         exempt.add(threading.get_ident())
-        return [top for thread_id, top in sys._current_frames().items() if thread_id not in exempt]
+        return [top for thread_id, top in top_frames().items() if thread_id not in exempt]
 
     def take_turn(self) -> bool:
         """Whether to interrupt the library now. If so, the caller must deliver the cancel."""
@@ -150,7 +151,7 @@ class Stall:
 
 
 def _other_threads_frames() -> list[FrameType]:
-    frames_by_thread = sys._current_frames()
+    frames_by_thread = top_frames()
     del frames_by_thread[threading.get_ident()]
     return list(frames_by_thread.values())
 

@@ -60,13 +60,17 @@ def signal_main_thread() -> bool:
     return True
 
 
-def top_frame(thread_id: int) -> FrameType | None:
+def top_frames() -> dict[int, FrameType]:
     if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames().get(thread_id)
+        return sys._current_frames()
     # On 3.11 a collection during that call can deadlock. No other thread runs between these three.
     calls: list[Callable[[], Any]] = [gc.disable, sys._current_frames, gc.enable]
-    frame: FrameType | None = list(map(operator.call, calls))[1].get(thread_id)
-    return frame
+    by_thread: dict[int, FrameType] = list(map(operator.call, calls))[1]
+    return by_thread
+
+
+def top_frame(thread_id: int) -> FrameType | None:
+    return top_frames().get(thread_id)
 
 
 @functools.cache

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .words import list_names
+
 _MOST_NAMES = 5
 
 
@@ -22,8 +24,7 @@ class Round:
     @staticmethod
     def some(names: list[str]) -> str:
         """The first few names, for a note."""
-        more = len(names) - _MOST_NAMES
-        return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+        return list_names(names, _MOST_NAMES)
 
 
 class Member:

@@ -45,12 +45,16 @@ def read_timeout(text: str) -> float | None:
 
 
 def find_steps(session: BaseSession, words: list[str], caller: Step | None) -> list[Step]:
+    """Each word is an id, or the name of a background step: the newest, if several have it."""
     known = {str(step.id): step for step in session.steps if step is not caller}
-    ids = " ".join(words).replace(",", " ").split()
-    for word in ids:
-        if word not in known:
-            raise UsageError(f"there is no step {word!r}; {_describe_ids(known)}")
-    return [known[word] for word in ids]
+    steps = {step.name: step for step in known.values() if step._background} | known
+    if " ".join(words) in steps:  # --name needs no quotes either
+        words = [" ".join(words)]
+    keys = [key for w in words for key in ([w] if w in steps else w.replace(",", " ").split())]
+    for key in keys:
+        if key not in steps:
+            raise UsageError(f"there is no step {key!r}; {_describe_ids(known)}")
+    return [steps[key] for key in keys]
 
 
 def _describe_ids(known: dict[str, Step]) -> str:

@@ -14,7 +14,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from tornado.ioloop import IOLoop
 
-from ..adapters import shelter
+from ..adapters import runtimes, shelter
 from ..adapters.patches import Patches
 from ..core import interrupts, platform
 from ..core.durations import parse_duration, parse_timeout
@@ -78,6 +78,9 @@ class Extension:
 
     def session_to_show(self) -> Session:
         return self._session or self.session()
+
+    def live_runtimes(self) -> list[str]:
+        return runtimes.live_runtimes()
 
     def can_reset_deeply(self) -> bool:
         return self.cells.rescuer is not None

@@ -73,8 +73,9 @@ class NbCancelMagics(Magics):
 
         Usage: %cancel [ID ... | all] [--force]
 
-        Without an id, it cancels the newest unfinished step. --force interrupts clean-up code,
-        breaks shields, and ends a worker that is stuck in native code.
+        An ID is a step's number or a background step's name. Without one, it cancels the newest
+        unfinished step. --force interrupts clean-up code, breaks shields, and ends a worker that is
+        stuck in native code.
         """
         arguments = _CANCEL.parse_line(line)
         session = self._extension.session()
@@ -102,7 +103,8 @@ class NbCancelMagics(Magics):
 
         Usage: %wait [ID ...]
 
-        Without an id, it waits for all of them. Stop cancels the steps that it is waiting for.
+        An ID is a step's number or name. Without one, it waits for all of them. Stop cancels the
+        steps that it is waiting for.
         """
         arguments = _WAIT.parse_line(line)
         session, owner = self._extension.session(), ambient.owner()
@@ -110,6 +112,7 @@ class NbCancelMagics(Magics):
             steps = find_steps(session, arguments.ids, ambient.live().step)
         else:
             steps = [step for step in session.steps if _is_worth_waiting_for(step)]
+        called_off = {step for step in steps if step.state == "cancelling" and not arguments.ids}
         try:
             with contextlib.ExitStack() as stack:
                 for step in steps:
@@ -120,7 +123,7 @@ class NbCancelMagics(Magics):
         finally:
             self._extension.worker_cells.bring_in_results()
         for step in steps:
-            if step.state != "done":
+            if step.state != "done" and not (step.cancelled() and step in called_off):
                 step.result()
 
     @cell_magic
@@ -151,7 +154,7 @@ class NbCancelMagics(Magics):
         --device      cpu (the default) or gpu:N; %devices lists them
         --timeout     a deadline such as 30s or 2m, in place of NbCancel.timeout; 0 means never
         --background  return at once; the variables arrive between cells, or with %wait
-        --name        what the panel calls the step
+        --name        what the panel, %wait and %cancel call the step
         --setup       run this cell again whenever the device starts afresh
         """
         arguments = _STEP.parse_line(line)

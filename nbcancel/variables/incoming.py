@@ -14,6 +14,7 @@ from ..adapters import runtimes
 from ..core.errors import summarize
 from ..core.frames import outwards
 from ..core.helpers import HelperThread
+from ..core.interrupts import top_frames
 from . import cache, links, process, randomness, residents, twins
 from .changes import Baseline
 from .inputs import Unsent
@@ -308,7 +309,7 @@ def _is_users(thread: threading.Thread) -> bool:
 
 def _names_in_use_by_threads() -> set[str]:
     """A thread that an earlier step started must not lose its globals."""
-    namespace, tops = worker_namespace(), sys._current_frames()
+    namespace, tops = worker_namespace(), top_frames()
     del tops[threading.get_ident()]  # this very frame would form a cycle
     frames = (frame for top in tops.values() for frame in outwards(top))
     return set(namespace) if any(frame.f_globals is namespace for frame in frames) else set()

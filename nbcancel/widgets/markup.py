@@ -11,7 +11,7 @@ from ..core.activity import Activity
 from ..core.device import DeviceStatus
 from ..core.durations import format_duration
 from ..core.step import Step
-from ..devices.sizes import format_bytes
+from ..core.words import format_bytes, list_names
 from .running import Running
 
 # Each state has a shape and a word, so that colour is never the only sign.
@@ -166,8 +166,7 @@ def _joined(parts: list[str]) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+    return list_names(names, _MOST_NAMES)
 
 
 def _whole_seconds(seconds: float) -> str:

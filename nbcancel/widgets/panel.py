@@ -46,6 +46,8 @@ class Panel:
         self._is_new = True
         self._memory: dict[str, collections.deque[int]] = {}
         self._sampled_at = 0.0
+        # The first look imports and finds the devices, which must not go on beside a fork.
+        self._sample_memory(host.session_to_show()._statuses([]))
         self._device_buttons: dict[str, RowButton] = {}
         self._tools = (
             self._button("Cancel all", self._cancel_all),

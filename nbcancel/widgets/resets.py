@@ -10,7 +10,7 @@ from ..core import ambient
 from ..core.errors import summarize
 from ..core.helpers import spawn
 from ..core.outlet import Outlet, Stream
-from ..devices.link import list_names
+from ..core.words import list_names
 from ..kernel.clicks import ClickRouter
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ class Host(Protocol):
     """What the panels need of the extension."""
 
     def session_to_show(self) -> Session: ...
+    def live_runtimes(self) -> list[str]: ...
     def wants_auto_panel(self) -> bool: ...
     def can_reset_deeply(self) -> bool: ...
     def reset_deeply(self, accepted: str, ask: Callable[[str], None]) -> None:

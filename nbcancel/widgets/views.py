@@ -12,7 +12,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ..adapters.runtimes import live_runtimes
 from ..core import clock
 from ..core.helpers import call_and_log, spawn
 from ..core.step import Step
@@ -55,7 +54,7 @@ class Views:
                 timer.cancel()
             self.hide_auto_panel()
             if self._panel:
-                self._panel.kernel_runtimes = live_runtimes()
+                self._panel.kernel_runtimes = self._host.live_runtimes()
 
     def hide_auto_panel(self) -> None:
         auto, self._auto, self._watch.area = self._auto, None, None
@@ -69,7 +68,7 @@ class Views:
             with self._drawing:
                 self._drop_if_broken()
                 self._panel = Panel(self._canvas, self._host, self._router, self.refresh, shown_as)
-                self._panel.kernel_runtimes = live_runtimes()
+                self._panel.kernel_runtimes = self._host.live_runtimes()
             self._start_painter()
         bundle: dict[str, Any] = self._panel.widget._repr_mimebundle_()
         return bundle

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 
 import nbcancel
 from nbcancel import Cancelled, DeadlineExceeded, Session
-from nbcancel.core import platform
+from nbcancel.core import clock, platform
 from tests.harness.waiting import PATIENCE, wait_until
 
 
@@ -259,3 +260,54 @@ def test_a_cancel_waits_while_asyncio_schedules_the_tasks_next_turn(session):
         task = loop.create_task(limited())
         loop.run_until_complete(asyncio.wait([task], timeout=PATIENCE))
         assert task.cancelled()
+
+
+def test_no_collection_runs_while_python_lists_the_threads_frames():
+    """There, on 3.11, whatever starts or ends a thread deadlocks."""
+    script = """
+import gc, threading
+from nbcancel.core import interrupts
+def start_a_thread(phase, info):
+    if threading.current_thread() is threading.main_thread():
+        threading.Thread().start()
+def look(depth):
+    return look(depth - 1) if depth else interrupts.top_frame(0)
+gc.callbacks.append(start_a_thread)
+for threshold in range(1, 20):
+    gc.set_threshold(threshold)
+    kept = [[look(depth)] for depth in range(50)]
+gc.callbacks.clear()
+assert gc.isenabled()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=PATIENCE)
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_loop_that_waits_only_inside_our_code_is_stopped(session, force):
+    """Each signal finds the main thread in our frames, which are never interrupted."""
+    ours = {"__name__": "nbcancel.example", "sleep": time.sleep}
+    exec("def wait():\n    sleep(0.002)", ours)
+    tracer, told = sys.gettrace(), []
+
+    def loop():
+        try:
+            for turn in itertools.count():
+                ours["wait"]()
+                if turn == 3:
+                    clock.call_later(0.001, lambda: session.steps[-1].cancel(force))
+        finally:
+            told.append(sys.gettrace())
+
+    with pytest.raises(nbcancel.StepCancelled):
+        session.run(loop)
+    assert force or told == [tracer]
+    assert sys.gettrace() is tracer
+
+
+@pytest.mark.parametrize("call", ["session.submit(int)", "session.steps", "session.devices"])
+def test_a_thread_that_spends_its_time_in_the_session_is_stopped(session, call):
+    step = session.submit(exec, f"while True:\n    {call}", {"session": session})
+    wait_until(step.running)
+    step.cancel()
+    wait_until(step.done)
+    assert step.state == "cancelled"

@@ -47,6 +47,28 @@ def test_cancel_and_wait(kernel):
     kernel.run("%wait")
 
 
+def test_steps_go_by_name_too(kernel):
+    kernel.run("import nbcancel; session = nbcancel.get_session(); q = nbcancel.Queue()")
+    kernel.run("old, new = (session.submit(q.get, name='grid search') for _ in range(2))")
+    kernel.run("%cancel grid search")
+    assert kernel.attempt("%wait 'grid search'").ename == "StepCancelled"
+    assert kernel.value("old.state, new.state") == ("running", "cancelled")
+
+
+def test_a_bare_wait_does_not_raise_for_a_step_that_was_being_cancelled(kernel):
+    kernel.run(
+        "import nbcancel, threading, time; began = threading.Event()\n"
+        "def slow_to_stop():\n"
+        "    with nbcancel.shield():\n"
+        "        began.set()\n"
+        "        while not (step and step._bells): time.sleep(0.01)\n"
+        "step = None; step = nbcancel.get_session().submit(slow_to_stop)\n"
+        "began.wait(); step.cancel()\n"
+        "%wait"
+    )
+    assert kernel.value("step.state") == "cancelled"
+
+
 def test_stop_cancels_all_that_wait_is_waiting_for(kernel):
     kernel.run("import nbcancel; session = nbcancel.get_session()")
     kernel.run("steps = [session.submit(nbcancel.Queue().get) for _ in range(2)]")

@@ -65,8 +65,14 @@ def test_names_and_errors_are_text(kernel):
     (shown,) = kernel.run("%steps").displays
     assert "application/vnd.jupyter.widget-view+json" in shown
     kernel.attempt("raise ValueError('\"><img src=x>')")
-    kernel.wait_until(lambda: "ValueError: &quot;&gt;&lt;img" in kernel.widget_text(), "the error")
-    assert "<img" not in kernel.widget_text()
+    kernel.wait_for_widgets('ValueError: "><img src=x>')
+    kernel.start(
+        "import threading, time\n"
+        "threading.Thread(target=threading.Event().wait, name='<img b>').start()\n"
+        "time.sleep(600)  # </code><img c>"
+    )
+    kernel.wait_for_widgets("</code><img c>.*thread <img b>")
+    assert "<img" not in kernel.widget_markup()
 
 
 def test_the_users_own_widgets_wait_their_turn(each_kernel):

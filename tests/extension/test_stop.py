@@ -89,7 +89,7 @@ got = []
 old = signal.signal(signal.SIGINT, lambda *args: got.append(args))
 print('began', flush=True)
 while not got: pass
-signal.signal(signal.SIGINT, old); print('saved')
+print('saved'); signal.signal(signal.SIGINT, old)
 old(*got[0])
 while True: pass"""
     cell = stopped(kernel, code)

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import html
 import os
 import re
 import subprocess
@@ -27,6 +28,10 @@ def kernel_environment(ipykernel=7, **extra):
         paths = [str(IPYKERNEL_6), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return environment
+
+
+def is_auto_panel(output):
+    return output.get("transient", {}).get("display_id", "").startswith("nbcancel-")
 
 
 class Cell:
@@ -63,7 +68,8 @@ class Cell:
 
     @property
     def displays(self):
-        return [out["data"] for out in self.outputs("display_data")]
+        """Without the panel that any cell gets if the machine is slow."""
+        return [out["data"] for out in self.outputs("display_data") if not is_auto_panel(out)]
 
     @property
     def ended(self):
@@ -107,6 +113,8 @@ class Kernel:
         self.widgets = {}
         self.answers = []  # for input()
         self.prompts = []
+        self.widget_messages = []
+        self.all_widget_states = None
         self.strays = Cell(self, "(no cell)")
         self._cells = {}
         self._last_stop = 0.0
@@ -222,7 +230,16 @@ class Kernel:
         self.client.shell_channel.send(message)
 
     def widget_text(self):
+        """What the widgets say, in words."""
+        words = re.sub(r"(?s)<style>.*?</style>|<[^>]*>", " ", self.widget_markup())
+        return html.unescape(re.sub(" +", " ", words))
+
+    def widget_markup(self):
         return "\n".join(str(state.get("value", "")) for state in self.widgets.values())
+
+    def wait_for_widgets(self, pattern):
+        """Wait until the widgets' words match, and return the match."""
+        return self.wait_until(lambda: re.search(pattern, self.widget_text()), repr(pattern))
 
     def wait_until(self, condition, what="the condition", timeout=PATIENCE):
         """Take in messages until ``condition()`` is true, and return its value."""
@@ -234,6 +251,11 @@ class Kernel:
                 raise AssertionError(f"gave up waiting for {what}\n{recent}\n{log}")
             self._take_messages()
         return value
+
+    def listen_for(self, seconds):
+        """For showing that nothing comes."""
+        end = time.monotonic() + seconds
+        self.wait_until(lambda: time.monotonic() > end)
 
     def _take_messages(self):
         client = self.client
@@ -254,6 +276,9 @@ class Kernel:
                 self.client.input(self.answers.pop(0))
         else:
             cell.messages.append(message)
+        if kind.startswith("comm_"):
+            self.widget_messages.append(message["header"])
+            self.all_widget_states = content["data"].get("states", self.all_widget_states)
         if kind in ("comm_open", "comm_msg"):
             self.widgets.setdefault(content["comm_id"], {}).update(content["data"].get("state", {}))
         elif kind == "comm_close":

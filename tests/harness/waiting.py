@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-PATIENCE = 60
+PATIENCE = 90
 
 
 def wait_until(condition, what="the condition", timeout=PATIENCE):

@@ -6,13 +6,13 @@ be nobody else's: no other thread is in TensorFlow, and it is the only one. A fo
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Collection
 from types import CodeType, FrameType
 
 from ...core import frames, interrupts
 from ...core.errors import Cancelled
+from ...core.interrupts import top_frames
 from ..stalls import Stall
 
 
@@ -27,7 +27,7 @@ class PythonOps:
             return
         running = {
             thread_id: top
-            for thread_id, top in sys._current_frames().items()
+            for thread_id, top in top_frames().items()
             if self._is_python_op(top)
         }
         if len(running) > 1 and not stall.scope.manager.is_forced:

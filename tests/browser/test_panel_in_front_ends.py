@@ -1,0 +1,112 @@
+"""The panels in a real Chromium. Each test is a long story, as a front end is slow to start."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.harness.browser import open_notebook
+
+LOAD, VIEW, OTHER_VIEW, BAR, FRAMES, ASKS, SPIN, NATIVE, MANY = range(9)
+CELLS = [
+    "%load_ext nbcancel\nimport ipywidgets, nbcancel, os, time; from tqdm import tqdm\n"
+    "from IPython.display import clear_output\nipywidgets.Label('my own widget')",
+    "%steps",
+    "%steps",
+    "print('before')\nbar = tqdm(total=2, bar_format='bar at {n}', mininterval=0); bar.update()\n"
+    "while not os.path.exists('go'): time.sleep(0.01)\nbar.update(); bar.close(); print('after')",
+    "print('first frame')\nwhile os.path.exists('go'): time.sleep(0.01)\n"
+    "clear_output(wait=True); print('second'); display('third'); display('fourth')",
+    "print('hello', input('name?'))",
+    "while True: pass",
+    "%%step\nsum(range(10**12))",
+    "session = nbcancel.get_session()\n"
+    "steps = [session.submit(time.sleep, 600, device='cpu') for _ in range(1000)]",
+]
+
+
+@pytest.mark.parametrize("ipykernel", [6, 7], ids=["ipykernel6", "ipykernel7"])
+@pytest.mark.parametrize("front_end", ["lab", "notebook"])
+def test_the_panels(tmp_path, front_end, ipykernel):
+    with open_notebook(tmp_path, CELLS, ipykernel, front_end) as book:
+        book.run(LOAD)
+        the_auto_panel_comes_and_goes_without_harm(book, tmp_path / "go")
+        book.run(VIEW)
+        book.run(OTHER_VIEW)
+        the_keyboard_cancels_and_forces_in_all_views(book)
+        it_works_after_a_reload_in_mid_cell(book)
+        it_takes_the_themes_colours(book)
+        book.run(MANY)
+        expect(book.output(VIEW)).to_contain_text("and 990 more")
+        button_of(book, OTHER_VIEW, "Cancel all").click()
+        expect(book.output(VIEW)).to_contain_text("none is running")
+
+
+def button_of(book, index, label):
+    return book.output(index).get_by_role("button", name=label, exact=True)
+
+
+def words(output):
+    return output.get("text") or output.get("data", {}).get("text/plain", "")
+
+
+def the_auto_panel_comes_and_goes_without_harm(book, gate):
+    book.start(BAR)
+    expect(book.output(BAR)).to_contain_text(re.compile(r"running\s*\d+ s\s*1 of 2"))
+    gate.touch()
+    book.wait(BAR)
+    expect(button_of(book, BAR, "Cancel")).to_have_count(0)
+
+    book.start(FRAMES)
+    expect(button_of(book, FRAMES, "Cancel")).to_be_visible()
+    gate.unlink()
+    book.wait(FRAMES)
+
+    book.start(ASKS)
+    expect(button_of(book, ASKS, "Cancel")).to_be_visible()
+    book.output(ASKS).locator("input").fill("Ada")
+    book.output(ASKS).locator("input").press("Enter")
+    book.wait(ASKS)
+    expect(book.output(ASKS)).to_contain_text("hello Ada")
+
+    saved = [cell.outputs for cell in book.save().cells]
+    assert "widget" not in str(saved[BAR : ASKS + 1])
+    lines = [line for output in saved[BAR] for line in words(output).splitlines() if line]
+    assert sorted(lines) == ["after", "bar at 2", "before"]
+    assert list(map(words, saved[FRAMES])) == ["second\n", "'third'", "'fourth'"]
+
+
+def the_keyboard_cancels_and_forces_in_all_views(book):
+    book.start(NATIVE)
+    expect(book.output(VIEW)).to_contain_text("in native code")
+    button_of(book, VIEW, "Reset devices").focus()
+    book.page.keyboard.press("Tab")
+    expect(button_of(book, VIEW, "Cancel")).to_be_focused()
+    book.page.keyboard.press("Space")
+    for view in (VIEW, OTHER_VIEW, NATIVE):
+        expect(book.output(view)).to_contain_text(re.compile(r"◐\s*cancelling"))
+        expect(button_of(book, view, "Force stop")).to_be_visible()
+    book.page.keyboard.press("Enter")
+    expect(book.output(NATIVE)).to_contain_text("Cancelled")
+    for view in (VIEW, OTHER_VIEW):
+        expect(book.output(view)).to_contain_text(re.compile(r"■\s*cancelled"))
+
+
+def it_works_after_a_reload_in_mid_cell(book):
+    book.start(SPIN)
+    expect(button_of(book, VIEW, "Cancel")).to_be_visible()
+    book.save()
+    book.page.reload()
+    expect(book.output(LOAD).locator(".widget-label")).to_have_text("my own widget")
+    expect(book.output(VIEW)).to_contain_text(re.compile(r"running\s*\d+ while True: pass"))
+    button_of(book, VIEW, "Cancel").click()
+    expect(book.output(OTHER_VIEW)).to_contain_text(re.compile(r"cancelled\s*\d+ while True: pass"))
+
+
+def it_takes_the_themes_colours(book):
+    name = book.output(VIEW).locator(".nbcancel-name").first
+    panel = book.output(VIEW).locator(".nbcancel-panel")
+    expect(panel).to_have_css("background-color", "rgb(255, 255, 255)")
+    book.use_dark_theme()
+    expect(panel).to_have_css("background-color", "rgb(33, 33, 33)")
+    expect(name).to_have_css("color", "rgb(255, 255, 255)")
