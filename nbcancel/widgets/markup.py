@@ -57,7 +57,7 @@ def running_step(step: Step, running: Running, activity: Activity) -> str:
         _joined([*_progress(step, running), *_deadline(step)]),
         _joined(_whereabouts(activity)),
         text(_some(activity.children), "clipped") if activity.children else "",
-        *(text(note, "note") for note in step.notes[-2:]),
+        *(text(note.replace(step._title, "It"), "note") for note in step.notes[-2:]),
     ]
     return _step_line(step, _elapsed(step)) + _details(details)
 
@@ -72,8 +72,9 @@ def compact_step(step: Step, running: Running, activity: Activity, counted: Step
 
 
 def ended_step(step: Step) -> str:
-    causes = [text(cause, "clipped") for cause in (step._summary, *step.notes[-1:]) if cause]
-    return _step_line(step, format_duration(step.elapsed)) + _details(causes)
+    causes = [cause.replace(step._title, "it") for cause in (step._summary, *step.notes[-1:])]
+    details = _details(text(cause, "clipped") for cause in causes if cause)
+    return _step_line(step, format_duration(step.elapsed)) + details
 
 
 def device(status: DeviceStatus, memory_history: Sequence[int]) -> str:

@@ -121,7 +121,8 @@ class Panel:
         for status in statuses:
             name = status.name
             if self._can_be_reset(status):
-                self._device_buttons[name] = before.pop(name, None) or self._reset_button(name)
+                button = before.pop(name) if name in before else self._reset_button(name)
+                self._device_buttons[name] = button
             line = markup.device(status, self._memory[name])
             rows.append(Row(line, self._device_buttons.get(name)))
         self._devices.paint(rows)

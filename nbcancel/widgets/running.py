@@ -26,7 +26,7 @@ class Running:
 
     def add_button(self) -> RowButton:
         if self.button is None:
-            tooltip = f"Stop step {self._step.id}"
+            tooltip = f"Stop {self._step._title[:200]}"
             self.button = RowButton(self._canvas, "Cancel", self._on_click, tooltip)
         return self.button
 

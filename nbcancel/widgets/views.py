@@ -30,6 +30,9 @@ _STOPPING_TICK_SECONDS = 0.1
 
 
 class Views:
+    _panel: Panel | None
+    _drawing: threading.Lock
+
     def __init__(self, kernel: Any, router: ClickRouter, host: Host) -> None:
         self._kernel = kernel
         self._router = router
@@ -121,7 +124,7 @@ class Views:
         self._canvas.close_all(but=[panel.widget, words, words.layout, words.style])
 
     def _begin_afresh(self) -> None:
-        self._panel: Panel | None = None
+        self._panel = None
         self._autos: list[AutoPanel] = []
         self._running = RunningSteps(self._canvas)
         self._painter: threading.Thread | None = None

@@ -1,10 +1,9 @@
-import re
-
 import pytest
 
-from tests.devices.support import ROOT, run_script
+from tests.devices.support import run_script
+from tests.harness.docs import examples
 
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/devices.md").read_text(), re.DOTALL)
+EXAMPLES = examples("devices.md")
 
 
 @pytest.mark.parametrize("number", range(len(EXAMPLES)))

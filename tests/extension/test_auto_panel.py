@@ -43,7 +43,7 @@ def test_it_appears_cancels_and_goes(each_kernel, magic):
     wait_for_panel(cell)
     assert WIDGET in panels(cell)[0]["data"]
     each_kernel.wait_for_widgets(r"running \d+ s .*while True: pass")
-    each_kernel.click("Cancel")
+    each_kernel.click("Cancel", of="mine")
     assert (cell.wait().ename, cell.stdout) == ("Cancelled", "mine\n")
     assert not cell.outputs("clear_output")
     assert_no_trace(cell)
@@ -98,12 +98,12 @@ def test_it_stays_out_of_an_output_widget(kernel):
 def test_a_forced_cell_leaves_no_trace(kernel, snapshot):
     kernel.run(f"%config NbCancel.snapshot = {snapshot!r}")
     cell = kernel.start("import hashlib; hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)")
-    kernel.click("Cancel")
+    kernel.click("Cancel", of="hashlib")
     kernel.click("Force stop")
     assert cell.wait().ename == "Cancelled"
     assert_no_trace(cell)
     again = kernel.start("while True: pass")
-    kernel.click("Cancel")
+    kernel.click("Cancel", of="while True")
     assert again.wait().ename == "Cancelled"
 
 

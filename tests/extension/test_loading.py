@@ -68,7 +68,7 @@ def test_it_can_be_loaded_in_every_kernel(start_kernel):
         kernel = start_kernel(ipykernel, load=False, arguments=arguments)
         kernel.run("%steps")
         cell = kernel.start("while True: pass")
-        kernel.click("Cancel")
+        kernel.click("Cancel", of="while True")
         assert cell.wait().ename == "Cancelled"
 
 

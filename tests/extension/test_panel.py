@@ -10,8 +10,7 @@ def test_cancel_works_while_a_cell_is_busy_and_others_are_queued(each_kernel):
     cell = each_kernel.start(BEGAN + "while True: pass", stop_on_error=False)
     queued = [each_kernel.start(f"print({number})") for number in range(3)]
     cell.wait_for("began")
-    each_kernel.wait_until(lambda: "began" in each_kernel.widget_text(), "its row")
-    each_kernel.click("Cancel")
+    each_kernel.click("Cancel", of="began")
     assert cell.wait().ename == "Cancelled"
     assert [other.wait().stdout for other in queued] == ["0\n", "1\n", "2\n"]
     statuses = [m for m in each_kernel.strays.messages if m["msg_type"] == "status"]
@@ -25,8 +24,7 @@ def test_the_main_job(each_kernel):
     first = kernel.run("%%step\nworker = os.getpid()")
     cell = kernel.start(f"%%step --name stuck\n{BEGAN}sum(range(10**12))", stop_on_error=False)
     cell.wait_for("began")
-    kernel.wait_until(lambda: "stuck" in kernel.widget_text(), "its row")
-    kernel.click("Cancel")
+    kernel.click("Cancel", of="stuck")
     cell.wait_for("has not stopped")
     kernel.click("Force stop")
     assert cell.wait().ename == "Cancelled"

@@ -26,7 +26,7 @@ def test_a_running_step_shows_all_about_itself(kernel, magic):
         r"deadline: 5\d min.* left line 6 in work threading.Event\(\).wait\(0.02\) "
         rf"in threading.Event.wait thread loader, process {child} \(sleep\)"
     )
-    kernel.click("Cancel")
+    kernel.click("Cancel", of="work()")
     assert cell.wait().ename == "Cancelled"
     kernel.wait_for_widgets(r"Recent .* cancelled \d+ work\(\).* Cancelled: cancelled by request")
 
@@ -113,7 +113,7 @@ def test_it_comes_back_after_all_widgets_were_closed(kernel):
     kernel.run("import ipywidgets; ipywidgets.Widget.close_all()")
     kernel.run("%steps")
     cell = kernel.start("while True: pass")
-    kernel.click("Cancel")
+    kernel.click("Cancel", of="while True")
     assert cell.wait().ename == "Cancelled"
 
 

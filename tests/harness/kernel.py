@@ -211,18 +211,22 @@ class Kernel:
         self.wait_until(lambda: time.monotonic() > self._last_stop + 0.9, "a pause")
         self.stop()
 
-    def buttons(self, label):
-        """The comm ids of the visible, enabled buttons with this label, oldest first."""
+    def buttons(self, label, of=""):
+        """The comm ids of the enabled buttons with this label, oldest first.
+
+        ``of`` is part of a step's name: the button of a step that has ended stays for a moment.
+        """
         return [
             comm_id
             for comm_id, state in self.widgets.items()
             if state.get("_model_name") == "ButtonModel"
             and state["description"] == label
             and not state["disabled"]
+            and of in (state["tooltip"] or "")
         ]
 
-    def click(self, label, index=-1):
-        comm_id = self.wait_until(lambda: self.buttons(label), f"a {label} button")[index]
+    def click(self, label, index=-1, of=""):
+        comm_id = self.wait_until(lambda: self.buttons(label, of), f"a {label} button")[index]
         self.send_comm(comm_id, {"method": "custom", "content": {"event": "click"}})
 
     def send_comm(self, comm_id, data):

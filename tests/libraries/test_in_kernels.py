@@ -54,6 +54,7 @@ def shared_kernel(tmp_path_factory):
     ],
 )
 def test_a_query_stops_and_its_clean_up_runs(shared_kernel, library, magic, how):
+    shared_kernel.wait_until(lambda: not shared_kernel.buttons("Cancel"), "earlier buttons to go")
     cell = shared_kernel.start(magic + CELL.format(library=library, query=QUERIES[library]))
     if how != "deadline":
         cell.wait_for("querying")

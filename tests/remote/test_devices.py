@@ -150,7 +150,8 @@ def test_the_magics_and_residents_across_devices(cluster, kernel):
     kernel.run("%steps")
     cell = kernel.run("%%step --device lab --background\nprint('began')\nwhile True: pass")
     cell.wait_for("began")
-    kernel.click("Cancel")
+    kernel.wait_for_widgets(r"running \d+ print.* lab .*line 3 while True: pass")
+    kernel.click("Cancel", of="Stop " + re.search(r"step \d+ ", cell.stdout)[0])
     cell.wait_for("stopped")
     assert kernel.run("%devices disconnect lab").stdout == "Disconnected lab.\n"
     assert cluster.contexts() == [] and "lab" not in kernel.run("%devices").stdout

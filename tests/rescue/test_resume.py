@@ -105,9 +105,7 @@ def test_the_force_stop_button_and_what_works_afterwards(each_kernel):
     )
     started = "print(subprocess.Popen(['sleep', '601']).pid)"
     cell = kernel.start_stuck(f"{started}\n{FREES_THE_GIL}", stop_on_error=False)
-    # The step on a thread has a Cancel button too, and the newest is clicked.
-    kernel.wait_until(lambda: 'running"><span title="3"' in kernel.widget_text(), "its row")
-    kernel.click("Cancel")
+    kernel.click("Cancel", of="601")
     cell.wait_for("variables go back to how they were")
     kernel.click("Force stop")
     assert cell.wait().ename == "Cancelled"
