@@ -13,6 +13,7 @@ from ..core import ambient, attached
 from ..core.errors import Cancelled
 from ..core.family import Family, known
 from ..core.scope import scope_here
+from ..core.waiting import deliver_to
 from .ownership import USER, Starters, hide_own_frame
 from .registry import Adapter
 
@@ -32,6 +33,7 @@ class ThreadAdapter(Adapter):
             caller = sys._getframe(1)
             family = known.get(ambient.current())
             if family is None or _starters.get(caller.f_code.co_filename) is not USER:
+                deliver_to(caller)  # a loop of starts is never found outside this frame
                 family = _starters.family_for(caller, _target_of(self))
             if family is None or self in attached.threads:
                 return start_thread(self)

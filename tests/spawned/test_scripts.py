@@ -27,6 +27,19 @@ def start_spinner(stop=None):
     return thread
 
 
+def test_a_background_step_that_only_starts_threads_can_be_cancelled(session):
+    started = threading.Event()
+
+    def start_threads():
+        while True:
+            threading.Thread(target=started.set).start()
+
+    step = session.submit(start_threads)
+    started.wait()
+    step.cancel()
+    wait_until(step.cancelled)
+
+
 def test_a_deadline_ends_its_own_blocks_work_and_no_other(session):
     def work():
         outer = start_spinner(stop)
