@@ -1,0 +1,25 @@
+"""A pytest plugin that starts the long files first, so that no core idles at the end of a run."""
+
+LONG = [
+    "tests/spawned/test_like_stock.py",
+    "tests/notebooks/",
+    "tests/remote/",
+    "tests/browser/",
+    "tests/stress/",
+    "tests/rescue/",
+    "tests/variables/test_like_a_plain_cell.py",
+    "tests/variables/test_residents.py",
+    "tests/libraries/test_tensorflow.py",
+    "tests/devices/test_reset.py",
+    "tests/spawned/test_libraries.py",
+    "tests/packaging/",
+    "tests/extension/",
+    "tests/devices/",
+]
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        return next((i for i, path in enumerate(LONG) if item.nodeid.startswith(path)), len(LONG))
+
+    items.sort(key=rank)
