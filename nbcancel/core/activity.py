@@ -88,7 +88,11 @@ def _position(scope: Scope) -> tuple[str, int, str, str]:
         code = frame.f_code
         if not (frames.is_library_file(code.co_filename) or code.co_filename == "<string>"):
             return code.co_filename, frame.f_lineno or 0, code.co_name, library
-        library = f"{frame.f_globals.get('__name__')}.{code.co_qualname}"
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "importlib":
+            library = "an import"
+        elif "<" not in code.co_qualname and not code.co_name.startswith("_"):  # no wrapper
+            library = f"{package}.{code.co_qualname}"
     return "", 0, "", library
 
 

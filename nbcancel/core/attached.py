@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 from . import ambient, frames, tasks
 from .errors import Cancelled, StepCancelled
-from .manager import CancellationManager
-from .scope import Scope, describe_reason
+from .manager import CancellationManager, describe_reason
+from .scope import Scope
 
 if TYPE_CHECKING:
     import asyncio

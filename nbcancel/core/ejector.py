@@ -4,6 +4,9 @@ Raising again does not do that: ``while True: try: sleep(1) except: pass`` is al
 ``try`` when the exception lands. So the stack is traced, and the error is raised at the jump that
 would start the loop's next round. A signal may raise at those jumps too, so no ``with`` block
 loses its exit, and a handler that is still dealing with the error is left to finish.
+
+The same gets a first cancel into a loop that lets go of the GIL only inside nbcancel's own code:
+every signal finds it there, where nothing may be raised.
 """
 
 from __future__ import annotations
@@ -15,6 +18,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from types import FrameType
 from typing import Any
+
+from .frames import entry_to_ours
 
 _LOOP_JUMPS = frozenset(
     code
@@ -75,6 +80,12 @@ class Ejector:
     def __init__(self, error_for: Callable[[FrameType], BaseException | None]) -> None:
         self._error_for = error_for
         self._frames: dict[FrameType, Any] = {}
+        self._missed_in: FrameType | None = None
+
+    def keeps_missing(self, top: FrameType) -> bool:
+        """Note a signal that could not raise. True if the last was in another call of ours."""
+        earlier, self._missed_in = self._missed_in, entry_to_ours(top) or self._missed_in
+        return earlier is not None and earlier is not self._missed_in
 
     def trace(self, frames: Iterable[FrameType]) -> None:
         for frame in frames:
@@ -85,7 +96,7 @@ class Ejector:
             _tracing.join(self._on_call)
 
     def remove(self) -> None:
-        frames, self._frames = self._frames, {}
+        frames, self._frames, self._missed_in = self._frames, {}, None
         for frame, replaced in frames.items():
             frame.f_trace = replaced
             frame.f_trace_opcodes = False

@@ -101,6 +101,17 @@ def is_interruptible(top: FrameType | None, task_frame: FrameType | None = None)
     return top is not None
 
 
+def entry_to_ours(top: FrameType) -> FrameType | None:
+    """The call by which the work came into the code of ours that it is running."""
+    entry = None
+    for frame in outwards(top):
+        if is_landing(frame):
+            break
+        if is_ours(frame) and not is_transparent(frame):
+            entry = frame
+    return entry
+
+
 def of_the_work(stack: list[FrameType]) -> list[FrameType]:
     """Of a stack, innermost first, the frames that are neither ours nor outside every landing."""
     landings = [depth for depth, frame in enumerate(stack) if is_landing(frame)]

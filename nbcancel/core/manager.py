@@ -240,6 +240,10 @@ class CancellationManager:
                     todo.append(parent)
 
 
+def describe_reason(manager: CancellationManager) -> str:
+    return "the work was cancelled" if manager.reason is None else str(manager.reason)
+
+
 def join(*parents: CancellationManager | None) -> CancellationManager:
     """A new manager that is cancelled with any of ``parents``."""
     manager = CancellationManager()

@@ -15,7 +15,8 @@ from .device import Device, Holder, Job
 from .errors import Cancelled, DeviceLost
 from .frames import transparent
 from .helpers import spawn
-from .scope import cancellation, describe_reason
+from .manager import describe_reason
+from .scope import cancellation
 from .step import Step
 
 _suspended: dict[bytes, Generator[Any, Any, Any]] = {}

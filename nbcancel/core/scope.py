@@ -26,7 +26,7 @@ from .deadline import Patience
 from .ejector import Ejector, raise_on_return
 from .errors import Cancelled
 from .helpers import call_and_log
-from .manager import CancellationManager, Level
+from .manager import CancellationManager, Level, describe_reason
 from .waits import name_of
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class Scope:
             self.step._scope = self
         self.step = self.step or outer.step
         if self.on_main_thread:
-            interrupts.listen(_on_signal)
+            interrupts.listen(lambda _, frame: deliver_on_main_thread(frame))
             _main_scopes.append(self)
         self.is_open = True
         self._layer = ambient.push(self.manager, self.manager, self.manager, self, self.step)
@@ -119,10 +119,13 @@ class Scope:
                 release_signal()
 
     def _stop_delivering(self) -> None:
-        if self._ejector:
-            self._ejector.remove()
-            self._ejector = None
+        self._stop_tracing()
         self.stop_listening_on_main_thread()
+
+    def _stop_tracing(self) -> None:
+        if ejector := self._ejector:
+            self._ejector = None
+            ejector.remove()
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Open the scope, call ``fn`` and close it."""
@@ -292,10 +295,22 @@ class Scope:
         stack = list(stack)
         self._mark_delivered(stack)
         if self.manager.is_forced and self.is_open:
-            self._ejector = self._ejector or Ejector(self._error_for_swallower)
+            self._ejector = self._ejector or Ejector(self._error_at_jump)
             self._ejector.trace(frames.of_the_work(stack))
-        elif eaters := [frame for frame in stack if name_of(frame) in swallowers]:
+            return
+        self._stop_tracing()
+        if eaters := [frame for frame in stack if name_of(frame) in swallowers]:
             raise_on_return(eaters[-1], lambda: _new_error(self.manager, self))
+
+    def _note_miss(self, frame: FrameType, now: float) -> None:
+        if (
+            self.is_owed
+            and now - self._owed_since > _REPEAT_SECONDS / 2
+            and self._is_running_at(frame)
+        ):
+            self._ejector = self._ejector or Ejector(self._error_at_jump)
+            if self._ejector.keeps_missing(frame):
+                self._ejector.trace(frames.of_the_work(list(frames.outwards(frame))))
 
     def _mark_delivered(self, stack: list[FrameType]) -> None:
         for scope in (*self.enclosing(), *self._nested()):
@@ -310,8 +325,10 @@ class Scope:
             yield scope
             yield from scope._nested()
 
-    def _error_for_swallower(self, frame: FrameType) -> Cancelled | None:
-        return _new_error(self.manager, self) if self._may_raise_at(frame) else None
+    def _error_at_jump(self, frame: FrameType) -> Cancelled | None:
+        if not self._may_raise_at(frame):
+            return None
+        return _new_error(self.manager, self) if self.delivered else self._error(frame)
 
 
 class _Incoming(Cancelled):
@@ -325,10 +342,6 @@ class _Incoming(Cancelled):
         error = scope._error(sys._getframe())
         scope.attempt()
         return error
-
-
-def describe_reason(manager: CancellationManager) -> str:
-    return "the work was cancelled" if manager.reason is None else str(manager.reason)
 
 
 def cancellation(manager: CancellationManager) -> Cancelled:
@@ -352,7 +365,10 @@ def deliver_on_main_thread(frame: FrameType | None) -> None:
     """Raise what is owed, if ``frame`` may be interrupted. For signal handlers."""
     now = time.monotonic()
     for scope in _main_scopes[::-1]:
-        if frame is None or not (scope._is_due(now) and scope._may_raise_at(frame)):
+        if frame is None or not scope._is_due(now):
+            continue
+        if not scope._may_raise_at(frame):
+            scope._note_miss(frame, now)
             continue
         if type(sys.exception()) is KeyboardInterrupt and not scope.manager.is_forced:
             scope.count_as_delivered()  # a library with a handler of its own was quicker
@@ -372,19 +388,7 @@ def release_signal() -> None:
 
 
 def _new_error(manager: CancellationManager, scope: Scope | None) -> Cancelled:
-    # A cell runs in a task too, but IPython catches what it raises.
-    in_cell = scope is not None and any(
-        outer.code and outer.task is scope.task for outer in scope.enclosing()
-    )
-    # Work that runs a whole event loop needs an error that ends the loop, not just one task.
-    runs_the_loop = scope is not None and scope.task is not tasks.current_task()
-    in_task = tasks.current_task() and not (in_cell or runs_the_loop)
-    kind = tasks.task_cancelled() if in_task else Cancelled
-    return kind(describe_reason(manager))
-
-
-def _on_signal(signal_number: int, frame: FrameType | None) -> None:
-    deliver_on_main_thread(frame)
+    return tasks.kind_of_cancelled(scope)(describe_reason(manager))
 
 
 def _forget_scopes() -> None:

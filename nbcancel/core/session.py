@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import concurrent.futures
 import itertools
+import sys
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
@@ -25,10 +26,14 @@ from .local import KernelDevice
 from .manager import CancellationManager, Level, join
 from .partial import PartialRun
 from .step import Step
+from .waiting import deliver_to
 
 _S = TypeVar("_S", bound=Step)
 
 HISTORY_LENGTH = 1000
+MOST_UNFINISHED = 200_000
+# How many errors of background steps are kept for a later wait, each with its frames' variables.
+KEPT_ERRORS = 20
 # How long close() waits for forced work before it reports that work and returns.
 _CLOSE_MARGIN = 1.5
 
@@ -46,6 +51,7 @@ class BaseSession:
         self._ids = itertools.count(1)
         self._active: dict[int, Step] = {}
         self._history: OrderedDict[int, Step] = OrderedDict()
+        self._with_errors: deque[int] = deque()
         self._devices: dict[str, Device] = {"kernel": KernelDevice()}
         # Called on any thread when a step or a device has changed. They must not block.
         self._listeners: list[Callable[[], None]] = []
@@ -58,6 +64,7 @@ class BaseSession:
     @property
     def steps(self) -> list[Step]:
         """The unfinished steps and the last 1,000 finished ones, oldest first."""
+        deliver_to(sys._getframe(1))
         with self._lock:
             steps = [*self._history.values(), *self._active.values()]
         steps = [(step._original and step._original()) or step for step in steps]
@@ -65,6 +72,7 @@ class BaseSession:
 
     def step(self, step_id: int) -> Step:
         """The step with this id."""
+        deliver_to(sys._getframe(1))
         steps = {step.id: step for step in self.steps}
         if step_id not in steps:
             latest = ", ".join(map(str, list(steps)[-20:])) or "none"
@@ -128,7 +136,9 @@ class BaseSession:
 
     def cancel_all(self, force: bool = False) -> None:
         """Ask every step but the caller's own to stop, without waiting."""
-        for step in self._other_steps():
+        deliver_to(sys._getframe(1))
+        # Those that wait go first, or they would start in the places of those that run.
+        for step in sorted(self._other_steps(), key=Step.running):
             step.cancel(force)
 
     def close(self) -> None:
@@ -188,6 +198,8 @@ class BaseSession:
         self._check_open()
         if not callable(fn):
             raise TypeError(f"a step needs a callable, but got {fn!r}: pass f, not f()")
+        if not foreground:
+            deliver_to(sys._getframe(2))
         caller = ambient.live().step
         # The cell has the default already, or a deadline that was chosen to replace it.
         default = None if foreground and caller and caller._is_cell else self._timeout
@@ -204,6 +216,11 @@ class BaseSession:
         manager = join(ambient.owner() if foreground else layer.chosen)
         with self._lock:
             self._check_open()
+            if not foreground and len(self._active) >= MOST_UNFINISHED:
+                raise RuntimeError(
+                    f"{name} was not started, as {MOST_UNFINISHED:,} steps are unfinished already: "
+                    "wait for some, cancel them, or use map, which is one step"
+                )
             caller = layer.step if foreground else None
             step = kind(next(self._ids), name, device, manager, self._patience, caller)
             step._background = not foreground
@@ -260,6 +277,12 @@ class BaseSession:
             self._history[step.id] = record
             if len(self._history) > HISTORY_LENGTH:
                 self._history.popitem(last=False)
+            if record is step and not holds_nothing:
+                self._with_errors.append(step.id)
+                if len(self._with_errors) > KEPT_ERRORS:
+                    oldest = self._with_errors.popleft()
+                    if kept := self._history.get(oldest):
+                        self._history[oldest] = kept._without_objects()
 
     def _forget(self, step: Step) -> None:
         with self._lock:

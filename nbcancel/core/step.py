@@ -19,9 +19,9 @@ from . import ambient, clock
 from .deadline import Deadline, Expired, Patience
 from .errors import Cancelled, DeadlineExceeded, DeviceLost, StepCancelled, summarize
 from .frames import without_our_frames
-from .manager import CancellationManager, Level
+from .manager import CancellationManager, Level, describe_reason
 from .outlet import Outlet
-from .scope import Scope, cancellation, describe_reason
+from .scope import Scope, cancellation
 from .tasks import is_task_cancellation
 
 if TYPE_CHECKING:
@@ -338,12 +338,16 @@ class Step(concurrent.futures.Future[Any]):
 
     def _record(self, holds_nothing: bool) -> Step:
         """What the session remembers of an ended step: all but the objects it would keep alive."""
-        if holds_nothing or (self._background and self._outcome != "done"):
+        if holds_nothing or (self._background and self._outcome not in ("done", "cancelled")):
             return self
+        return self._without_objects()
+
+    def _without_objects(self) -> Step:
         record = Step(self.id, self.name, self.device, self.manager, self._patience)
         for name in ("progress", "notes", "salvaged", "_started", "_ended", "_outcome", "_summary"):
             setattr(record, name, getattr(self, name))
-        record._background = self._background
+        record._background, record._was_read = self._background, self._was_read
+        record.withheld = self.withheld  # they arrive later, and are nowhere else
         record._original = weakref.ref(self)
         if self._outcome == "cancelled":
             concurrent.futures.Future.cancel(record)

@@ -43,6 +43,17 @@ def task_cancelled() -> type[Cancelled]:
     return type("Cancelled", (Cancelled, asyncio.CancelledError), namespace)
 
 
+def kind_of_cancelled(scope: Scope | None) -> type[Cancelled]:
+    """What to raise here and now, in work that ``scope`` covers."""
+    # A cell runs in a task too, but IPython catches what it raises.
+    in_cell = scope is not None and any(
+        outer.code and outer.task is scope.task for outer in scope.enclosing()
+    )
+    # Work that runs a whole event loop needs an error that ends the loop, not just one task.
+    runs_the_loop = scope is not None and scope.task is not current_task()
+    return task_cancelled() if current_task() and not (in_cell or runs_the_loop) else Cancelled
+
+
 def is_task_cancellation(error: BaseException | None) -> bool:
     module = sys.modules.get("asyncio")
     return module is not None and isinstance(error, module.CancelledError)

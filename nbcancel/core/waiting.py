@@ -6,14 +6,25 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
+from types import FrameType
 from typing import TypeVar
 
 from . import ambient
 from .frames import transparent
 from .manager import CancellationManager
-from .scope import cancellation
+from .scope import cancellation, scope_here
 
 _T = TypeVar("_T")
+
+
+def deliver_to(caller: FrameType) -> None:
+    """Raise what is owed, on entering a function of ours in which a loop may spend all its time.
+
+    The main thread would be traced in the end, but another thread can do that only to itself.
+    """
+    owner = ambient.current().owner
+    if owner and owner._level and (scope := scope_here()) and scope._may_raise_at(caller):
+        raise scope._error(caller)
 
 
 def track(items: Iterable[_T], total: int | None = None) -> Iterator[_T]:

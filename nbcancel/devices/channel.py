@@ -19,12 +19,14 @@ import time
 import weakref
 from typing import Any, NamedTuple
 
-from ..core import platform
+from ..core import memory, platform
+from ..core.words import format_bytes
 from . import splicing
 
 _HEADER = struct.Struct("<QQQ")  # tag, size of the pickle, number of buffers
 _SMALL = 1 << 16
 _HUGE_PAGE = 2 << 20
+_WORTH_CHECKING = 32 << 20
 _SOCKET_BUFFER = 1 << 20
 _BRISK_SECONDS = 0.0005
 _YIELD_SECONDS = 0.00003
@@ -48,9 +50,29 @@ class Parcel(NamedTuple):
     def open(self) -> Any:
         return pickle.loads(self.data, buffers=self.buffers)
 
+    @property
+    def size(self) -> int:
+        return len(self.data) + sum(map(len, self.buffers))
+
+
+class Unreceived(Parcel):
+    """In place of a message that there was no memory for. Opening it raises ``MemoryError``."""
+
+
+class _Refusal(str):
+    def __reduce__(self) -> Any:
+        return _refuse, (str(self),)
+
+
+def _refuse(text: str) -> None:
+    raise MemoryError(text)
+
 
 class Channel:
     """Any thread may send; one at a time may receive. A lost peer is ``OSError``."""
+
+    #: What to say of a message that does not fit, given its size.
+    no_room = "there is no memory left to receive {}"
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)  # whatever socket.setdefaulttimeout() says
@@ -91,8 +113,18 @@ class Channel:
     def receive_parcel(self) -> tuple[int, Parcel]:
         tag, size, count = _HEADER.unpack(self._read(_HEADER.size))
         sizes = struct.unpack(f"<{count}Q", self._read(8 * count)) if count else ()
-        data = self._read(size)
-        return tag, Parcel(data, [self._read(size) for size in sizes])
+        total = size + sum(sizes)
+        try:
+            if total > _WORTH_CHECKING and memory.would_be_fatal(total):
+                raise MemoryError
+            data, *buffers = map(_allocate, (size, *sizes))
+        except MemoryError:
+            self._skip(total)  # so that the connection, and the worker's values, outlive it
+            refusal = _Refusal(self.no_room.format(format_bytes(total)))
+            return tag, Unreceived(*Parcel.of(refusal))
+        for view in (data, *buffers):
+            self._fill(view)
+        return tag, Parcel(data, buffers)
 
     def receive_whole(self) -> Any:
         """Take a message without buffers in one system call, so that it is never left half read."""
@@ -115,10 +147,18 @@ class Channel:
     def close(self) -> None:
         self.socket.close()
 
-    def _read(self, size: int, start: bytes = b"") -> memoryview:
-        view = memoryview(bytearray(size) if size < _HUGE_PAGE else _allocate(size))
-        done = len(start)
-        view[:done] = start
+    def _read(self, size: int) -> memoryview:
+        view = _allocate(size)
+        self._fill(view)
+        return view
+
+    def _skip(self, size: int) -> None:
+        scrap = _allocate(_SMALL)
+        for done in range(0, size, _SMALL):
+            self._fill(scrap[: size - done])
+
+    def _fill(self, view: memoryview, done: int = 0) -> None:
+        size = len(view)
         while done < size:
             count = self.socket.recv_into(
                 view[done:], min(size - done, 1 << 30), socket.MSG_WAITALL
@@ -126,7 +166,6 @@ class Channel:
             if not count:
                 raise ConnectionAbortedError("the other process has gone")
             done += count
-        return view
 
 
 class JobChannel(Channel):
@@ -135,6 +174,11 @@ class JobChannel(Channel):
     Waking a process takes longer than a short call does. So while messages have been coming at
     once, it looks for the next one for an instant before it sleeps.
     """
+
+    no_room = (
+        "the step ran, but this process has no memory left for the {} that it sends back. "
+        "Your variables are unchanged"
+    )
 
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(connection)
@@ -185,22 +229,25 @@ class JobChannel(Channel):
                 self._crowded_until = now + 20 * (now - before)
                 return
 
-    def _read(self, size: int, start: bytes = b"") -> memoryview:
-        start, self._ahead = self._ahead[:size], self._ahead[size:]
-        return super()._read(size, start)
+    def _fill(self, view: memoryview, done: int = 0) -> None:
+        start, self._ahead = self._ahead[: len(view)], self._ahead[len(view) :]
+        view[: len(start)] = start
+        super()._fill(view, len(start))
 
 
-def _allocate(size: int) -> mmap.mmap:
+def _allocate(size: int) -> memoryview:
     """Ordinary private memory, in huge pages if there are any: those fill three times as fast."""
+    if size < _HUGE_PAGE:
+        return memoryview(bytearray(size))
     try:
         if not hasattr(mmap, "MAP_PRIVATE"):
-            return mmap.mmap(-1, size)
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            return memoryview(mmap.mmap(-1, size))
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"there is no memory to receive {size:,} bytes") from error
     with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)
 
 
 def keep_from_children(closable: Any) -> None:

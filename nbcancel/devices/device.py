@@ -15,10 +15,11 @@ from ..core.device import Device, DeviceStatus, Holder, Job
 from ..core.errors import DeviceLost, SessionClosed
 from ..core.helpers import call_and_log, spawn
 from ..core.step import Step
+from ..core.words import format_bytes, list_names
 from . import gpus, sizes
 from .dispatch import Dispatch
 from .launcher import Launcher
-from .link import Worker, list_names
+from .link import Worker
 from .mapping import run_map
 from .pool import Pool
 from .process import WorkerProcess
@@ -199,7 +200,7 @@ class WorkerDevice(Device):
 
     def _about(self) -> str:
         cores = f"{self.cores} core{'s' * (self.cores > 1)}"
-        gpu = self.gpu and f"{self.gpu.model}, {sizes.format_bytes(self.gpu.memory_bytes)}"
+        gpu = self.gpu and f"{self.gpu.model}, {format_bytes(self.gpu.memory_bytes)}"
         return f"{gpu or cores}, Python {sys.version.split()[0]}"
 
     def _new_worker(self) -> Worker:

@@ -17,9 +17,9 @@ from ..core import partial
 from ..core.device import Holder, Job
 from ..core.errors import DeviceLost, summarize
 from ..core.helpers import spawn
-from ..core.manager import Level
-from ..core.scope import describe_reason
-from .link import Ending, Worker, WorkerGone, list_names
+from ..core.manager import Level, describe_reason
+from ..core.words import list_names
+from .link import Ending, Worker, WorkerGone
 from .pool import Lane, Ticket
 from .trail import Trail
 

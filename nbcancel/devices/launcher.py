@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from typing import IO
 
 import psutil
 
@@ -66,7 +67,7 @@ class Launcher:
         self._template: _Template | None = None
         self._processes: list[subprocess.Popen[bytes]] = []
         self._inherited: list[psutil.Process] = []
-        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - closed by close()
+        self._log = open_log()
         self._wanted: tuple[list[str], dict[str, str]] | None = None
         self._unfit: set[str] = set()
         self._successor: Channel | None = None
@@ -216,6 +217,14 @@ class Launcher:
                     template.requests = requests
                     template.modules.update(names)
             return culprit
+
+
+def open_log() -> IO[bytes]:
+    """For a helper's last words. A full disk is no reason not to start it."""
+    try:
+        return tempfile.TemporaryFile(buffering=0)
+    except OSError:
+        return open(os.devnull, "r+b", buffering=0)
 
 
 def _dismiss(requests: socket.socket) -> None:

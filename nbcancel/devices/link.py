@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import signal
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,12 +13,14 @@ from ..core.device import Job
 from ..core.errors import DeviceLost, summarize
 from ..core.manager import Level
 from ..core.step import Step
-from .channel import Parcel
+from ..core.words import format_bytes, list_names
+from .cells import messages
+from .channel import Parcel, Unreceived
 from .process import WorkerProcess
 from .protocol import ASK, DONE, Call, Outcome
-from .sizes import format_bytes
 from .trail import IDLE, UNTRACED, Trail
 
+_LARGE = 8 << 20
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT")
 
 
@@ -92,7 +95,17 @@ class Worker:
         except Exception as error:
             self._posted.extendleft(reversed(posted))
             return Ending(error=error)
+        if posted and order.size > _LARGE:  # they free memory, which it may need to take this in
+            order.buffers.clear()
+            self._posted.extendleft(reversed(posted))
+            self._aside(job, int, None)
+            return self.exchange(job, call, threads, trail)
         return self.see_through(job, order, trail)
+
+    def _aside(self, job: Job, fn: Callable[[], Any], trail: Trail | None) -> Ending:
+        """A call of our own on the job's behalf, which is made even after a cancel."""
+        own = dataclasses.replace(job, fn=fn, raw=True, items=None, is_cleanup=True)
+        return self.exchange(own, (fn, ()), None, trail)
 
     def see_through(self, job: Job, order: Parcel | None, trail: Trail | None) -> Ending:
         """With no order, the worker is running the job already."""
@@ -112,6 +125,14 @@ class Worker:
             if order:  # views that are left to the garbage collector can crash it
                 order.buffers.clear()
         self.jobs_done += 1
+        if type(reply) is Unreceived and job.fn is messages.run_cell:
+            smaller = self._aside(job, messages.leave_large_values, trail)
+            if smaller.result is not None:
+                step._note(
+                    f"the notebook has no memory left for {list_names([*smaller.result.too_large])}"
+                    ". Each stays in the worker, and the notebook has a handle to it."
+                )
+                return smaller
         return self.decode(job, reply)
 
     def decode(self, job: Job, reply: Parcel) -> Ending:
@@ -193,8 +214,3 @@ def _answer(job: Job, question: Parcel) -> Parcel:
         except Exception:
             parcel = Parcel.of((True, RuntimeError(summarize(error))))
         return parcel
-
-
-def list_names(names: list[str], most: int = 20) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest

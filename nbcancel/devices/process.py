@@ -210,6 +210,8 @@ class WorkerProcess:
     def close(self) -> None:
         """Call this when it is gone and no thread uses ``jobs``."""
         self._resources.close()
+        # A handle, or the stack of a thread that a resume has lost, may keep this object for good.
+        self.record = Record.from_buffer_copy(self.record)
 
     def _attend(self) -> bool:
         """Wait for something to do, and do it. False once the keeper has gone."""

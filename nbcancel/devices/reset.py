@@ -17,8 +17,8 @@ from ..core.deadline import Deadline
 from ..core.errors import summarize
 from ..core.manager import Level
 from ..core.step import Step
+from ..core.words import format_bytes, list_names
 from . import hooks, sizes
-from .link import list_names
 
 if TYPE_CHECKING:
     from .device import WorkerDevice
@@ -42,7 +42,7 @@ class ResetReport:
 
     def __str__(self) -> str:
         what = f"Reset {', '.join(self.devices)}." if self.devices else "No worker was running."
-        lines = [f"{what} Freed {sizes.format_bytes(self.bytes_freed)}."]
+        lines = [f"{what} Freed {format_bytes(self.bytes_freed)}."]
         if self.cancelled:
             lines.append(f"Cancelled: {list_names(self.cancelled)}.")
         if self.lost:

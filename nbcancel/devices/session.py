@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +12,7 @@ from ..adapters import registry
 from ..core.device import Device, DeviceStatus
 from ..core.durations import Duration
 from ..core.session import BaseSession
+from ..core.waiting import deliver_to
 
 if TYPE_CHECKING:
     from .device import WorkerDevice
@@ -40,6 +42,7 @@ class Session(BaseSession):
     @property
     def devices(self) -> list[DeviceStatus]:
         """The state of each device. Looking starts no worker."""
+        deliver_to(sys._getframe(1))
         from ..adapters.runtimes import live_runtimes
 
         return self._statuses(live_runtimes())

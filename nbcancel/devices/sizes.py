@@ -1,17 +1,9 @@
-"""Memory: how much processes hold, and how to write it."""
+"""How much memory processes hold."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.1f} {unit}" if unit == "GB" else f"{count:.0f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
 
 
 def resident_bytes(pids: Iterable[int]) -> int:

@@ -7,6 +7,7 @@ lost, and a worker whose state is in doubt is ended.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from typing import TYPE_CHECKING, Any, cast
@@ -39,9 +40,10 @@ class Succession:
             self._kept_by_launcher = self._launcher.descriptors()
             self.descriptors |= self._kept_by_launcher
         if dispatches := list(device.background.values()):
-            self._journal = Journal()
-            self._journal.write(0, "begun", None)
-            self.descriptors.add(self._journal.file.fileno())
+            with contextlib.suppress(OSError):  # on a full disk, a resume loses those jobs
+                self._journal = Journal()
+                self.descriptors.add(self._journal.file.fileno())
+                self._journal.write(0, "begun", None)
         for dispatch in dispatches:
             dispatch.trail.journal = self._journal
         #: A reply that came before the journal did, and is still being dealt with, is in neither.

@@ -60,6 +60,8 @@ class Journal:
 
     def read(self) -> dict[int, dict[str, Any]] | None:
         """By key, each kind of event with its details. None if the journal was given up."""
+        if self.file.closed:
+            return None
         events: dict[int, dict[str, Any]] = {}
         with open(self.file.fileno(), "rb", closefd=False) as file:
             file.seek(0)
@@ -90,7 +92,7 @@ class Trail:
 
     def replied(self, pid: int | None, reply: Parcel) -> None:
         self.has_reply = True
-        if self.journal and len(reply.data) + sum(map(len, reply.buffers)) <= MOST_BYTES:
+        if self.journal and reply.size <= MOST_BYTES:
             self.note("reply", (pid, bytes(reply.data), [*map(pickle.PickleBuffer, reply.buffers)]))
 
     def note(self, kind: str, details: object) -> None:

@@ -21,7 +21,7 @@ from ..adapters.runtimes import live_runtimes
 from ..core.device import Job
 from ..core.helpers import call_and_log
 from ..core.local import run_here
-from ..core.scope import describe_reason
+from ..core.manager import describe_reason
 from . import caller
 from .channel import Channel, JobChannel, Parcel
 from .control import Control, StandIn
@@ -48,6 +48,10 @@ def serve(ends: Ends) -> NoReturn:
     _ignore_interrupts()
     _reseed()
     jobs = JobChannel(_connect(ends.jobs))
+    jobs.no_room = (
+        "the worker has no memory left for the {} that the step needs. "
+        "Your variables are unchanged, and the worker keeps its values"
+    )
     variables.worker_module()
     control = Control(Channel(_connect(ends.control)))
     me = os.getpid()

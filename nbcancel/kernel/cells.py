@@ -23,7 +23,8 @@ from ..adapters.patches import Patches
 from ..core import ambient, family, frames, interrupts
 from ..core.errors import Cancelled
 from ..core.local import FORCE_ADVICE
-from ..core.scope import Scope, describe_reason
+from ..core.manager import describe_reason
+from ..core.scope import Scope
 from ..core.session import BaseSession
 from ..core.step import Step
 from ..core.tasks import is_task_cancellation

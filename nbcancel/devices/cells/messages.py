@@ -24,6 +24,8 @@ class CellReply:
     variables: Any
     error: Any
     preferences: dict[str, bytes]
+    #: The variables that stay in the worker only because the kernel has no memory for them.
+    too_large: tuple[str, ...] = ()
 
 
 @dataclass
@@ -69,3 +71,10 @@ def run_cell(request: CellRequest) -> CellReply:
     from .runner import run
 
     return run(request)
+
+
+def leave_large_values() -> CellReply | None:
+    """The last cell's reply again, for a kernel that had no memory for it."""
+    from .runner import reply_without_large_values
+
+    return reply_without_large_values()

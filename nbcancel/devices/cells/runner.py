@@ -5,8 +5,10 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import gc
 import getpass
 import linecache
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,12 +21,20 @@ from ...core import ambient, family
 from ...core.frames import call_interruptibly, transparent, without_our_frames
 from ...core.manager import CancellationManager
 from ...core.scope import Scope
+from ...variables import tensors
+from ...variables.incoming import reply_again
+from ...variables.residents import reachable_from
 from .. import caller
 from . import preferences
 from .messages import CellReply, CellRequest, PreferencesQuestion, Prompt, VariableQuestion
 from .shell import WorkerShell
 
+_LARGE_BYTES = 8 << 20
+_NO_ROOM = "it has no memory left for it"
+
 _preferences_version = ""
+# Of the last cell: its token, the names that it bound, and its reply without the variables.
+_last: tuple[str, list[str], CellReply] | None = None
 
 
 @functools.cache
@@ -33,8 +43,8 @@ def _shell() -> WorkerShell:
 
 
 def run(request: CellRequest) -> CellReply:
-    global _preferences_version
-    shell = _shell()
+    global _preferences_version, _last
+    shell, _last = _shell(), None
     incoming = variables.Incoming(request.variables, lambda q: caller.ask(VariableQuestion(q)))
     if request.preferences_version != _preferences_version:
         preferences.write(caller.ask(PreferencesQuestion()))
@@ -56,7 +66,35 @@ def run(request: CellRequest) -> CellReply:
         _preferences_version = ""
     packed_error = error and variables.pack_error(without_our_frames(_explained(error)))
     reply = incoming.reply(value, None) if request.wants_variables else None
+    if reply:
+        _last = request.variables.token, reply.bound, CellReply(None, packed_error, changed)
     return CellReply(reply, packed_error, changed)
+
+
+def reply_without_large_values() -> CellReply | None:
+    """They stay resident, so the cell's work is not lost. None if that would not help."""
+    if _last is None:
+        return None
+    token, names, rest = _last
+    namespace = _shell().user_ns
+    large = [name for name in names if _is_large(namespace.get(name))]
+    if not large:
+        return None
+    reply = reply_again(token, [(name, _NO_ROOM) for name in large])
+    return CellReply(reply, rest.error, rest.preferences, tuple(large))
+
+
+def _is_large(value: object) -> bool:
+    numpy, total = sys.modules.get("numpy"), 0
+    for part in reachable_from(value):
+        if tensors.is_plain(part) or (numpy and isinstance(part, numpy.ndarray)):
+            total += part.nbytes
+        else:
+            texts = (inner for inner in gc.get_referents(part) if type(inner) in (str, bytes))
+            total += sys.getsizeof(part, 0) + sum(map(len, texts))
+        if total > _LARGE_BYTES:
+            return True
+    return False
 
 
 def _execute(shell: WorkerShell, request: CellRequest) -> tuple[object, BaseException | None]:

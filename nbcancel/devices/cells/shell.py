@@ -18,6 +18,7 @@ from traitlets.config import Config
 from ...core import activity, ambient, family
 from ...core.frames import call_interruptibly
 from ...core.scope import Scope
+from ...core.waiting import deliver_to
 from .. import caller
 from .messages import Clear, Display, Result
 
@@ -48,9 +49,11 @@ class _Publisher(DisplayPublisher):
         update: bool = False,
         **kwargs: Any,
     ) -> None:
+        deliver_to(sys._getframe(1))
         caller.tell(Display(_without_widget(data), metadata, transient, update))
 
     def clear_output(self, wait: bool = False) -> None:
+        deliver_to(sys._getframe(1))
         caller.tell(Clear(wait))
 
 

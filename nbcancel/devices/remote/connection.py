@@ -16,7 +16,6 @@ import re
 import secrets
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from typing import TYPE_CHECKING, Any
 from ...core.helpers import call_and_log, spawn
 from ..channel import Channel
 from ..interpreter import start_interpreter
-from ..launcher import blocking_pair
+from ..launcher import blocking_pair, open_log
 
 if TYPE_CHECKING:
     from .process import RemoteProcess
@@ -86,7 +85,7 @@ class Connection:
     def start(self) -> None:
         ours, theirs = blocking_pair()
         self._channel = Channel(ours)
-        log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by the reader
+        log = open_log()  # closed by the reader
         if str(self._settings["address"]).startswith(RELAYED_BY_A_THREAD):
             from .relay import serve
 

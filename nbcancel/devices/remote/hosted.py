@@ -46,7 +46,7 @@ class Hosted:
         self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._replies, self._output = Window(), Window()
         self._outlet = process.output.outlet = _Forward(post, self._output)
-        self._begun = self._unread = self._memory = self._freed = 0
+        self._begun = self._fed = self._unread = self._memory = self._freed = 0
         process.watch(self._on_change)
         self._feeder = spawn("feeder", self._feed)
         spawn("pump", self._pump)
@@ -110,6 +110,7 @@ class Hosted:
     def _feed(self) -> None:
         receipts = Receipts(lambda size: self._post("orders_read", size))
         while (data := self._inbox.get()) is not None:
+            self._fed = self._begun
             try:
                 self._socket.sendall(data, getattr(socket, "MSG_NOSIGNAL", 0))
             except OSError:
@@ -140,7 +141,7 @@ class Hosted:
                 "freed_bytes": self._freed,
             },
             "" if process.is_ready else process.last_words(),
-            self._begun - bool(self._unread),
+            self._begun - bool(self._unread or self._fed < self._begun),
         )
         with contextlib.suppress(OSError):
             process.close()

@@ -5,17 +5,21 @@ Invariant: no cell runs before the variables are back.
 
 from __future__ import annotations
 
+import contextlib
 import linecache
+import os
 import pickle
 import signal
 import sys
 from collections.abc import Callable
 from typing import IO, Any
 
+import psutil
+
 from ...adapters import shelter
 from ...adapters.patches import Patches
 from ...core.errors import summarize
-from ...core.helpers import call_and_log
+from ...core.helpers import call_and_log, spawn
 from ...variables import modules, randomness
 from . import luggage, native, reports, rewiring
 from .connections import Connections
@@ -31,6 +35,8 @@ def main(parcel: int) -> None:
         manifest, variables = pickle.load(file)
     if manifest.waiter:
         native.die_with_parent()
+    for child in psutil.Process().children():
+        spawn("reaper", _reap, child.pid)
     sys.argv[1:] = manifest.arguments
     linecache.cache.update(manifest.sources)
     app = manifest.app_class.instance()
@@ -41,6 +47,12 @@ def main(parcel: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     _Arrival(app, manifest, open(variables, "rb"))  # noqa: SIM115 (closed once it has been read)
     app.start()
+
+
+def _reap(pid: int) -> None:
+    """Whatever would have waited for the old interpreter's children has gone with it."""
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
 
 
 class _Arrival:
@@ -118,8 +130,11 @@ class _Arrival:
                 lost[f"the extension {extension}"] = summarize(error)
         with file:
             file.seek(0)
-            for group in luggage.read(file):
-                lost.update(luggage.unpack(group, namespace))
+            try:
+                for group in luggage.read(file):
+                    lost.update(luggage.unpack(group, namespace))
+            except (MemoryError, OSError) as error:  # the cell must still be answered
+                lost["the variables that are now missing"] = f"lost: {summarize(error)}"
         submodules = self._manifest.submodules
         modules.import_quietly(name for name in submodules if name.split(".")[0] in sys.modules)
         while after_unpacking:

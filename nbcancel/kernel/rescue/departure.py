@@ -40,6 +40,8 @@ main({parcel})
 """
 _TRIAL = "import sys; sys.path[:] = {path}; import {app}, nbcancel.kernel.rescue.arrival"
 _TRIAL_SECONDS = 60
+# Room in the manifest's file for what is added at the last moment, such as queued requests.
+_LATE_BYTES = 1 << 20
 _DOTTED = re.compile(r"\w+(?:\.\w+)+")
 
 
@@ -92,23 +94,30 @@ class Departure:
                 packed = luggage.pack(shell.user_ns, names, runtimes_go=runtimes_go)
                 _check(trial)
             self.manifest = _manifest(app, packed)
-            self._file = luggage.open_private_file(packed)
+        except MemoryError as error:
+            what = str(error) or "the variables"
+            raise CannotMove(f"there is not enough memory to move {what}") from None
         except OSError as error:
             raise CannotMove(summarize(error)) from None
+        self._files = contextlib.ExitStack()
         try:
+            self._file = self._files.enter_context(luggage.open_private_file(packed))
             luggage.write(packed, self._file)
+            self._parcel = self._files.enter_context(descriptors.file_in_memory())
+            _overwrite(self._parcel, (self.manifest, bytes(_LATE_BYTES)))
         except (OSError, MemoryError) as error:
             self.abandon()
             raise CannotMove(f"the variables could not be written ({summarize(error)})") from None
 
     def abandon(self) -> None:
         with contextlib.suppress(OSError):  # the disk is still full
-            self._file.close()
+            self._files.close()
 
     def depart(self) -> NoReturn:
         manifest, variables = self.manifest, self._file.fileno()
         manifest.shelter = shelter.export()
-        parcel = _in_memory((manifest, variables))
+        parcel = self._parcel
+        _overwrite(parcel, (manifest, variables))
         listeners = Connections(self._app).numbers(listening=True)
         kept = [variables, parcel.fileno(), *shelter.descriptors()]
         for number in (*kept, *listeners):
@@ -140,12 +149,10 @@ def _imported_by(cells: list[str]) -> list[str]:
     return sorted(names & sys.modules.keys())
 
 
-def _in_memory(value: object) -> IO[bytes]:
-    file = descriptors.file_in_memory()
+def _overwrite(file: IO[bytes], value: object) -> None:
     pickle.dump(value, file, 5)
     file.seek(0)
     file.flush()
-    return file
 
 
 def _path() -> list[str]:

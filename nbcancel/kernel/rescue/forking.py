@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Iterator
 
 from ...adapters.ownership import unowned
-from ...core import platform
+from ...core import memory, platform
 from ...core.helpers import HelperThread
 from . import procfs
 
@@ -46,7 +46,7 @@ def _is_plumbing(thread: threading.Thread) -> bool:
 
 
 def fork(threads: list[threading.Thread]) -> int:
-    if procfs.spare_memory() < 0:
+    if memory.spare() < 0:
         raise Unsafe("memory was short")
     _openmp.pause()
     state = random.getstate()

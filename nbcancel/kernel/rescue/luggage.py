@@ -8,6 +8,7 @@ group is loaded apart from the others.
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import pickle
 import tempfile
@@ -18,6 +19,7 @@ from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import IO, Any
 
 from ...adapters import runtimes
+from ...core import memory
 from ...core.blocks import timeout
 from ...core.errors import summarize
 from ...core.frames import call_interruptibly
@@ -33,6 +35,8 @@ from . import descriptors, procfs
 # A value is given up when its packing has used no CPU, or has produced nothing, for this long.
 _BLOCKED_SECONDS = 2.0
 _BARREN_SECONDS = 20.0
+_LOOK_SECONDS = 0.1
+_STIR_SECONDS = 0.001
 # Loading imports libraries, which can take this long on a busy machine.
 _LOAD_SECONDS = 90.0
 _SPARE_BYTES = 64 * 2**20
@@ -81,7 +85,10 @@ class Luggage:
 
 
 def pack(namespace: dict[str, Any], names: list[str], *, runtimes_go: str) -> Luggage:
-    """``runtimes_go`` says how a framework's values travel: "whole", "as data" or "not"."""
+    """``runtimes_go`` says how a framework's values travel: "whole", "as data" or "not".
+
+    Raises ``MemoryError`` with a name: a shortage can be mended, so it must not cost a value.
+    """
     luggage, values, packers = Luggage(), {}, {}
 
     def pack_together(*chosen: Any) -> Packer:
@@ -103,6 +110,8 @@ def pack(namespace: dict[str, Any], names: list[str], *, runtimes_go: str) -> Lu
                 values[name] = _unless_it_hangs(int, _host_copy, name, value)
                 packers[name] = pack_together(values[name])
                 luggage.on_host.append(name)
+        except MemoryError:
+            raise MemoryError(name) from None
         except Exception as error:
             luggage.lost[name] = why_not(error)
     for group in _groups(packers):
@@ -112,17 +121,35 @@ def pack(namespace: dict[str, Any], names: list[str], *, runtimes_go: str) -> Lu
             spares = {} if alone else {name: packers[name].seal() for name in group}
             spares = {name: spare for name, spare in spares.items() if _size(spare) < _SPARE_BYTES}
             luggage.groups.append(Group(group, packer.seal(), spares))
+        except MemoryError:
+            raise MemoryError(group[0]) from None
         except Exception as error:
             luggage.lost.update(dict.fromkeys(group, why_not(error)))
         for name in group:
             del packers[name]
+    if luggage.groups:
+        _check_room_to_load(max(luggage.groups, key=_overhead))
     return luggage
+
+
+def _overhead(group: Group) -> int:
+    """What loading needs for a moment, beyond all that packing has needed."""
+    return memoryview(group.parcel.pickles).nbytes + sum(map(_size, group.spares.values()))
+
+
+def _check_room_to_load(group: Group) -> None:
+    """The fresh interpreter is under the same limits, and there it would be too late."""
+    size = _overhead(group) + 1
+    with contextlib.suppress(OSError), mmap.mmap(-1, size, mmap.MAP_PRIVATE):
+        if not memory.would_be_fatal(size):
+            return
+    raise MemoryError(group.names[0])
 
 
 def open_private_file(luggage: Luggage) -> IO[bytes]:
     """A file with no name: in memory if there is room for it, and otherwise on disk."""
     size = sum(_size(p) for group in luggage.groups for p in (group.parcel, *group.spares.values()))
-    if size < procfs.spare_memory():
+    if size < memory.spare():
         return descriptors.file_in_memory()
     return tempfile.TemporaryFile()
 
@@ -186,19 +213,24 @@ def _unless_it_hangs(progress: Callable[[], int], work: Callable[..., Any], *arg
         except BaseException as error:
             outcome.append((None, error))
 
-    thread = spawn("pack", run)
-    busy_at = fruitful_at = time.monotonic()
-    cpu, made = 0.0, 0
-    thread.join(0.1)
+    try:
+        thread = spawn("pack", run)
+    except RuntimeError:  # no room for its stack
+        raise MemoryError from None
+    native_id, fruitful_at = thread.native_id or 0, time.monotonic()
+    cpu, made, idle_for = 0.0, 0, 0.0
+    thread.join(_LOOK_SECONDS)
     while not outcome:
         now, cpu_before, made_before = time.monotonic(), cpu, made
-        cpu, made = procfs.cpu_seconds(os.getpid(), thread.native_id), progress()
-        busy_at = now if cpu > cpu_before else busy_at
+        cpu, made = procfs.exact_cpu_seconds(native_id), progress()
+        # Looks are counted, not time: a thread that waits for a core or the GIL is not blocked.
+        is_busy = cpu > cpu_before + _STIR_SECONDS or procfs.is_running(os.getpid(), native_id)
+        idle_for = 0.0 if is_busy else idle_for + _LOOK_SECONDS
         fruitful_at = now if made > made_before else fruitful_at
-        if now - busy_at > _BLOCKED_SECONDS or now - fruitful_at > _BARREN_SECONDS:
+        if idle_for > _BLOCKED_SECONDS or now - fruitful_at > _BARREN_SECONDS:
             manager._escalate(Level.FORCE)
             raise TimeoutError("reading it did not end")
-        thread.join(0.1)
+        thread.join(_LOOK_SECONDS)
     result, error = outcome[0]
     if error is not None:
         raise error if isinstance(error, Exception) else pickle.PicklingError(repr(error))

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ...core.words import list_names
+
 _MOST_NAMES = 12
 _GPU_RUNTIMES = {"PyTorch", "CuPy"}
 _OUTSIDE = "What the cell did outside this process (files, databases, requests) stands."
 
 
 def listed(names: Iterable[str]) -> str:
-    names = list(names)
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    return list_names(names, _MOST_NAMES)
 
 
 def with_causes(lost: dict[str, str]) -> str:

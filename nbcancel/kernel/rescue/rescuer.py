@@ -111,6 +111,8 @@ class Rescuer:
                 self._take_snapshot(cell)
             except forking.Unsafe as why:
                 cell.why_no_snapshot = str(why)
+            except (OSError, MemoryError) as error:  # the cell may be the one that makes room
+                cell.why_no_snapshot = f"it could not be taken ({summarize(error)})"
         try:
             yield
             if step.manager.is_cancelled and self._cell is cell:

@@ -30,7 +30,6 @@ def become_the_kernel(
 ) -> Leftovers:
     """The stuck process must have ended."""
     platform.forking_snapshot = False
-    clock.restart()
     connections, kernel = Connections(app), app.kernel
     known = [
         rewiring.as_sent(kernel, *rewiring.being_served(kernel)),
@@ -56,6 +55,7 @@ def become_the_kernel(
     leftovers = Leftovers([descriptor for descriptor in cut if descriptor not in plumbing])
     leftovers.mend()
     leftovers.other_losses += rewiring.repair_standard_streams(app)
+    clock.restart()  # not earlier: a timer that is overdue may want to send something
     return leftovers
 
 

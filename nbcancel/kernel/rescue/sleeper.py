@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
+from ...core import memory
 from ...core.deadline import Expired
 from ...core.manager import Level
 from ...core.step import PRESS_SECONDS
@@ -123,7 +124,7 @@ class Sleeper:
 
     def _is_called(self) -> bool:
         called = self._line.poll(_TICK_SECONDS)
-        if os.getppid() != self._kernel or (not called and procfs.spare_memory() < 0):
+        if os.getppid() != self._kernel or (not called and memory.spare() < 0):
             give_up()
         if called:
             try:

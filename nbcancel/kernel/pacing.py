@@ -1,0 +1,142 @@
+"""Keeps code that prints without end from filling the kernel's memory.
+
+Invariant: the front end is sent all that is printed. Beyond a large burst the writer waits, and
+only IPython's own copy of a cell's text is ever cut short.
+
+A stream shows each write to its ``echo`` first, on the writer's thread. Wrapping ``write`` instead
+would not last, as IPython replaces that for each cell and then puts back what it found.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ipykernel.iostream import OutStream
+
+from ..core import ambient, frames
+
+BURST = 32 << 20
+PER_SECOND = 1 << 20
+KEPT_IN_HISTORY = 16 << 20
+
+# Characters that are written between two looks at the clock, and at the history.
+_INSTALMENT = 16 << 10
+_BETWEEN_TRIMS = 256 << 10
+_NAP_SECONDS = 0.02
+# What an entry of the history weighs beside its text.
+_ENTRY = 400
+_CUT = f"[nbcancel: the history keeps only a cell's last {KEPT_IN_HISTORY >> 20} MiB of text]\n"
+_SLOWED = (
+    f"nbcancel: after {BURST >> 20} MiB of text in a burst, printing is slowed to "
+    f"{PER_SECOND >> 20} MiB a second. Nothing is left out; a file would be faster.\n"
+)
+
+
+class Pace:
+    """One allowance for both streams and all threads. A race only blurs the count, so no lock."""
+
+    def __init__(self, shell: Any) -> None:
+        self.unbilled = 0
+        self._shell = shell
+        self._echoes: dict[Any, _Echo] = {}
+        self._paid_until = 0.0
+        self._untrimmed = 0
+        self._has_told = False
+        self._forgiven = 0
+
+    def start(self) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, OutStream) and stream not in self._echoes:
+                self._echoes[stream] = stream.echo = _Echo(self, stream.echo)
+
+    def stop(self) -> None:
+        while self._echoes:
+            stream, echo = self._echoes.popitem()
+            if stream.echo is echo:
+                stream.echo = echo.replaced
+
+    def renew(self) -> None:
+        """Each cell has the whole burst."""
+        self._paid_until, self._has_told = 0.0, False
+
+    @frames.transparent
+    def settle(self) -> None:
+        """Wait for what was written earlier, so that one large write is not itself held up."""
+        size, self.unbilled = self.unbilled, 0
+        while self._must_wait():
+            time.sleep(_NAP_SECONDS)
+        self._charge(size)
+
+    def _must_wait(self) -> bool:
+        if time.monotonic() >= self._paid_until or not _may_wait():
+            return False
+        step = ambient.live().step
+        if step and step.manager.is_cancelled and step.id != self._forgiven:
+            self._forgiven, self._paid_until = step.id, time.monotonic() - 1  # room to clean up
+            return False
+        if not self._has_told:
+            self._has_told = True
+            for stream in self._echoes:
+                if stream.name == "stderr":
+                    stream.write(_SLOWED)
+        return True
+
+    def _charge(self, size: int) -> None:
+        fully_rested = time.monotonic() - BURST / PER_SECOND
+        self._paid_until = max(self._paid_until, fully_rested) + size / PER_SECOND
+        self._untrimmed += size
+        if self._untrimmed > _BETWEEN_TRIMS:
+            self._untrimmed = 0
+            # IPython 9 records each write, for %notebook. It counts a cell before or after it runs.
+            by_cell = getattr(self._shell.history_manager, "outputs", {})
+            for number in (self._shell.execution_count - 1, self._shell.execution_count):
+                with contextlib.suppress(AttributeError, LookupError, TypeError):
+                    _trim(by_cell.get(number, []))
+
+
+class _Echo:
+    def __init__(self, pace: Pace, replaced: Any) -> None:
+        self.replaced = replaced
+        self.flush: Callable[[], object] = replaced.flush if replaced else str
+        self._pace = pace
+
+    @frames.transparent
+    def write(self, text: str) -> None:
+        pace = self._pace
+        pace.unbilled += len(text)
+        if pace.unbilled > _INSTALMENT:
+            pace.settle()
+        if self.replaced:
+            self.replaced.write(text)
+
+
+def _may_wait() -> bool:
+    """Never on a thread that sends the output or serves Stop, and never out of a cancel's reach."""
+    writer = sys._getframe(2)
+    thread = threading.current_thread()
+    is_plumbing = thread.name in ("IOPub", "Control", "Shell channel")
+    return not is_plumbing and frames.is_interruptible(writer)
+
+
+def _trim(outputs: list[Any]) -> None:
+    """Join the pieces of each text and drop the oldest, while other threads may be appending."""
+    room = KEPT_IN_HISTORY
+    for index in reversed(range(len(outputs))):
+        if (pieces := outputs[index].bundle.get("stream")) is None:
+            continue
+        count = len(pieces)
+        small = (at for at in range(count) if len(pieces[at]) < _INSTALMENT and pieces[at] != _CUT)
+        fresh = next(small, count)
+        pieces[fresh:count] = ["".join(pieces[fresh:count])] * (fresh < count)
+        room -= _ENTRY
+        for at in reversed(range(len(pieces))):
+            if room < 0:
+                pieces[: at + 1] = [_CUT]
+                outputs[:index] = [out for out in outputs[:index] if "stream" not in out.bundle]
+                return
+            room -= len(pieces[at])
