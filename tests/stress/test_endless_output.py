@@ -1,0 +1,63 @@
+import time
+
+import pytest
+
+from nbcancel.kernel import pacing
+from tests.stress import vitals
+
+LOOPS = {
+    "Python": "while True:\n    print('x' * 100_000)",
+    "C": "import ctypes\nlibc = ctypes.CDLL(None)\nwhile True:\n    libc.puts(b'x' * 100_000)",
+}
+SLOWED = "printing is slowed"
+
+
+def printed(cell):
+    return sum(len(out["text"]) for out in cell.outputs("stream"))
+
+
+@pytest.mark.parametrize("source", LOOPS)
+def test_endless_output_is_paced_and_can_be_stopped(source, start_kernel):
+    kernel = start_kernel(6 if source == "C" else 7)
+    kernel.run("%%step\npass")
+    for magic, burst, rate in [
+        ("", pacing.BURST, pacing.PER_SECOND),
+        ("%%step\n", 8 << 20, 2 << 20),
+        ("%%step --background\n", 8 << 20, 2 << 20),
+    ]:
+        before, began = vitals.measure(kernel).resident_mib, time.monotonic()
+        cell = waiting = kernel.start(magic + LOOPS[source], stop_on_error=False)
+        if "background" in magic:
+            waiting = kernel.start("%wait", stop_on_error=False)
+        kernel.wait_until(lambda: printed(cell) > burst and waiting.outputs("execute_input"))  # noqa: B023
+        time.sleep(0.3)  # a front end that reads nothing, for long enough to print 100 MB
+        kernel.stop()
+        assert waiting.wait().ename == "Cancelled"
+        # These hold however slow the machine is.
+        allowed = burst + rate * (time.monotonic() - began) + 4 * vitals.MIB
+        assert printed(cell) < allowed
+        assert vitals.measure(kernel).resident_mib < before + 40 + rate / vitals.MIB
+        assert (SLOWED in cell.stderr) == (not magic)
+        cell.messages.clear()
+        kernel.run("%reset_devices")
+
+
+def test_a_cell_that_is_slowed_loses_nothing_and_the_next_is_not_slowed(kernel):
+    lines = pacing.BURST // 1000 + 1500
+    cell = kernel.run(f"for n in range({lines}):\n    print(f'{{n:999}}')")
+    assert list(map(int, cell.stdout.split())) == list(range(lines))
+    history = "get_ipython().history_manager.outputs[max(get_ipython().history_manager.outputs)]"
+    kept = kernel.run(f"text = ''.join(p for out in {history} for p in out.bundle['stream'])")
+    assert kept.status == "ok"
+    size, first, last = kernel.value("len(text), text[:200], text[-200:]")
+    assert pacing.KEPT_IN_HISTORY // 2 < size < pacing.KEPT_IN_HISTORY * 1.1
+    assert "the history keeps only" in first and last.endswith(f" {lines - 1}\n")
+    assert kernel.run("for n in range(5000):\n    print('x' * 999)").stderr == ""
+
+
+def test_an_echo_of_the_users_goes_on_and_is_put_back(start_kernel):
+    kernel = start_kernel(load=False)
+    kernel.run("import io, sys\nsys.stdout.echo = mine = io.StringIO()")
+    for code in ("%load_ext nbcancel", "print('seen')", "%unload_ext nbcancel"):
+        kernel.run(code)
+    assert kernel.value("mine.getvalue(), sys.stdout.echo is mine") == ("seen\n", True)

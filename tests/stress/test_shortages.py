@@ -1,0 +1,119 @@
+"""Real limits: an address space, a file size, and a tiny file system that is full."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.harness.kernel import Kernel
+
+PRELUDE = """
+import os, resource, nbcancel, numpy as np, psutil
+
+def cap(megabytes):
+    limit = psutil.Process().memory_info().vms + megabytes * 10**6 if megabytes else -1
+    resource.setrlimit(resource.RLIMIT_AS, (limit, -1))
+
+session, small = nbcancel.get_session(), np.arange(5)
+"""
+# Or each new thread would reserve 64 MB of the address space.
+ONE_ARENA = {"MALLOC_ARENA_MAX": "1"}
+
+
+def with_a_resident(kernel):
+    kernel.run(PRELUDE)
+    kernel.run("%%step\nnumbers = (n for n in range(9))\nworker = os.getpid()")
+    return kernel
+
+
+def check_nothing_is_lost(kernel):
+    kernel.run("%%step\nnext(numbers)\nassert os.getpid() == worker and small.sum() == 10")
+
+
+def test_a_worker_that_has_no_memory_for_its_inputs(start_kernel):
+    kernel = with_a_resident(start_kernel(env=ONE_ARENA))
+    kernel.run("large = np.zeros(25_000_000)")
+    kernel.run("%%step\nballast = (n for n in [np.zeros(25_000_000)])\ncap(100)")
+    for code in ("%%step\nlarge += 1", "session.run(len, large, device='cpu')"):
+        cell = kernel.attempt(code)
+        assert cell.ename == "MemoryError"
+        assert "the worker has no memory left for the 200 MB" in cell.evalue
+        check_nothing_is_lost(kernel)
+    kernel.run("del ballast")
+    assert kernel.value("session.run(len, large, device='cpu'), bool(large.any())") == (
+        25_000_000,
+        False,
+    )
+
+
+def test_a_kernel_that_has_no_memory_for_the_results(start_kernel):
+    kernel = with_a_resident(start_kernel(env=ONE_ARENA))
+    kernel.run("large = np.zeros(25_000_000)\ncap(100)")
+    for code in ("session.run(np.zeros, 25_000_000, device='cpu')", "%%step\nlarge += 1\nx = 1"):
+        cell = kernel.attempt(code)
+        assert cell.ename == "MemoryError"
+        assert "this process has no memory left for the 200 MB" in cell.evalue
+        check_nothing_is_lost(kernel)
+    assert kernel.value("bool(large.any()), 'x' in globals()") == (False, False)
+
+    cell = kernel.run("%%step\nmade = np.zeros(25_000_000)\nmade[7] = x = 7")
+    assert "no memory left for made" in cell.stderr
+    behind = kernel.run("%%step --background\nlate = np.zeros(25_000_000)")
+    kernel.run("%wait")
+    behind.wait_for("no memory left for late")
+    kernel.run("cap(0)")
+    assert kernel.value("x, int(made.fetch()[7]), len(late.fetch())") == (7, 7, 25_000_000)
+    kernel.run("%%step\nassert not large.any()")
+
+
+def test_a_deep_reset_that_has_no_memory(start_kernel):
+    kernel = with_a_resident(start_kernel(env=ONE_ARENA))
+    kernel.run("blob = bytes(200_000_000)")
+    for room in (100, 350):  # not enough to pack it, and not enough to load it again
+        kernel.run(f"cap({room})")
+        cell = kernel.attempt("%reset_devices --deep --yes")
+        assert "nothing was reset, as there is not enough memory to move blob" in cell.stderr
+        assert kernel.value("len(blob)") == 200_000_000
+    check_nothing_is_lost(kernel)
+
+
+def test_a_deep_reset_that_may_write_no_large_file(kernel):
+    with_a_resident(kernel)
+    kernel.run("resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, -1))")
+    for code in ("large = np.zeros(100_000)", "del large"):  # the variables, then the manifest
+        kernel.run(code)
+        cell = kernel.attempt("%reset_devices --deep --yes")
+        assert "nothing was reset" in cell.stderr and "File too large" in cell.stderr
+    check_nothing_is_lost(kernel)
+
+
+def test_a_full_disk(tmp_path):
+    mount = 'mount -t tmpfs -o size=4m,nr_inodes=100 tiny "$0" && exec "$@" "$0"'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(tmp_path)]
+    subprocess.run(
+        [*command, sys.executable, "-m", "tests.stress.test_shortages"],
+        cwd=Path(__file__).parents[2],
+        check=True,
+    )
+
+
+def on_a_full_disk(folder):
+    """Transfers, a force and a deep reset all do without the disk."""
+    with Kernel(folder, env={"TMPDIR": folder}) as kernel:
+        kernel.run(PRELUDE + "import tempfile\ntempfile.gettempdir()\nlarge = np.zeros(10**6)")
+        kernel.run("!cat /dev/zero > filling; while touch $RANDOM$((n += 1)); do :; done")
+        assert kernel.attempt("open('more', 'w')").ename == "OSError"
+        kernel.run("%%step\nlarge += 1")
+        kernel.run("%%step --background\nimport time\ntime.sleep(3600)")
+        kernel.run("%config NbCancel.grace = 0.1")
+        stuck = kernel.attempt("%%timeout 1\nsum(range(10**13))")
+        assert stuck.ename == "DeadlineExceeded"
+        reset = kernel.attempt("%reset_devices --deep --yes")
+        # Where Python has no files in memory, it needs the disk.
+        assert reset.status == "ok" or "No space left" in reset.stderr, reset.text
+        assert kernel.value("float(large.sum())") == 10**6
+        zombies = "[p for p in psutil.Process().children() if p.status() == 'zombie']"
+        kernel.wait_until(lambda: kernel.value(f"len({zombies})") == 0, "old workers to be reaped")
+
+
+if __name__ == "__main__":
+    on_a_full_disk(sys.argv[1])

@@ -1,0 +1,77 @@
+"""What a kernel holds of the things that could leak."""
+
+import collections
+import contextlib
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+MIB = 2**20
+
+# ipykernel keeps a socket for each thread that has printed, and looks every 10 s for ended ones.
+_TIDY = """
+import ctypes, gc
+await get_ipython().kernel.iopub_thread._event_pipe_gc()
+gc.collect()
+ctypes.CDLL(None).malloc_trim(0)
+print(__import__("os").getpid())
+"""
+
+
+class Vitals(NamedTuple):
+    processes: int
+    threads: int
+    descriptors: int
+    shared_maps: int
+    resident_mib: float
+
+    def beyond(self, allowed):
+        """The names of those that are higher than ``allowed``."""
+        pairs = zip(self._fields, self, allowed, strict=True)
+        return [name for name, mine, most in pairs if mine > most]
+
+
+def resident_bytes(pid):
+    """Without the pages of libraries, which come and go with each fork."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
+
+
+def family_of(kernel):
+    """All its processes, zombies and orphans included. They share its IPYTHONDIR."""
+    found, folder = set(kernel.processes()), str(kernel.folder / ".ipython")
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("IPYTHONDIR") == folder:
+                found.add(process)
+    return found
+
+
+def measure(kernel):
+    pid = int(kernel.run(_TIDY, silent=True).stdout)  # a silent cell takes no snapshot
+    process = psutil.Process(pid)
+    maps = Path(f"/proc/{pid}/maps").read_text()
+    return Vitals(
+        len(family_of(kernel)),
+        process.num_threads(),
+        process.num_fds(),
+        len(re.findall(r"^\S+ rw.s ", maps, re.M)),
+        round(resident_bytes(pid) / MIB, 1),
+    )
+
+
+def describe(kernel):
+    """What is there, for the message of a check that has failed."""
+    pid, threads = kernel.value(
+        "__import__('os').getpid(), [t.name for t in __import__('threading').enumerate()]"
+    )
+    processes, targets = [], collections.Counter()
+    for process in family_of(kernel):
+        with contextlib.suppress(psutil.Error):
+            processes.append((process.pid, process.ppid(), process.status(), process.name()))
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            targets[re.sub(r":\[\d+\]", "", str(link.readlink()))] += 1
+    return f"processes: {sorted(processes)}\nthreads: {threads}\ndescriptors: {dict(targets)}"
