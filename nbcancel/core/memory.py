@@ -31,6 +31,8 @@ def would_be_fatal(size: int) -> bool:
         groups = _cgroup_files()
     except (OSError, ValueError):
         return False
+    if os.path.exists("/proc/spl/kstat/zfs"):  # whose cache Linux does not count as available
+        available = _of_the_machine("MemTotal:")[0]
     for limit_file, usage_file, stat_file in groups:
         with contextlib.suppress(OSError, ValueError):
             room = int(read(limit_file)) - int(read(usage_file))

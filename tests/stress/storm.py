@@ -60,6 +60,7 @@ class Storm:
         self._recent = []
         # For how many more actions. A click is handled beside the cells, and may reach a later one.
         self._clicks_may_linger = 0
+        self._presses = 0
         kernel.run("%config NbCancel.grace = 0.3")
         kernel.run(PRELUDE)
         kernel.run("%steps")
@@ -123,13 +124,15 @@ class Storm:
         """One cell, one action on it, and the checks."""
         chance = self._random.random
         delay = 0.0005 * 600 ** chance()  # up to 0.3 s, and as often under 12 ms as over
-        cold, watched, queued, from_marker = (chance() < p for p in (0.1, 0.1, 0.25, 0.4))
+        cold, watched, queued, from_marker = (chance() < p for p in (0.1, 0.2, 0.25, 0.4))
         from_marker |= workload.needs == "force" and chance() < 0.7  # or few would need one
         self._doing = f"{action} after {delay:.4f} s on {workload.name!r}"
         marker = self.kernel.folder / f"began-{len(self.cells)}"
         if cold and workload.kind != "plain":  # so that the action lands in a worker's start
             self._run("nbcancel.get_session()._device('cpu').reset();")
-        bystander = self._start_bystander() if watched and not workload.before else None
+        is_safe = not (workload.before or workload.kind == "reset" or self._clicks_may_linger)
+        bystander = self._start_bystander() if watched and is_safe else None
+        self._presses, self._double_click = 0, 0.05 * chance()
         code, before = (
             text.replace("MARKER", repr(marker.name)) for text in (workload.code, workload.before)
         )
@@ -173,10 +176,10 @@ class Storm:
                 self._until_certain(lambda: self.kernel.click(action), marker.exists, cell)
             self._insist(lambda: self._click_each(*labels), cell, 0.05)
         else:
-            press = self.kernel.stop if action == "Stop" else self._stop_twice
+            press = self._stop if action == "Stop" else self._stop_twice
             self._until_certain(press, lambda: cell.outputs("execute_input"), cell)
             if workload.needs == "force":
-                self._insist(self.kernel.stop, cell, 0.7)
+                self._insist(self._stop, cell, 0.7)
 
     def _until_certain(self, act, is_running, cell):
         """Act now. That may rightly do nothing if the cell has not begun, and only then."""
@@ -193,10 +196,14 @@ class Storm:
             assert time.monotonic() < end, "it does not end"
             act()
 
+    def _stop(self):
+        self._presses += 1
+        self.kernel.stop()
+
     def _stop_twice(self):
-        self.kernel.stop()
-        self._pause(0.05 * self._random.random())
-        self.kernel.stop()
+        self._stop()
+        self._pause(self._double_click)
+        self._stop()
 
     def _click_each(self, *labels, but=()):
         for label in labels:
@@ -242,7 +249,8 @@ class Storm:
 
     def _judge(self, workload, action, cell, behind):
         if cell.status == "ok":
-            ended_by_others = workload.before and action != "Stop"  # %wait then has nothing to do
+            # %wait has nothing to do for a step that has been stopped already.
+            ended_by_others = workload.before and (action == "timeout" or self._clicks_may_linger)
             assert workload.needs == "nothing" or ended_by_others, "it claims to have finished"
         else:
             assert cell.ename in _STOPPED, f"it ended with {cell.ename}"
@@ -263,10 +271,11 @@ class Storm:
         is_sure = cell.status == "ok" and not workload.before
         assert count - self._count in ({workload.adds} if is_sure else {0, workload.adds})
         if torn:  # only Force stop, or a third Stop, breaks a shield
-            assert action not in ("Stop", "timeout"), "a shield was broken"
+            assert action == "Cancel" or self._presses > 2, "a shield was broken"
             self._run("saved['second'] = saved['first']")
         if pid != self._pid:
-            assert workload.needs == "force" or action == "timeout", "a cancel cost the process"
+            may_force = workload.needs == "force" or action in ("timeout", "Cancel")
+            assert may_force or self._presses > 1, "a cancel cost the process"
             self.tally["resumes"] += 1
         self.tally["workers killed"] += "by ending its cpu worker" in cell.text
         self._count, self._pid = count, pid
@@ -275,29 +284,28 @@ class Storm:
         steps = "[s for s in nbcancel.get_session().steps if s.name == 'bystander']"
         self._run(f"concurrent.futures.wait({steps});")
         state, delivered = self._value(f"{steps}[-1].state, globals().get('delivered')")
-        if not (state == "cancelled" and self._clicks_may_linger):
-            assert (state, delivered) == ("done", marker), "another background step was harmed"
+        assert (state, delivered) == ("done", marker), "another background step was harmed"
 
     def _come_to_rest(self):
         self._run("%reset_devices cpu")
         self._run(_DROP_WHAT_IS_KEPT)
 
-    def _start(self, code):
-        cell = self.kernel.start(code, stop_on_error=False)
+    def _start(self, code, **options):
+        cell = self.kernel.start(code, stop_on_error=False, **options)
         self.cells.append(cell)
         self._recent.append(cell)
         return cell
 
-    def _run(self, code):
+    def _run(self, code, **options):
         for _ in range(5):
-            cell = self._start(code).wait()
+            cell = self._start(code, **options).wait()
             if not (cell.ename == "Cancelled" and self._clicks_may_linger):
                 break
         assert cell.status == "ok", f"{code!r} failed"
         return cell
 
     def _value(self, expression):
-        return eval(self._run(f"print(({expression}))").stdout)
+        return vitals.value_of(self._run("pass", **vitals.asking(expression)))
 
     def _pause(self, seconds, condition=bool):
         """Take in messages for that long, or until ``condition()``, which it returns."""

@@ -30,14 +30,15 @@ def test_endless_output_is_paced_and_can_be_stopped(source, start_kernel):
         if "background" in magic:
             waiting = kernel.start("%wait", stop_on_error=False)
         kernel.wait_until(lambda: printed(cell) > burst and waiting.outputs("execute_input"))  # noqa: B023
+        if not magic:
+            cell.wait_for(SLOWED)
         time.sleep(0.3)  # a front end that reads nothing, for long enough to print 100 MB
         kernel.stop()
         assert waiting.wait().ename == "Cancelled"
         # These hold however slow the machine is.
         allowed = burst + rate * (time.monotonic() - began) + 4 * vitals.MIB
         assert printed(cell) < allowed
-        assert vitals.measure(kernel).resident_mib < before + 40 + rate / vitals.MIB
-        assert (SLOWED in cell.stderr) == (not magic)
+        assert vitals.measure(kernel).resident_mib < before + 64
         cell.messages.clear()
         kernel.run("%reset_devices")
 
@@ -47,12 +48,21 @@ def test_a_cell_that_is_slowed_loses_nothing_and_the_next_is_not_slowed(kernel):
     cell = kernel.run(f"for n in range({lines}):\n    print(f'{{n:999}}')")
     assert list(map(int, cell.stdout.split())) == list(range(lines))
     history = "get_ipython().history_manager.outputs[max(get_ipython().history_manager.outputs)]"
-    kept = kernel.run(f"text = ''.join(p for out in {history} for p in out.bundle['stream'])")
-    assert kept.status == "ok"
+    kernel.run(f"text = ''.join(p for out in {history} for p in out.bundle['stream'])")
     size, first, last = kernel.value("len(text), text[:200], text[-200:]")
     assert pacing.KEPT_IN_HISTORY // 2 < size < pacing.KEPT_IN_HISTORY * 1.1
     assert "the history keeps only" in first and last.endswith(f" {lines - 1}\n")
     assert kernel.run("for n in range(5000):\n    print('x' * 999)").stderr == ""
+
+
+def test_large_output_goes_on_after_a_resume(kernel):
+    """pyzmq has a thread of its own for large messages, which is none of the user's."""
+    kernel.run("print('x' * 10**6)")
+    stuck = kernel.start_stuck("sum(range(10**13))", stop_on_error=False)
+    kernel.stop()
+    kernel.stop_again()
+    assert "rolled back" in stuck.wait().stderr and "Did not survive" not in stuck.stderr
+    assert len(kernel.run("print('x' * 10**6)").stdout) == 10**6 + 1
 
 
 def test_an_echo_of_the_users_goes_on_and_is_put_back(start_kernel):

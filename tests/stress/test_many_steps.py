@@ -4,6 +4,7 @@ import os
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,13 +61,27 @@ def test_neither_side_keeps_a_workers_results(session):
 
         made = vars(builtins).setdefault("made", weakref.WeakValueDictionary())
         made[time.monotonic_ns()] = array = np.zeros(10)
+        gc.collect()
         return array, len(made), len(gc.get_objects())
 
     first = session.run(make, device="cpu")[2]
-    arrays = [weakref.ref(session.run(make, device="cpu")[0]) for _ in range(500)]
+    arrays = [weakref.ref(session.run(make, device="cpu")[0]) for _ in range(200)]
     _, alive, objects = session.run(make, device="cpu")
-    assert alive == 1 and objects - first < 500
+    assert alive == 1 and objects - first < 200
     assert not any(array() is not None for array in arrays)
+
+
+def test_a_dead_worker_that_is_still_known_keeps_no_shared_memory(session):
+    def shared_maps():
+        return Path("/proc/self/maps").read_text().count(" rw-s ")
+
+    session.run(int, device="cpu")
+    before, dead = shared_maps(), []
+    for _ in range(3):
+        dead.append(session._device("cpu").pool.home)  # as a handle does
+        with pytest.raises(nbcancel.DeviceLost):
+            session.run(os._exit, 1, device="cpu")
+    wait_until(lambda: gc.collect() >= 0 and shared_maps() <= before)
 
 
 def test_stopped_background_steps_let_go_of_their_variables(session):

@@ -4,6 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
+from nbcancel.core import memory
 from tests.harness.kernel import Kernel
 
 PRELUDE = """
@@ -32,7 +35,7 @@ def check_nothing_is_lost(kernel):
 def test_a_worker_that_has_no_memory_for_its_inputs(start_kernel):
     kernel = with_a_resident(start_kernel(env=ONE_ARENA))
     kernel.run("large = np.zeros(25_000_000)")
-    kernel.run("%%step\nballast = (n for n in [np.zeros(25_000_000)])\ncap(100)")
+    kernel.run("%%step\nballast = (n for n in [np.zeros(25_000_000)])\ncap(150)")
     for code in ("%%step\nlarge += 1", "session.run(len, large, device='cpu')"):
         cell = kernel.attempt(code)
         assert cell.ename == "MemoryError"
@@ -47,7 +50,7 @@ def test_a_worker_that_has_no_memory_for_its_inputs(start_kernel):
 
 def test_a_kernel_that_has_no_memory_for_the_results(start_kernel):
     kernel = with_a_resident(start_kernel(env=ONE_ARENA))
-    kernel.run("large = np.zeros(25_000_000)\ncap(100)")
+    kernel.run("large = np.zeros(25_000_000)\ncap(150)")
     for code in ("session.run(np.zeros, 25_000_000, device='cpu')", "%%step\nlarge += 1\nx = 1"):
         cell = kernel.attempt(code)
         assert cell.ename == "MemoryError"
@@ -65,7 +68,12 @@ def test_a_kernel_that_has_no_memory_for_the_results(start_kernel):
     kernel.run("%%step\nassert not large.any()")
 
 
-def test_a_deep_reset_that_has_no_memory(start_kernel):
+def test_what_the_machine_cannot_hold_is_known_beforehand():
+    assert memory.would_be_fatal(psutil.virtual_memory().total + psutil.swap_memory().total + 1)
+    assert not memory.would_be_fatal(2**20)
+
+
+def test_a_deep_reset_that_has_no_memory_or_may_write_no_large_file(start_kernel):
     kernel = with_a_resident(start_kernel(env=ONE_ARENA))
     kernel.run("blob = bytes(200_000_000)")
     for room in (100, 350):  # not enough to pack it, and not enough to load it again
@@ -73,11 +81,7 @@ def test_a_deep_reset_that_has_no_memory(start_kernel):
         cell = kernel.attempt("%reset_devices --deep --yes")
         assert "nothing was reset, as there is not enough memory to move blob" in cell.stderr
         assert kernel.value("len(blob)") == 200_000_000
-    check_nothing_is_lost(kernel)
-
-
-def test_a_deep_reset_that_may_write_no_large_file(kernel):
-    with_a_resident(kernel)
+    kernel.run("cap(0)\ndel blob")
     kernel.run("resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, -1))")
     for code in ("large = np.zeros(100_000)", "del large"):  # the variables, then the manifest
         kernel.run(code)

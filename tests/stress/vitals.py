@@ -1,5 +1,6 @@
 """What a kernel holds of the things that could leak."""
 
+import ast
 import collections
 import contextlib
 import re
@@ -16,7 +17,6 @@ import ctypes, gc
 await get_ipython().kernel.iopub_thread._event_pipe_gc()
 gc.collect()
 ctypes.CDLL(None).malloc_trim(0)
-print(__import__("os").getpid())
 """
 
 
@@ -31,6 +31,17 @@ class Vitals(NamedTuple):
         """The names of those that are higher than ``allowed``."""
         pairs = zip(self._fields, self, allowed, strict=True)
         return [name for name, mine, most in pairs if mine > most]
+
+
+def asking(expression):
+    """Options that put a value in a cell's reply, where no stray output can get mixed into it."""
+    return {"user_expressions": {"value": f"repr(({expression}))"}}
+
+
+def value_of(cell):
+    answer = cell.replies[0]["user_expressions"]["value"]
+    assert answer["status"] == "ok", f"{answer['ename']}: {answer['evalue']}"
+    return ast.literal_eval(ast.literal_eval(answer["data"]["text/plain"]))
 
 
 def resident_bytes(pid):
@@ -50,7 +61,8 @@ def family_of(kernel):
 
 
 def measure(kernel):
-    pid = int(kernel.run(_TIDY, silent=True).stdout)  # a silent cell takes no snapshot
+    # A silent cell takes no snapshot.
+    pid = value_of(kernel.run(_TIDY, silent=True, **asking("__import__('os').getpid()")))
     process = psutil.Process(pid)
     maps = Path(f"/proc/{pid}/maps").read_text()
     return Vitals(

@@ -39,7 +39,7 @@ def _is_plumbing(thread: threading.Thread) -> bool:
         return not thread.name.startswith("nbcancel-step")
     return (
         thread is threading.main_thread()
-        or type(thread).__module__.startswith(("ipykernel.", "IPython."))
+        or type(thread).__module__.startswith(("ipykernel.", "IPython.", "zmq.utils."))
         or thread.name == "IOPub"
         or thread.name.endswith("(_watch_pipe_fd)")
     )

@@ -37,5 +37,6 @@ def resume(shell: Any, cell_number: int) -> None:
             "DELETE FROM history WHERE session = ? AND line >= ?", (manager.session_number, first)
         )
     if (thread := manager.save_thread) is not None and not thread.is_alive():
+        thread.db = None  # older IPythons keep a dead thread, and so its connection, until exit
         manager.save_thread = type(thread)(manager)
         manager.save_thread.start()
