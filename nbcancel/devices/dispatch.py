@@ -98,6 +98,10 @@ class Dispatch:
         self._is_running_already = True
         self._on_grant()
 
+    def let_go(self) -> None:
+        """No cycle may keep the arguments alive, nor the stack of a thread that a resume lost."""
+        self._ticket.grant, self._call, self.job.args = str, None, ()
+
     def _forget_thread(self) -> None:
         self._bell, self._has_thread, self._is_granted = queue.SimpleQueue(), False, False
         self.trail.journal = None
@@ -141,8 +145,7 @@ class Dispatch:
         if not self._is_granted:
             self._pool.withdraw(self._ticket)
         self._give_back()
-        self._ticket.grant = str  # no cycle may keep the job's arguments alive
-        self._call = None
+        self.let_go()
         if not job.foreground and self.trail.journal:
             manager = job.step.manager
             reason = describe_reason(manager) if manager.is_cancelled else None

@@ -100,6 +100,7 @@ class Worker:
             self._posted.extendleft(reversed(posted))
             self._aside(job, int, None)
             return self.exchange(job, call, threads, trail)
+        del call
         return self.see_through(job, order, trail)
 
     def _aside(self, job: Job, fn: Callable[[], Any], trail: Trail | None) -> Ending:
@@ -109,17 +110,18 @@ class Worker:
 
     def see_through(self, job: Job, order: Parcel | None, trail: Trail | None) -> Ending:
         """With no order, the worker is running the job already."""
-        step, process, record = job.step, self.process, self.process.record
+        step, process = job.step, self.process  # a resume leaves this frame behind, locals and all
         step._force_advice = self._force_advice
         job.holder = self
         step._start()
         try:
             with process.gate:
-                record.is_torn, record.job = True, trail.key if trail else UNTRACED
+                process.record.is_torn = True
+                process.record.job = trail.key if trail else UNTRACED
                 reply = self._converse(job, order, trail)
                 if trail:
                     trail.replied(process.pid, reply)
-                record.job, record.is_torn = IDLE, False
+                process.record.job, process.record.is_torn = IDLE, False
         finally:
             process.end()
             if order:  # views that are left to the garbage collector can crash it
@@ -158,6 +160,8 @@ class Worker:
             if trail:
                 trail.sending()
             process.begin(job.step, order)
+            if order:
+                order.buffers.clear()
             while True:
                 if trail:
                     process.wait_outside_gate()

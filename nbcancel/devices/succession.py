@@ -136,4 +136,5 @@ class Succession:
                 ending = Ending()
             elif loss:
                 ending = Ending(error=DeviceLost(loss))
+        dispatch.let_go()
         spawn("finish", functools.partial(job.finish, *ending[:2], got_away=ending.got_away))

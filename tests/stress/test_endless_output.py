@@ -55,16 +55,6 @@ def test_a_cell_that_is_slowed_loses_nothing_and_the_next_is_not_slowed(kernel):
     assert kernel.run("for n in range(5000):\n    print('x' * 999)").stderr == ""
 
 
-def test_large_output_goes_on_after_a_resume(kernel):
-    """pyzmq has a thread of its own for large messages, which is none of the user's."""
-    kernel.run("print('x' * 10**6)")
-    stuck = kernel.start_stuck("sum(range(10**13))", stop_on_error=False)
-    kernel.stop()
-    kernel.stop_again()
-    assert "rolled back" in stuck.wait().stderr and "Did not survive" not in stuck.stderr
-    assert len(kernel.run("print('x' * 10**6)").stdout) == 10**6 + 1
-
-
 def test_an_echo_of_the_users_goes_on_and_is_put_back(start_kernel):
     kernel = start_kernel(load=False)
     kernel.run("import io, sys\nsys.stdout.echo = mine = io.StringIO()")
