@@ -128,13 +128,10 @@ def _own(
             yield job, index, tickets.run_ticket, (batch.address, ticket, func, *args), kwds
 
 
-class _Tasks(tickets.Batch):
+class _OfPool:
     def __init__(self, pool: Any) -> None:
         super().__init__()
         self._pool = weakref.ref(pool)
-
-    def is_finished(self) -> bool:
-        return self.is_spent() or not self._jobs()
 
     def is_spent(self) -> bool:
         pool = self._pool()
@@ -143,6 +140,11 @@ class _Tasks(tickets.Batch):
     def workers(self) -> Iterable[Any]:
         pool = self._pool()
         return list(pool._pool) if pool else []
+
+
+class _Tasks(_OfPool, tickets.Batch):
+    def is_finished(self) -> bool:
+        return self.is_spent() or not self._jobs()
 
     def replace(self, worker: Any, ticket: int, now: Round) -> None:
         worker.kill()  # the pool starts another by itself
@@ -162,19 +164,7 @@ class _Tasks(tickets.Batch):
         return jobs
 
 
-class _OwnPool(tickets.OwnPool):
-    def __init__(self, pool: Any) -> None:
-        super().__init__()
-        self._pool = weakref.ref(pool)
-
-    def is_spent(self) -> bool:
-        pool = self._pool()
-        return pool is None or pool._state == stock.TERMINATE
-
-    def workers(self) -> Iterable[Any]:
-        pool = self._pool()
-        return list(pool._pool) if pool else []
-
+class _OwnPool(_OfPool, tickets.OwnPool):
     def end(self) -> None:
         if pool := self._pool():
             spawn("end-pool", pool.terminate)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +19,12 @@ if TYPE_CHECKING:
 
 _SILENCE_SECONDS = 1.5
 _LONGEST_SOURCE = 200
+# What IPython makes of a magic, and what the user had typed.
+_MAGICS = {
+    r"run_line_magic\('(\w+)', ['\"](.*)['\"]\)": r"%\1 \2",
+    r"run_cell_magic\('(\w+)'.*": r"%%\1",
+    r"(?:system|getoutput)\(['\"](.*)['\"]\)": r"!\1",
+}
 
 
 class Activity(NamedTuple):
@@ -37,7 +44,9 @@ def of_step(step: Step, with_children: bool) -> Activity:
     if look := step._look:
         return look(with_children)
     scope = step._scope
-    if scope is None or (step._is_cell and step.device != "kernel"):
+    if step._is_cell and step.device != "kernel":
+        return Activity("waiting for the worker, or moving variables")
+    if scope is None:
         return Activity()
     filename, line, function, library = _position(scope)
     children = tuple(_children(scope)) if with_children else ()
@@ -50,7 +59,10 @@ def at(filename: str, line: int, function: str = "<module>") -> Activity:
     place = f"line {line}" if function == "<module>" else f"line {line} in {function}"
     if os.path.isfile(filename) and "ipykernel_" not in filename:
         place = f"{os.path.basename(filename)}, {place}"
-    return Activity(place, linecache.getline(filename, line).strip()[:_LONGEST_SOURCE])
+    source = linecache.getline(filename, line).strip()[:_LONGEST_SOURCE]
+    for translated, typed in _MAGICS.items():
+        source = re.sub(rf"get_ipython\(\)\.{translated}", typed, source)
+    return Activity(place, source)
 
 
 class Inquiry:
@@ -72,7 +84,7 @@ class Inquiry:
         return self.latest
 
     def hear(self, answer: Activity) -> None:
-        if not answer.place:  # as between statements
+        if self.latest.place and not answer.place:  # as between statements
             answer = self.latest._replace(library="", children=answer.children, is_stale=False)
         self.latest, self._asked_at = answer, 0.0
 
@@ -91,6 +103,8 @@ def _position(scope: Scope) -> tuple[str, int, str, str]:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package == "importlib":
             library = "an import"
+        elif package in ("IPython", "ipykernel"):
+            library = ""
         elif "<" not in code.co_qualname and not code.co_name.startswith("_"):  # no wrapper
             library = f"{package}.{code.co_qualname}"
     return "", 0, "", library

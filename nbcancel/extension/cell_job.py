@@ -39,7 +39,7 @@ class CellJob:
         self._number = shell.displayhook.prompt_count
         # The magic's own line and any blank ones keep their places, so line numbers are right.
         blank_lines = body[: len(body) - len(body.lstrip())].count("\n")
-        source = "\n" * (1 + blank_lines) + shell.transform_cell(body)
+        source = "# %%step" + "\n" * (1 + blank_lines) + shell.transform_cell(body)
         filename = shell.compile.cache(source, self._number, raw_code=source)
         shell.compile.ast_parse(source, filename)  # a syntax error needs no worker
         self._outgoing: Any = variables.Outgoing(
@@ -96,8 +96,8 @@ class CellJob:
         if applied.withheld:
             self.step.withheld.update(applied.withheld)
             notes.append(
-                f"{self.step._title} keeps its {', '.join(applied.withheld)} in "
-                f"nbcancel.get_session().step({self.step.id}).withheld"
+                f"{self.step._title} keeps its own values: {', '.join(applied.withheld)}. "
+                + self.step._how_to_take("withheld")
             )
         if not self._background:
             preferences.write(self._reply.preferences)

@@ -20,6 +20,7 @@ from .packing import Packer, Parcel, Unpacker, main_namespace
 from .receiver import Receiver
 from .reducers import rebuild_exception
 
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _LONGEST_CHAIN = 200
 
 
@@ -172,6 +173,8 @@ def _traceback(frames: list[_Frame]) -> TracebackType | None:
 
 def _stand_in(frame: _Frame) -> FrameType:
     """A generator's frame, as that has no caller whose variables it would keep alive."""
+    if frame.function in _COMPREHENSIONS:  # `inspect` would seek its `def`, and show that
+        frame = frame._replace(function="<module>", first_line=1)
     scope: dict[str, Any] = {}
     tree = ast.parse("def stand_in():" + "\n" * max(frame.line - frame.first_line, 0) + " yield")
     for node in ast.walk(tree):  # its columns say nothing about the real line's

@@ -14,9 +14,8 @@ import timeit
 
 import nbcancel
 from tests.harness.kernel import Kernel
+from tests.harness.stuck import FREES_THE_GIL, HOLDS_THE_GIL
 
-HOLDS_THE_GIL = "sum(range(10**12))"
-FREES_THE_GIL = "__import__('hashlib').pbkdf2_hmac('sha1', b'a', b'b', 2**31 - 1)"
 TWO_GB = "import numpy as np; big = [np.ones(125_000_000) for _ in range(2)]"
 ANALYSIS = [
     "import numpy as np, pandas as pd; rng = np.random.default_rng(0)",

@@ -14,8 +14,9 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 UNTIL_TOLD = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)"
 
 
-def panels(cell):
-    return [out for out in cell.outputs("display_data") if is_auto_panel(out)]
+def panels(cell, kinds=("display_data",)):
+    outputs = [message["content"] for message in cell.all_messages if message["msg_type"] in kinds]
+    return list(filter(is_auto_panel, outputs))
 
 
 def wait_for_panel(cell, count=1):
@@ -30,9 +31,7 @@ def release(cell):
 def assert_no_trace(cell):
     kernel = cell.kernel
     kernel.wait_until(lambda: not kernel.widgets, "every widget to be closed")
-    last = [
-        out for out in cell.outputs("display_data", "update_display_data") if is_auto_panel(out)
-    ]
+    last = panels(cell, ("display_data", "update_display_data"))
     assert last[-1]["data"] == {}
     assert len({out["transient"]["display_id"] for out in last}) == 1
 
@@ -72,7 +71,7 @@ def test_it_does_not_set_off_a_clear_that_waits(kernel):
         "import time; from IPython.display import clear_output\n"
         "print('last frame'); clear_output(wait=True); time.sleep(1.5)"
     )
-    kinds = [message["msg_type"] for message in cell.messages]
+    kinds = [message["msg_type"] for message in cell.all_messages]
     assert "display_data" not in kinds[kinds.index("clear_output") :]
 
 
@@ -89,7 +88,7 @@ def test_it_stays_out_of_an_output_widget(kernel):
     kernel.run("import ipywidgets, time; out = ipywidgets.Output()")
     cell = kernel.start(f"with out: time.sleep(1.5)\n{UNTIL_TOLD}")
     wait_for_panel(cell)
-    before = itertools.takewhile(lambda m: m["msg_type"] != "display_data", cell.messages)
+    before = itertools.takewhile(lambda m: m["msg_type"] != "display_data", cell.all_messages)
     states = [m["content"]["data"]["state"] for m in before if m["msg_type"] == "comm_msg"]
     assert not ["", *(state["msg_id"] for state in states if "msg_id" in state)][-1]
 

@@ -47,6 +47,13 @@ def test_cancel_and_wait(kernel):
     kernel.run("%wait")
 
 
+def test_a_cell_is_named_after_its_first_line_that_is_no_import(kernel):
+    kernel.run("import nbcancel  # here\nfrom os import (\n    sep,\n)\nx = sep")
+    kernel.run("import os")
+    names = kernel.value("[step.name for step in nbcancel.get_session().steps[:2]]")
+    assert names == ["x = sep", "import os"]
+
+
 def test_steps_go_by_name_too(kernel):
     kernel.run("import nbcancel; session = nbcancel.get_session(); q = nbcancel.Queue()")
     kernel.run("old, new = (session.submit(q.get, name='grid search') for _ in range(2))")

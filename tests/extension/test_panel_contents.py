@@ -31,10 +31,14 @@ def test_a_running_step_shows_all_about_itself(kernel, magic):
     kernel.wait_for_widgets(r"Recent .* cancelled \d+ work\(\).* Cancelled: cancelled by request")
 
 
-def test_the_line_of_an_awaiting_cell_and_of_native_code(kernel):
+def test_the_line_of_an_awaiting_cell_a_command_and_native_code(kernel):
     kernel.run("%steps")
     cell = kernel.start("import asyncio\nawait asyncio.sleep(600)", stop_on_error=False)
     kernel.wait_for_widgets(r"line 2 await asyncio.sleep\(600\)")
+    kernel.stop()
+    cell.wait()
+    cell = kernel.start("!sleep 600", stop_on_error=False)
+    kernel.wait_for_widgets(r"line 1 !sleep 600 process \d+ ")
     kernel.stop()
     cell.wait()
     kernel.start("%%step\nx = 1\nsum(range(10**12))")

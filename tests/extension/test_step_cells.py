@@ -183,6 +183,13 @@ def test_a_background_step_overwrites_nothing_newer(kernel):
     assert "answer" in waiting.stderr
     withheld = f"__import__('nbcancel').get_session().step({step}).withheld"
     assert kernel.value(f"answer, other, {withheld}") == ("new", 1, {"answer": "old"})
+    kernel.run(re.search(r"import nbcancel; .*", waiting.stderr)[0])
+    assert kernel.value("answer") == "old"
+
+
+def test_a_comprehensions_frame_shows_its_line(kernel):
+    traceback = kernel.attempt("%%step\n[1 / n for n in [0]]").traceback
+    assert set(re.findall("----> 2 (.*)", traceback)) == {"[1 / n for n in [0]]"}
 
 
 def test_a_background_steps_error(kernel):

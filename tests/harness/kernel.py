@@ -42,6 +42,8 @@ class Cell:
         self.code = code
         self.replies = []
         self.messages = []
+        #: Also those of the panel, which any cell gets if the machine is slow enough.
+        self.all_messages = []
 
     def outputs(self, *kinds):
         return [message["content"] for message in self.messages if message["msg_type"] in kinds]
@@ -68,8 +70,7 @@ class Cell:
 
     @property
     def displays(self):
-        """Without the panel that any cell gets if the machine is slow."""
-        return [out["data"] for out in self.outputs("display_data") if not is_auto_panel(out)]
+        return [out["data"] for out in self.outputs("display_data")]
 
     @property
     def ended(self):
@@ -279,7 +280,9 @@ class Kernel:
             if self.answers:
                 self.client.input(self.answers.pop(0))
         else:
-            cell.messages.append(message)
+            cell.all_messages.append(message)
+            if not is_auto_panel(content):
+                cell.messages.append(message)
         if kind.startswith("comm_"):
             self.widget_messages.append(message["header"])
             self.all_widget_states = content["data"].get("states", self.all_widget_states)

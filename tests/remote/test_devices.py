@@ -229,7 +229,7 @@ def test_bad_arguments_are_named(session, arguments, error, cause):
 
 def test_without_dask_the_extra_is_named(session, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(ImportError, match=r"nbcancel\[dask\]"):
+    with pytest.raises(ImportError, match="pip install distributed"):
         session.connect("127.0.0.1:1")
 
 

@@ -2,8 +2,6 @@ import importlib.util
 
 import pytest
 
-FREES_THE_GIL = "__import__('hashlib').pbkdf2_hmac('sha1', b'a', b'b', 2**31 - 1)"
-
 
 def needs(module):
     return pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}")

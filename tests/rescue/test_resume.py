@@ -1,13 +1,13 @@
 import os
+import re
 import signal
 
 import psutil
 import pytest
 
+from tests.harness.stuck import FREES_THE_GIL, HOLDS_THE_GIL
 from tests.harness.waiting import PATIENCE, wait_until, wait_until_gone
 
-HOLDS_THE_GIL = "sum(range(10**12))"
-FREES_THE_GIL = "__import__('hashlib').pbkdf2_hmac('sha1', b'a', b'b', 2**31 - 1)"
 # It holds the GIL and makes no object, unlike the sum.
 ALLOCATES_NOTHING = "any(__import__('itertools').repeat(False))"
 LAST_STEP = "__import__('nbcancel').get_session().steps[-2]"
@@ -40,7 +40,8 @@ def test_the_notebook_goes_on_from_before_the_cell(each_kernel, stuck):
     assert kernel.value("db.execute('select * from t').fetchall()") == [(7,)]
     assert kernel.value("{'new', 'ran'} & set(globals()) == set()")
     assert kernel.value("sorted(salvaged), salvaged['items']") == (["items", "new"], [1, 2])
-    assert kernel.value("isinstance(salvaged['new'], Mine)")
+    kernel.run(re.search(r"import nbcancel; .*", cell.stderr)[0])
+    assert kernel.value("isinstance(new, Mine), items") == (True, [1, 2])
     assert [len(each.replies) for each in (cell, *queued)] == [1] * 4
     statuses = kernel.strays.outputs("status")
     assert statuses.count({"execution_state": "starting"}) <= 1
@@ -161,7 +162,9 @@ results = (a @ a).shape, KMeans(2, n_init=1).fit(a).labels_.shape
 results += (joblib.Parallel(2)(joblib.delayed(abs)(-n) for n in range(3)),)"""
     kernel.run(f"import joblib, numpy as np; from sklearn.cluster import KMeans{use}")
     kernel.run("import multiprocessing; pool = multiprocessing.Pool(1)")
-    assert "the variables pool" in force(kernel).stderr
+    report = force(kernel).stderr
+    assert "the variables pool" in report
+    assert "Exception ignored" not in report
     kernel.run(f"before = results{use}")
     assert kernel.value("results == before")
     assert kernel.attempt("pool.map(abs, [1])").ename == "ValueError"
