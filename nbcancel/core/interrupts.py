@@ -17,7 +17,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 from . import platform
 
@@ -65,8 +65,8 @@ def top_frames() -> dict[int, FrameType]:
         return sys._current_frames()
     # On 3.11 a collection during that call can deadlock. No other thread runs between these three.
     calls: list[Callable[[], Any]] = [gc.disable, sys._current_frames, gc.enable]
-    by_thread: dict[int, FrameType] = list(map(operator.call, calls))[1]
-    return by_thread
+    # The result holds this very frame, so in a local it would make a cycle with every stack.
+    return cast("dict[int, FrameType]", list(map(operator.call, calls))[1])
 
 
 def top_frame(thread_id: int) -> FrameType | None:

@@ -93,7 +93,9 @@ class Trail:
     def replied(self, pid: int | None, reply: Parcel) -> None:
         self.has_reply = True
         if self.journal and reply.size <= MOST_BYTES:
-            self.note("reply", (pid, bytes(reply.data), [*map(pickle.PickleBuffer, reply.buffers)]))
+            # Not the views themselves: CPython crashes if it collects one with its borrower.
+            buffers = [pickle.PickleBuffer(view.obj) for view in reply.buffers]
+            self.note("reply", (pid, bytes(reply.data), buffers))
 
     def note(self, kind: str, details: object) -> None:
         if journal := self.journal:

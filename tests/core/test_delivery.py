@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 
 import nbcancel
 from nbcancel import Cancelled, DeadlineExceeded, Session
-from nbcancel.core import clock, platform
+from nbcancel.core import clock, interrupts, platform
 from tests.harness.waiting import PATIENCE, wait_until
 
 
@@ -311,3 +313,13 @@ def test_a_thread_that_spends_its_time_in_the_session_is_stopped(session, call):
     step.cancel()
     wait_until(step.done)
     assert step.state == "cancelled"
+
+
+def test_looking_at_the_stacks_keeps_no_frame_alive():
+    def look():
+        held = threading.Event()
+        interrupts.top_frames()
+        return weakref.ref(held)
+
+    gc.collect()  # so that none is due meanwhile
+    assert look()() is None

@@ -1,5 +1,7 @@
 """A fork of the caller goes on with its workers, as a kernel's snapshot does after a force."""
 
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -139,3 +141,22 @@ def test_a_reset_in_the_abandoned_cell_stands(resume):
         """,
     )
     assert "ended during the abandoned cell. Lost with the worker" in err
+
+
+def test_a_noted_reply_borrows_from_no_memoryview():
+    """CPython crashes when it collects a memoryview in one cycle with a buffer that it has lent."""
+    program = """if True:
+        import gc
+        from types import SimpleNamespace
+        from nbcancel.devices.channel import Parcel
+        from nbcancel.devices.trail import Trail
+
+        trail, cycle = Trail(), [memoryview(bytearray(9))]
+        trail.journal = SimpleNamespace(write=lambda *event: cycle.append(event))
+        trail.replied(1, Parcel(b"", cycle[:1]))
+        cycle.append(cycle)
+        del trail, cycle
+        gc.collect()
+    """
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True)
+    assert (ended.returncode, ended.stderr) == (0, b"")
