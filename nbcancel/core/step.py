@@ -206,6 +206,11 @@ class Step(concurrent.futures.Future[Any]):
         self._outlet.write("stderr", f"nbcancel: {text}\n")
         self._changed()
 
+    def _how_to_take(self, values: str) -> str:
+        """A line to paste, which must work although ``%load_ext`` has imported nothing."""
+        mapping = f"nbcancel.get_session().step({self.id}).{values}"
+        return f"To take them, run:\n  import nbcancel; globals().update({mapping})"
+
     def _announce(self, activity: Activity) -> None:
         """In a worker, say what comes next: native code may leave no later chance."""
 

@@ -85,7 +85,7 @@ def _nvml() -> Iterator[Any]:
     try:
         import pynvml
     except ImportError:
-        raise NoGpus("finding GPUs needs nvidia-ml-py: pip install 'nbcancel[gpu]'") from None
+        raise NoGpus("finding GPUs needs nvidia-ml-py: pip install nvidia-ml-py") from None
     try:
         pynvml.nvmlInit()
         try:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from .rescue.rescuer import Rescuer
 
 _NAME_LENGTH = 60
+_IMPORTS = re.compile(r"^(from \S+ )?import (\([^)]*\)|[\w., *]+)( *#.*)?$", re.MULTILINE)
 
 
 @dataclass
@@ -267,7 +269,9 @@ def _is_cancellation(error: BaseException) -> bool:
 
 
 def _name(raw_cell: str) -> str:
+    """Its first line that says something: many cells begin with the same imports."""
     lines = [line.strip() for line in raw_cell[:2000].splitlines()]
     code = [line for line in lines if line and not line.startswith(("#", "%%step", "%%timeout"))]
-    name = code[0] if code else next(filter(None, lines), "cell")
+    telling = _IMPORTS.sub("", "\n".join(code)).split("\n")
+    name = next(filter(None, (*telling, *code, *lines)), "cell")
     return name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…"

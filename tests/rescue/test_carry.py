@@ -2,6 +2,8 @@ import importlib.util
 
 import pytest
 
+from tests.harness.stuck import FREES_THE_GIL
+
 
 def needs(module):
     return pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}")

@@ -40,6 +40,7 @@ def test_endless_output_is_paced_and_can_be_stopped(source, start_kernel):
         assert printed(cell) < allowed
         assert vitals.measure(kernel).resident_mib < before + 64
         cell.messages.clear()
+        cell.all_messages.clear()
         kernel.run("%reset_devices")
 
 

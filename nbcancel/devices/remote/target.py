@@ -27,7 +27,7 @@ class Target(NamedTuple):
 def read_target(where: Any, keep_alive: Duration | None) -> Target:
     seconds = parse_timeout(keep_alive)
     if not _has_dask():
-        raise ImportError('a remote device needs Dask: pip install "nbcancel[dask]"')
+        raise ImportError("a remote device needs Dask: pip install distributed")
     address, security = where, None
     if not isinstance(where, str):
         address, security = _address_of(where), getattr(where, "security", None)

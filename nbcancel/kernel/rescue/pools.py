@@ -89,6 +89,8 @@ def _forget_threads(pool: Any) -> None:
 
 
 def _shut_down(pool: Any) -> bool:
+    if wakeup := getattr(pool, "_executor_manager_thread_wakeup", None):
+        wakeup._closed = True  # or the pool would write to a dead pipe as it is collected
     if hasattr(pool, "_pool"):
         workers, pool._state = pool._pool, "TERMINATE"
         pool._terminate.cancel()

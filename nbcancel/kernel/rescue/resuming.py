@@ -23,6 +23,8 @@ from .sleeper import Bequest
 
 # What the last rewiring opened. Nobody else will close it, and the next one replaces it.
 _plumbing: dict[int, str] = {}
+# Threads that start anew by themselves, or whose pool or queue is reported in their place.
+_NOT_MISSED = ("nbcancel-", "tqdm_monitor", "QueueFeederThread", "ExecutorManagerThread")
 
 
 def become_the_kernel(
@@ -66,11 +68,11 @@ def conclude(
     step = cell.step
     lost_steps = _lose_steps_on_threads(cell.session._unfinished(), step)
     cell.session._take_over()
-    threads = [thread for thread in threads if not thread.name.startswith("nbcancel-")]
+    threads = [thread for thread in threads if not thread.name.startswith(_NOT_MISSED)]
     gone = _what_is_gone(cell.baseline.namespace, leftovers, threads)
     gone += [lost._title for lost in lost_steps]
     step.salvaged = Salvaged(bequest.salvaged, cell.baseline)
-    where = f"{reports.listed(step.salvaged)}, in nbcancel.get_session().step({step.id}).salvaged"
+    where = f"{reports.listed(step.salvaged)}. {step._how_to_take('salvaged')}"
     step._stop_noticed = True
     step._stop(Level.BREAK_SHIELD, bequest.reason or "Stop was pressed")
     saved = where if step.salvaged else ""
