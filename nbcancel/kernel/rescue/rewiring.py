@@ -27,6 +27,7 @@ from zmq.eventloop.zmqstream import ZMQStream
 from ...adapters.patches import Patches
 from ...core.tasks import suspended_frames
 from .. import insides
+from . import leftovers
 
 Request = list[bytes]
 
@@ -222,6 +223,8 @@ def _renew_event_loop(kernel: Any) -> None:
     loop: Any = io_loop.asyncio_loop
     asyncio._set_running_loop(loop)
     asyncio.set_event_loop(loop)
+    if asyncio.current_task(loop) is None:
+        _recall_tasks(loop)
     with select.epoll() as fresh:  # the old one is shared with the parent
         fresh.register(loop._ssock, select.EPOLLIN)
         os.dup2(fresh.fileno(), loop._selector.fileno(), inheritable=False)
@@ -231,6 +234,19 @@ def _renew_event_loop(kernel: Any) -> None:
         if isinstance(stream := getattr(handler, "__self__", None), ZMQStream):
             _retired.append(stream)
             stream._handle_events = lambda *args: None  # type: ignore[method-assign]
+
+
+def _recall_tasks(loop: Any) -> None:
+    """Python 3.15 forgets in a fork which tasks there are, and which of them is running."""
+    tasks = leftovers.instances(asyncio.Task)
+    for task in tasks:  # all of them first, as each is still linked into the old list
+        asyncio._unregister_task(task)
+    for task in tasks:
+        if not task.done():
+            asyncio._register_task(task)
+        is_running = task.get_loop() is loop and getattr(task.get_coro(), "cr_running", False)
+        if is_running and asyncio.current_task(loop) is None:
+            asyncio._enter_task(loop, task)
 
 
 def _renew_sockets(app: Any) -> None:
