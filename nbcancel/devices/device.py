@@ -80,10 +80,12 @@ class WorkerDevice(Device):
         """Replay on the home worker the setups that it lacks, so that their values exist again."""
         home = self.pool.home
         if self.setups and not (home and home.setups.issuperset(self.setups.values())):
-            self.start_home()
+            self._run_step(None, f"start {self.name}", (int, ()))
 
     def start_home(self) -> None:
-        self._run_step(None, f"start {self.name}", (int, ()))
+        """It never waits its turn: a step that has come first has started the worker already."""
+        if self.pool.home not in self.pool.running:
+            self._run_step(None, f"start {self.name}", (int, ()), needs_home=False)
 
     def status(self) -> DeviceStatus:
         with self.pool.lock:
@@ -211,10 +213,12 @@ class WorkerDevice(Device):
         worker.process.watch(functools.partial(self._on_change, worker))
         return worker
 
-    def _run_step(self, worker: Worker | None, name: str, call: Call) -> Any:
+    def _run_step(
+        self, worker: Worker | None, name: str, call: Call, *, needs_home: bool = True
+    ) -> Any:
         session = self._session
         step = session._open_step(Step, name, self.name, None, foreground=True)
-        job = Job(step, *call, step._end, True, needs_home=True, raw=True, holder=worker)
+        job = Job(step, *call, step._end, True, needs_home=needs_home, raw=True, holder=worker)
         return session._run_to_end(self, job)
 
     def check(self, worker: Worker) -> None:

@@ -145,6 +145,23 @@ def test_running_a_hooks_cell_again_replaces_the_hook(session):
     assert namespace["calls"] == [1]
 
 
+def test_a_reset_does_not_wait_for_a_step_that_began_during_it(session, tmp_path):
+    started, release = tmp_path / "started", tmp_path / "release"
+    late = threading.Thread(
+        target=lambda: session.run(work.gate, started, release, device="cpu"), daemon=True
+    )
+
+    def begin_late_step():  # the old workers have ended by now
+        late.start()
+        wait_until(started.exists)
+
+    session._reset_hooks.append(begin_late_step)
+    assert session.reset_devices("cpu").problems == []
+    assert late.is_alive()
+    release.touch()
+    late.join()
+
+
 def test_fifty_resets_leak_nothing(session):
     me = psutil.Process()
 
