@@ -45,6 +45,9 @@ for step in nbcancel.get_session().steps:
 _MIB_AN_ACTION = 0.03
 _MIB_A_RESUME = 1.5
 _MIB_OF_NOISE = 30
+# pyzmq starts these at the first large message, and a resume cannot close their descriptors.
+_ZMQ_THREADS, _ZMQ_DESCRIPTORS = 3, 8
+_ZMQ_HAS_STARTED = "__import__('zmq.utils.garbage').utils.garbage.gc.is_alive()"
 
 
 class Storm:
@@ -55,6 +58,7 @@ class Storm:
         self._random = random.Random(seed)
         self._workloads = workloads
         self._deck = []
+        self._zmq_has_started = False
         self._actions = 0
         self._doing = "starting"
         self._recent = []
@@ -96,9 +100,11 @@ class Storm:
     def check_vitals(self, before):
         """Return them once they are no higher than ``before``, but for what is known to stay."""
         self._come_to_rest()
+        has_started = self._value(_ZMQ_HAS_STARTED)
+        starts = has_started + self.tally["resumes after a large message"]
         allowed = before._replace(
-            threads=before.threads + 2,  # asyncio's own pool, and the clock
-            descriptors=before.descriptors + 2,
+            threads=before.threads + 2 + _ZMQ_THREADS * has_started,  # asyncio's pool, the clock
+            descriptors=before.descriptors + 2 + _ZMQ_DESCRIPTORS * starts,
             resident_mib=before.resident_mib
             + _MIB_OF_NOISE
             + _MIB_AN_ACTION * self._actions
@@ -267,7 +273,7 @@ class Storm:
             if action in ("Stop", "double click on Stop", "timeout"):
                 self._check_bystander(bystander)
         self._run(_END_LEFTOVERS)
-        count, torn, pid = self._value("audit()")
+        count, torn, pid, zmq_has_started = self._value(f"*audit(), {_ZMQ_HAS_STARTED}")
         is_sure = cell.status == "ok" and not workload.before
         assert count - self._count in ({workload.adds} if is_sure else {0, workload.adds})
         if torn:  # only Force stop, or a third Stop, breaks a shield
@@ -277,8 +283,9 @@ class Storm:
             may_force = workload.needs == "force" or action in ("timeout", "Cancel")
             assert may_force or self._presses > 1, "a cancel cost the process"
             self.tally["resumes"] += 1
+            self.tally["resumes after a large message"] += self._zmq_has_started
         self.tally["workers killed"] += "by ending its cpu worker" in cell.text
-        self._count, self._pid = count, pid
+        self._count, self._pid, self._zmq_has_started = count, pid, zmq_has_started
 
     def _check_bystander(self, marker):
         steps = "[s for s in nbcancel.get_session().steps if s.name == 'bystander']"
