@@ -280,7 +280,8 @@ class Storm:
             assert action == "Cancel" or self._presses > 2, "a shield was broken"
             self._run("saved['second'] = saved['first']")
         if pid != self._pid:
-            may_force = workload.needs == "force" or action in ("timeout", "Cancel")
+            # A timeout forces if another thread holds the GIL when the short grace runs out.
+            may_force = workload.needs == "force" or action == "Cancel" or "timeout" in cell.code
             assert may_force or self._presses > 1, "a cancel cost the process"
             self.tally["resumes"] += 1
             self.tally["resumes after a large message"] += self._zmq_has_started
