@@ -12,6 +12,7 @@ from tqdm.std import tqdm
 from ..core import ambient
 from ..core.frames import transparent
 from ..core.step import Step
+from ..core.waiting import as_count
 from .registry import Adapter
 
 
@@ -45,7 +46,7 @@ class TqdmAdapter(Adapter):
         if shown is not bar and _is_open(shown):
             return
         self._shown[step] = weakref.ref(bar)
-        step.progress = (bar.n, bar.total)
+        step.progress = (as_count(bar.n) or 0, as_count(bar.total))
 
 
 def _is_open(bar: Any) -> bool:

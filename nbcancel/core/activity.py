@@ -90,7 +90,7 @@ class Inquiry:
 
 
 def _position(scope: Scope) -> tuple[str, int, str, str]:
-    """Nothing here lets go of the GIL, so no frame is kept beyond its function's return."""
+    """It returns no frame and does no I/O, as a frame that is held keeps its variables alive."""
     if scope.task and not tasks.is_executing(scope.task):
         stack = list(tasks.suspended_frames(scope.task.get_coro()))[::-1]
     else:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from . import ambient
 from .frames import transparent
@@ -31,11 +32,23 @@ def track(items: Iterable[_T], total: int | None = None) -> Iterator[_T]:
     """Yield ``items``, with a checkpoint before each, and show the progress in the panel."""
     if total is None and isinstance(items, Sized):
         total = len(items)
-    return _track(iter(items), total)
+    count = as_count(total)
+    if count is None and total is not None and total != math.inf:
+        raise TypeError(f"track's total must be a number of items, but is {total!r}")
+    return _track(iter(items), count)
+
+
+def as_count(value: Any) -> float | None:
+    """A plain number, as a panel's thread must not compute with a framework's."""
+    try:
+        number = value if type(value) is int else float(value)
+        return number if math.isfinite(number) else None
+    except Exception:
+        return None
 
 
 @transparent
-def _track(items: Iterator[_T], total: int | None) -> Iterator[_T]:
+def _track(items: Iterator[_T], total: float | None) -> Iterator[_T]:
     step = ambient.live().step
     done = 0
     while True:

@@ -25,12 +25,11 @@ import zmq
 from zmq.eventloop.zmqstream import ZMQStream
 
 from ..core.helpers import call_and_log, spawn
-from . import insides
+from . import insides, shared_registry
 
 _Frames = list[zmq.Frame]
 _Handler = Callable[[dict[str, Any]], None]
 _LARGEST_CLICK = 1024
-_MOST_TRIES = 20
 _WIDGET_CONTROL = "jupyter.widget.control"
 # The sockets of an earlier process must never be closed, or even collected, in this one.
 _retired: list[object] = []
@@ -100,7 +99,7 @@ class ClickRouter:
         if self._undo:
             self._handlers[button.model_id] = insides.message_handler(button)
             with contextlib.suppress(insides.Unsupported):
-                self._send_states = insides.widget_states_handler(button)
+                self._send_states = shared_registry.retried(insides.widget_states_handler(button))
 
     def remove(self, comm_id: str) -> None:
         self._handlers.pop(comm_id, None)
@@ -144,16 +143,9 @@ class ClickRouter:
         if kind != "comm_msg":
             return None
         if content["comm_id"] == self._control_comm:
-            return self._answer_reloaded_page
+            return self._send_states
         is_click = content["data"]["method"] == "custom"
         return self._handlers.get(content["comm_id"]) if is_click else None
-
-    def _answer_reloaded_page(self, message: dict[str, Any]) -> None:
-        assert self._send_states is not None
-        for _ in range(_MOST_TRIES):
-            with contextlib.suppress(RuntimeError):  # the cell has just made or closed a widget
-                return self._send_states(message)
-        return self._send_states(message)
 
     def _handle_clicks(self) -> None:
         while click := self._clicks.get():

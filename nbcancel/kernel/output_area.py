@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ..adapters.patches import Patches
+from ..core.helpers import call_and_log
 
 _OUTPUTS = {"stream", "display_data", "execute_result", "error"}
 _LONGEST_BAR = 2000
@@ -31,16 +34,19 @@ class OutputArea:
         """Not if that would set off the cell's ``clear_output``, or land in an Output widget."""
         return not (self._clears_on_next_output or self._capturing)
 
+    def between_prints(self, action: Callable[[], object]) -> None:
+        """Have it called soon on the thread that sends printed text, so that none cuts in."""
+        self._kernel.iopub_thread.schedule(functools.partial(call_and_log, action))
+
     def display(self, data: dict[str, Any]) -> None:
         """A progress bar that redraws its line is moved below, or a stale copy would stay above."""
         name, line = self._last_line
-        *earlier, bar = line.split("\r")
-        if earlier:
-            width = max(map(len, (*earlier, bar)))
+        if is_bar := "\r" in line:
+            width = max(map(len, line.split("\r")))
             self._send("stream", {"name": name, "text": "\r" + " " * width + "\b" * width})
         self._send("display_data", _display(data, self.header))
-        if earlier:
-            self._send("stream", {"name": name, "text": "\r" + bar})
+        if is_bar:
+            self._send("stream", {"name": name, "text": "\r" + line})
 
     def empty(self) -> None:
         empty_our_display(self._kernel, self.header)
@@ -93,8 +99,8 @@ class OutputWatch:
 
 
 def empty_our_display(kernel: Any, header: dict[str, Any]) -> None:
-    """An output cannot be removed, and only ``clear_output`` would leave less than this."""
-    _publish(kernel, "update_display_data", _display({}, header), header)
+    """An output cannot be removed, and nbconvert warns of one that has no data at all."""
+    _publish(kernel, "update_display_data", _display({"text/plain": ""}, header), header)
 
 
 def _display(data: dict[str, Any], header: dict[str, Any]) -> dict[str, Any]:

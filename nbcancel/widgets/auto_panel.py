@@ -6,6 +6,7 @@ notebook that is saved afterwards holds no widget of ours.
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from typing import Any
@@ -52,14 +53,18 @@ class AutoPanel:
         if self._rows is None:
             self._rows = Rows(canvas, "nbcancel-auto", rows, canvas.style_sheet())
         self._rows.paint(rows)
-        self._show(self._rows.widget)
+        if self._is_due():
+            # A front end without widgets shows the text.
+            data = {**self._rows.widget._repr_mimebundle_(), "text/plain": ""}
+            self.area.between_prints(functools.partial(self._show, data))
         return True
 
-    def _show(self, widget: Any) -> None:
-        area, now = self.area, time.monotonic()
-        was_cleared = self._shown_at < area.cleared_at < now - _CALM_SECONDS
+    def _is_due(self) -> bool:
+        was_cleared = self._shown_at < self.area.cleared_at < time.monotonic() - _CALM_SECONDS
+        return (not self._shown_at or was_cleared) and self.area.takes_output and not self._is_over
+
+    def _show(self, data: dict[str, Any]) -> None:
         with self._lock:
-            if (not self._shown_at or was_cleared) and area.takes_output and not self._is_over:
-                self._shown_at = now
-                # A front end without widgets shows the text.
-                area.display({**widget._repr_mimebundle_(), "text/plain": ""})
+            if self._is_due():
+                self._shown_at = time.monotonic()
+                self.area.display(data)

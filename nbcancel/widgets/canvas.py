@@ -137,6 +137,11 @@ class Canvas:
         self._ledger[:] = " ".join(self._open).encode()[:_LEDGER_BYTES].ljust(_LEDGER_BYTES, b"\0")
 
 
+def sendable(words: str) -> str:
+    """Half of a surrogate pair cannot be put in a message."""
+    return words.encode(errors="replace").decode()
+
+
 def _end_of(comm_id: str) -> Any:
     """Our end of a comm that the front end still has open."""
     return comm.create_comm(target_name="jupyter.widget", comm_id=comm_id, primary=False)

@@ -12,6 +12,7 @@ from ..core.device import DeviceStatus
 from ..core.durations import format_duration
 from ..core.step import Step
 from ..core.words import format_bytes, list_names
+from .canvas import sendable
 from .running import Running
 
 # Each state has a shape and a word, so that colour is never the only sign.
@@ -38,7 +39,7 @@ _PLOT_WIDTH, _PLOT_HEIGHT = 60, 14
 
 def text(words: str, *classes: str, tag: str = "span") -> str:
     clipped = words if len(words) <= _LONGEST_TEXT else words[:_LONGEST_TEXT] + "…"
-    safe, names = html.escape(clipped), " ".join(f"nbcancel-{name}" for name in classes)
+    safe, names = html.escape(sendable(clipped)), " ".join(f"nbcancel-{name}" for name in classes)
     title = f' title="{safe}"' if "clipped" in classes else ""
     return f'<{tag} class="{names}"{title}>{safe}</{tag}>'
 
@@ -49,7 +50,8 @@ def heading(title: str, aside: str = "") -> str:
 
 
 def message(words: str) -> str:
-    return words and f'<div class="nbcancel-message" role="status">{html.escape(words)}</div>'
+    safe = html.escape(sendable(words))
+    return safe and f'<div class="nbcancel-message" role="status">{safe}</div>'
 
 
 def running_step(step: Step, running: Running, activity: Activity) -> str:
@@ -117,8 +119,10 @@ def _progress(step: Step, running: Running) -> list[str]:
     if (progress := step.progress) is None:
         return []
     done, total = progress
-    if not total or not math.isfinite(total):
+    if not total or total < 0:
         return [text(f"{done:,.0f} done")]
+    if done == total:  # that loop is over, and the step has gone on
+        return []
     percent = round(max(0, min(100, 100 * done / total)))
     bar = (
         f'<span class="nbcancel-bar" role="progressbar" aria-valuenow="{percent}">'

@@ -59,7 +59,9 @@ class Resets:
             words = [f"would {verb}: {list_names(what)}." for verb, what in costs.items() if what]
             confirm = functools.partial(self.ask, names, frozenset(values + steps))
             self._say(Notice(f"A reset {' It '.join(words)}", confirm))
-        elif not self.is_busy:
+        elif self.is_busy:
+            self._say(Notice("Another reset is still under way."))
+        else:
             self.is_busy = True
             self._say(Notice("Resetting…"))
             spawn("reset", self.act, self._reset, names)  # other buttons must work meanwhile

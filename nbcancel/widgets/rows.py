@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from .canvas import Canvas
+from .canvas import Canvas, sendable
 
 
 class RowButton:
@@ -18,7 +18,7 @@ class RowButton:
         self, canvas: Canvas, label: str, action: Callable[[], object], tooltip: str
     ) -> None:
         self.css_class = f"nbcancel-{uuid.uuid4().hex[:12]}"
-        self.widget = canvas.button(label, action, self.css_class, tooltip=tooltip)
+        self.widget = canvas.button(label, action, self.css_class, tooltip=sendable(tooltip))
 
 
 class Row(NamedTuple):

@@ -12,9 +12,12 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import ipywidgets
+
 from ..core import clock
-from ..core.helpers import call_and_log, spawn
+from ..core.helpers import call_and_log, log, spawn
 from ..core.step import Step
+from ..kernel import shared_registry
 from ..kernel.clicks import ClickRouter
 from ..kernel.output_area import OutputArea, OutputWatch, empty_our_display
 from .auto_panel import AutoPanel
@@ -39,7 +42,9 @@ class Views:
         self._host = host
         self._canvas = Canvas(router)
         self._watch = OutputWatch(kernel)
+        self._patches = shared_registry.guard(ipywidgets.Widget)
         self._auto: AutoPanel | None = None
+        self._complaints: set[type] = set()
         self._abandoned: dict[str, Any] = {}
         self._begin_afresh()
 
@@ -56,8 +61,8 @@ class Views:
             if timer:
                 timer.cancel()
             self.hide_auto_panel()
-            if self._panel:
-                self._panel.kernel_runtimes = self._host.live_runtimes()
+            if panel := self._panel:
+                panel.kernel_runtimes = self._host.live_runtimes()
 
     def hide_auto_panel(self) -> None:
         auto, self._auto, self._watch.area = self._auto, None, None
@@ -111,6 +116,7 @@ class Views:
     def close(self) -> None:
         self.hide_auto_panel()
         self._watch.close()
+        self._patches.undo()
         self._canvas.closing.set()
         self._stale.set()
         if painter := self._painter:
@@ -146,8 +152,10 @@ class Views:
         # Most cells are over by the end of the pause, and so never need a row of their own.
         while not closing.wait(pause):
             self._stale.clear()
+            if closing.is_set():  # and its wake-up has just been cleared
+                return
             with self._drawing:
-                call_and_log(self._paint)
+                self._paint_or_complain()
             with self._starting:
                 if not (self._panel or self._autos):
                     self._painter = None
@@ -156,15 +164,25 @@ class Views:
             self._stale.wait(tick if self._running else None)
             pause = _FRAME_SECONDS
 
+    def _paint_or_complain(self) -> None:
+        try:
+            self._paint()
+        except Exception as error:  # the log ends up in the user's cell, so once is enough
+            if type(error) not in self._complaints:
+                self._complaints.add(type(error))
+                log.exception("nbcancel: the panel could not be drawn")
+
     def _paint(self) -> None:
         self._drop_if_broken()
         unfinished = self._host.session_to_show()._unfinished()
-        for auto in list(self._autos):
-            if not auto.paint(self._canvas, self._running, unfinished):
-                self._autos.remove(auto)
-        if self._panel:
-            self._panel.paint(self._running)
-        self._running.end_frame()
+        try:
+            for auto in list(self._autos):
+                if not auto.paint(self._canvas, self._running, unfinished):
+                    self._autos.remove(auto)
+            if self._panel:
+                self._panel.paint(self._running)
+        finally:
+            self._running.end_frame()
         if not (self._panel or self._autos):
             self._canvas.close_all()
 

@@ -319,6 +319,8 @@ def test_track_reports_progress_and_checkpoints(session):
         for _ in nbcancel.track(items):
             manager.start_cancel()
     assert list(items) == [1, 2]
+    with pytest.raises(TypeError, match="total must be a number of items, but is 'many'"):
+        nbcancel.track([], total="many")
 
 
 def test_bad_input_is_named_and_the_session_goes_on(session):

@@ -23,6 +23,13 @@ def wait_for_panel(cell, count=1):
     cell.kernel.wait_until(lambda: len(panels(cell)) >= count, "the panel")
 
 
+def wait_until_drawn(kernel):
+    """Until the cell waits for input, and the line has had more than one chance to appear."""
+    kernel.wait_until(lambda: kernel.prompts, "the prompt")
+    first = kernel.wait_for_widgets(r"running \d+ s")[0]
+    kernel.wait_until(lambda: first not in kernel.widget_text(), "a later frame")
+
+
 def release(cell):
     (cell.kernel.folder / "go").touch()
     return cell.wait()
@@ -32,7 +39,7 @@ def assert_no_trace(cell):
     kernel = cell.kernel
     kernel.wait_until(lambda: not kernel.widgets, "every widget to be closed")
     last = panels(cell, ("display_data", "update_display_data"))
-    assert last[-1]["data"] == {}
+    assert last[-1]["data"] == {"text/plain": ""}
     assert len({out["transient"]["display_id"] for out in last}) == 1
 
 
@@ -67,10 +74,11 @@ def test_it_can_be_switched_off(kernel):
 
 
 def test_it_does_not_set_off_a_clear_that_waits(kernel):
-    cell = kernel.run(
-        "import time; from IPython.display import clear_output\n"
-        "print('last frame'); clear_output(wait=True); time.sleep(1.5)"
-    )
+    kernel.run("import IPython.display")
+    cell = kernel.start("print('last frame'); IPython.display.clear_output(wait=True); input();")
+    wait_until_drawn(kernel)
+    kernel.client.input("")
+    cell.wait()
     kinds = [message["msg_type"] for message in cell.all_messages]
     assert "display_data" not in kinds[kinds.index("clear_output") :]
 
@@ -86,11 +94,35 @@ def test_it_comes_back_after_the_cell_has_cleared_it(kernel):
 
 def test_it_stays_out_of_an_output_widget(kernel):
     kernel.run("import ipywidgets, time; out = ipywidgets.Output()")
-    cell = kernel.start(f"with out: time.sleep(1.5)\n{UNTIL_TOLD}")
+    cell = kernel.start("with out: input()\ninput()")
+    wait_until_drawn(kernel)
+    kernel.client.input("")
     wait_for_panel(cell)
     before = itertools.takewhile(lambda m: m["msg_type"] != "display_data", cell.all_messages)
     states = [m["content"]["data"]["state"] for m in before if m["msg_type"] == "comm_msg"]
     assert not ["", *(state["msg_id"] for state in states if "msg_id" in state)][-1]
+
+
+def test_a_line_that_ends_in_a_return_is_moved_and_not_lost(kernel):
+    cell = kernel.start(f"print('Loaded 10 files', end='\\r', flush=True)\n{UNTIL_TOLD}")
+    wait_for_panel(cell)
+    assert release(cell).stdout.endswith("Loaded 10 files\r")
+
+
+def test_a_cell_can_export_all_widgets_meanwhile(kernel):
+    kernel.run("import ipywidgets, os; sliders = [ipywidgets.IntSlider() for _ in range(200)]")
+    cell = kernel.start("while not os.path.exists('go'): ipywidgets.Widget.get_manager_state()")
+    kernel.wait_until(lambda: panels(cell) or cell.ended, "the panel")
+    assert release(cell).status == "ok"
+
+
+@pytest.mark.parametrize("total", ["np.int16(3000)", "np.float32('nan')", "np.array(3000)"])
+def test_odd_progress_prints_nothing(kernel, total):
+    kernel.run("import io, numpy as np, tqdm")
+    bar = f"bar = tqdm.tqdm(total={total}, initial=np.int16(2000), file=io.StringIO(), ncols=0, "
+    cell = kernel.start(f"{bar}bar_format='{{n}}')\n{UNTIL_TOLD}")
+    kernel.wait_for_widgets("2,000 (of 3,000|done)")
+    assert release(cell).text == ""
 
 
 @pytest.mark.parametrize("snapshot", ["auto", "off"], ids=["resume", "carry"])

@@ -75,6 +75,16 @@ def test_a_device_has_its_own_reset(kernel):
     wait_until_gone(worker)
 
 
+def test_half_an_emoji_does_no_harm(kernel):
+    kernel.run("import nbcancel\n%steps")
+    cell = kernel.run(
+        "step = nbcancel.get_session().submit(nbcancel.Queue().get, name=chr(0xD83D))"
+    )
+    kernel.click("Cancel", of='("?")')
+    kernel.wait_for_widgets(r"cancelled \d+ \? ")
+    assert cell.text == ""
+
+
 def test_cancel_all_says_when_there_is_nothing_to_cancel(kernel):
     kernel.run("%steps")
     kernel.click("Cancel all")
@@ -97,6 +107,7 @@ def test_an_idle_panel_sends_nothing_and_never_wakes(kernel):
 
 
 def test_a_thousand_steps_make_ten_messages_a_second_at_most(kernel):
+    kernel.run("%config NbCancel.auto_panel = False")
     kernel.run("import nbcancel, time; session = nbcancel.get_session()\n%steps")
     kernel.run("%%step\npass")
     kernel.wait_until(lambda: kernel.buttons("Reset cpu"), "the device's button")
