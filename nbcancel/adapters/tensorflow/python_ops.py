@@ -26,9 +26,7 @@ class PythonOps:
         if any(frame.f_code in calls for top in others for frame in frames.outwards(top)):
             return
         running = {
-            thread_id: top
-            for thread_id, top in top_frames().items()
-            if self._is_python_op(top)
+            thread_id: top for thread_id, top in top_frames().items() if self._is_python_op(top)
         }
         if len(running) > 1 and not stall.scope.manager.is_forced:
             return
