@@ -102,7 +102,7 @@ class Extension:
     def before_leaving(self) -> None:
         """Local workers end with this interpreter, but a cluster would wait for its lease."""
         if self.views:
-            self.views.hide_auto_panel()
+            self.views.before_leaving()
         session = self.session()
         for name in list(session._devices):
             if name not in ("kernel", "cpu") and ":" not in name:

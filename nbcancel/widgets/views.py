@@ -60,11 +60,11 @@ class Views:
         finally:
             if timer:
                 timer.cancel()
-            self.hide_auto_panel()
+            self._hide_auto_panel()
             if panel := self._panel:
                 panel.kernel_runtimes = self._host.live_runtimes()
 
-    def hide_auto_panel(self) -> None:
+    def _hide_auto_panel(self) -> None:
         auto, self._auto, self._watch.area = self._auto, None, None
         if auto:
             auto.end()
@@ -105,6 +105,12 @@ class Views:
         with self._drawing:
             self._canvas.close_abandoned(state["widgets"])
 
+    def before_leaving(self) -> None:
+        """Draw no more: what is sent from now on may be lost, so the successor tidies up."""
+        self._canvas.closing.set()
+        if self._auto:
+            self._auto.end()
+
     def after_resuming(self) -> None:
         self._abandoned, self._auto = self.state_to_carry(), None
         self._canvas.forget_all()
@@ -114,7 +120,7 @@ class Views:
         call_and_log(self.take_over, self._abandoned)
 
     def close(self) -> None:
-        self.hide_auto_panel()
+        self._hide_auto_panel()
         self._watch.close()
         self._patches.undo()
         self._canvas.closing.set()

@@ -87,7 +87,7 @@ def test_uncancelled_cells_behave_as_on_a_stock_kernel(start_kernel):
     codes = [
         "x = 1\nx + 1",
         "x;",
-        "def f(): raise ValueError('no')\nf()",
+        "def f():\n    raise ValueError('no')\nf()",
         "1 +",
         "raise KeyboardInterrupt",
         "raise SystemExit(3)",

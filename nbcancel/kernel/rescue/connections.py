@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import fcntl
 import socket
 import struct
+import termios
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -74,7 +76,7 @@ class Connections:
         give_up = time.monotonic() + _RECONNECT_SECONDS
         while not self.count(ready_only=True) >= peers and time.monotonic() < give_up:
             time.sleep(0.005)
-        time.sleep(0.015)  # for ZeroMQ's own thread to take in what has arrived
+        time.sleep(0.015)  # for ZeroMQ's own thread to pass on what it has read
 
     def _sockets(self, *, listening: bool) -> Iterator[tuple[str, socket.socket]]:
         for number, target in descriptors.open_now().items():
@@ -112,6 +114,8 @@ def _borrowed(number: int) -> Iterator[socket.socket | None]:
 
 
 def _is_ready(peer: socket.socket) -> bool:
+    if any(fcntl.ioctl(peer, termios.FIONREAD, bytes(4))):  # ZeroMQ's thread has yet to read it
+        return False
     if peer.family == socket.AF_UNIX:
         return True
     info = peer.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
