@@ -95,11 +95,15 @@ class ClickRouter:
         """Call it there, as soon as no cell is blocking the kernel."""
         self._kernel.io_loop.add_callback(action, *args)
 
-    def add(self, button: Any) -> None:
+    def add(self, comm_id: str, on_click: Callable[[], object]) -> None:
+        """Call it before the button is made: a click that came first would wait for the cell."""
         if self._undo:
-            self._handlers[button.model_id] = insides.message_handler(button)
-            with contextlib.suppress(insides.Unsupported):
-                self._send_states = shared_registry.retried(insides.widget_states_handler(button))
+            self._handlers[comm_id] = lambda message: on_click()
+
+    def answer_for(self, widget_class: type) -> None:
+        """Have a reloaded page get the state of all widgets, even while a cell runs."""
+        with contextlib.suppress(insides.Unsupported):
+            self._send_states = shared_registry.retried(insides.widget_states_handler(widget_class))
 
     def remove(self, comm_id: str) -> None:
         self._handlers.pop(comm_id, None)

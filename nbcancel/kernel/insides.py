@@ -74,12 +74,6 @@ def swap_socket(stream: Any, socket: zmq.Socket[bytes]) -> None:
     stream.io_loop.add_callback(lambda: stream._handle_events(stream.socket, 0))
 
 
-def message_handler(widget: object) -> Callable[[dict[str, Any]], None]:
-    """What handles a message for the widget without firing IPython's execute hooks mid-cell."""
-    handler: Callable[[dict[str, Any]], None] = _need(widget, "_handle_msg")
-    return handler
-
-
 def widget_states_handler(widget_class: object) -> Callable[[dict[str, Any]], None]:
     """What answers a front end's request for the state of all widgets."""
     handler: Callable[[dict[str, Any]], None] = _need(widget_class, "_handle_control_comm_msg")

@@ -11,6 +11,7 @@ import contextlib
 import mmap
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterable
 from importlib import resources
 from typing import Any
@@ -32,6 +33,7 @@ class Canvas:
         #: Once it is set, nothing waits its turn any longer.
         self.closing = threading.Event()
         self._router = router
+        router.answer_for(ipywidgets.Widget)
         self._open: dict[str, Any] = {}
         self._shared: dict[str, Any] = {}
         self._ledger = mmap.mmap(-1, _LEDGER_BYTES)
@@ -63,9 +65,11 @@ class Canvas:
 
     def button(self, label: str, action: Callable[[], object], *classes: str, **traits: str) -> Any:
         style = self._once("button", lambda: self._make(ipywidgets.ButtonStyle))
-        button = self._visible(ipywidgets.Button, classes, description=label, style=style, **traits)
-        button.on_click(lambda _: action())
-        self._router.add(button)
+        comm_id = uuid.uuid4().hex
+        self._router.add(comm_id, action)
+        traits.update(description=label, style=style, model_id=comm_id)
+        button = self._visible(ipywidgets.Button, classes, **traits)
+        button.on_click(lambda _: action())  # for a kernel whose clicks cannot be routed
         return button
 
     def change(self, widget: Any, **traits: Any) -> None:

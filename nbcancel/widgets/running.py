@@ -55,8 +55,8 @@ class Running:
         return (total - done) * each - min(each, now - self._latest[0])
 
     def _on_click(self) -> None:
-        assert self.button is not None
-        self._step.cancel(force=self.button.widget.description == _FORCE)
+        button = self.button  # None if the click has overtaken its making
+        self._step.cancel(force=button is not None and button.widget.description == _FORCE)
 
 
 class RunningSteps:
