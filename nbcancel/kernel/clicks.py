@@ -28,7 +28,7 @@ from ..core.helpers import call_and_log, spawn
 from . import insides, shared_registry
 
 _Frames = list[zmq.Frame]
-_Handler = Callable[[dict[str, Any]], None]
+_Handler = Callable[[dict[str, Any]], object]
 _LARGEST_CLICK = 1024
 _WIDGET_CONTROL = "jupyter.widget.control"
 # The sockets of an earlier process must never be closed, or even collected, in this one.
