@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from . import attached, frames, interrupts
+from . import attached, frames, haste, interrupts
 from .deadline import Expired
 from .errors import summarize
 from .helpers import call_and_log, spawn
@@ -39,32 +39,6 @@ claimers: list[Callable[[Family, object], str | None]] = []
 sweepers: list[Callable[[Family], None]] = []
 
 
-class _Haste:
-    """Shortens the GIL's turns: with busy threads about, each step of a stop would wait for one."""
-
-    _INTERVAL = 0.0002
-
-    def __init__(self) -> None:
-        self._users: set[Reaper] = set()
-        self._replaced = 0.0
-
-    def begin(self, user: Reaper) -> None:
-        self._users.add(user)
-        if (interval := sys.getswitchinterval()) > 2 * self._INTERVAL:
-            self._replaced = interval
-            sys.setswitchinterval(self._INTERVAL)
-
-    def end(self, user: Reaper) -> None:
-        self._users.discard(user)
-        if not self._users and self._replaced:
-            replaced, self._replaced = self._replaced, 0.0
-            if sys.getswitchinterval() <= 2 * self._INTERVAL:
-                sys.setswitchinterval(replaced + 5e-7)  # it is cut down to whole microseconds
-
-
-_haste = _Haste()
-
-
 class Reaper:
     def __init__(self, family: Family, scope: Scope, trigger: CancellationManager) -> None:
         self.bell = threading.Event()
@@ -81,7 +55,7 @@ class Reaper:
         self._told: dict[Scope, Level] = {}
         self._left_behind: set[int] = set()
         self._needs_sweep = True
-        _haste.begin(self)
+        haste.begin(self)
         spawn("reaper", self._run)
 
     def cancel_tasks_of_blocked_loops(self) -> None:
@@ -95,10 +69,10 @@ class Reaper:
                 self.bell.wait(min(0.025, 0.001 + (time.monotonic() - self._raised_at) / 10))
                 self.bell.clear()
                 if time.monotonic() - self._raised_at > _HASTE_SECONDS:
-                    _haste.end(self)
+                    haste.end(self)
             self._report_spared()
         finally:
-            _haste.end(self)
+            haste.end(self)
             self._tasks.close()
             if not self._family.is_side:
                 self._family.release()

@@ -1,9 +1,9 @@
 """Lets our own buttons work while a cell is busy.
 
 Invariant: only two kinds of correctly signed message are taken off the shell channel: a click on
-one of our buttons and, while we have any, a reloaded page's request for the state of all widgets.
+one of our buttons and, while we have any, a reloaded page's requests for its widgets.
 Everything else reaches the kernel untouched and in order. No busy or idle status is sent for
-those, as the front end would then show a busy kernel as idle.
+a click, as the front end would then show a busy kernel as idle.
 
 ipykernel 7 reads the channel on a thread, where we look at each message. ipykernel 6 reads it
 between cells, so a thread of ours takes the socket over and feeds the kernel through another.
@@ -20,17 +20,17 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import comm
 import zmq
 from zmq.eventloop.zmqstream import ZMQStream
 
+from ..adapters.patches import Patches
+from ..core import haste, scope
 from ..core.helpers import call_and_log, spawn
-from . import insides, shared_registry
+from . import insides
+from .reloads import Handler, Message, Reloads
 
 _Frames = list[zmq.Frame]
-_Handler = Callable[[dict[str, Any]], object]
 _LARGEST_CLICK = 1024
-_WIDGET_CONTROL = "jupyter.widget.control"
 # The sockets of an earlier process must never be closed, or even collected, in this one.
 _retired: list[object] = []
 
@@ -38,11 +38,10 @@ _retired: list[object] = []
 class ClickRouter:
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
-        self._handlers: dict[str, _Handler] = {}
-        self._clicks: queue.SimpleQueue[tuple[_Handler, dict[str, Any]] | None]
+        self._handlers: dict[str, Handler] = {}
+        self._clicks: queue.SimpleQueue[tuple[Handler, Message] | None]
         self._clicks = queue.SimpleQueue()
-        self._send_states: _Handler | None = None
-        self._control_comm = ""
+        self._reloads: Reloads | None = None
         self._undo: Callable[[], None] | None = None
         self._pump: _Pump | None = None
 
@@ -53,7 +52,7 @@ class ClickRouter:
             self._undo = self._filter(stream)
         else:
             insides.check_swappable(self._kernel, stream)
-            self._pump = _Pump(stream, self._take)
+            self._pump = _Pump(stream, self._take, self._in_haste)
             self._undo = self._pump.stop
         self._thread = spawn("clicks", self._handle_clicks)
 
@@ -100,10 +99,10 @@ class ClickRouter:
         if self._undo:
             self._handlers[comm_id] = lambda message: on_click()
 
-    def answer_for(self, widget_class: type) -> None:
+    def answer_for(self, widget_module: object) -> None:
         """Have a reloaded page get the state of all widgets, even while a cell runs."""
         with contextlib.suppress(insides.Unsupported):
-            self._send_states = shared_registry.retried(insides.widget_states_handler(widget_class))
+            self._reloads = Reloads(self._kernel, widget_module)
 
     def remove(self, comm_id: str) -> None:
         self._handlers.pop(comm_id, None)
@@ -112,59 +111,72 @@ class ClickRouter:
         forward = insides.receive_callback(stream)
 
         def receive(frames: _Frames) -> Any:
-            return None if self._take(frames) else forward(frames)
+            return None if self._take(frames, stream) else forward(frames)
+
+        patches = Patches()
+        insides.wrap_reading(stream, patches, self._in_haste)
 
         def undo() -> None:
+            patches.undo()
             if insides.receive_callback(stream) is receive:
                 stream.on_recv(forward, copy=False)
 
         stream.io_loop.add_callback(stream.on_recv, receive, copy=False)
         return lambda: stream.io_loop.add_callback(undo)
 
-    def _take(self, frames: _Frames) -> bool:
+    def _in_haste(self, read: Callable[[], object]) -> None:
+        """Each part of a message would wait for the busy cell to end its turn at the GIL."""
+        if self._handlers and scope._main_scopes:
+            haste.begin(self)
+        try:
+            read()
+        finally:
+            haste.end(self)
+
+    def _take(self, frames: _Frames, socket: Any) -> bool:
         if not self._handlers:
             return False
-        session = self._kernel.session
+        session, reloads = self._kernel.session, self._reloads
         try:
-            _, parts = session.feed_identities(frames, copy=False)
+            senders, parts = session.feed_identities(frames, copy=False)
             header, content = parts[1], parts[4]
             if len(content) > _LARGEST_CLICK or b"comm_" not in header.bytes:
                 return False
-            kind, content = session.unpack(header.bytes)["msg_type"], session.unpack(content.bytes)
-            if (handler := self._handler_for(kind, content)) is None:
+            header, content = session.unpack(header.bytes), session.unpack(content.bytes)
+            if reloads and reloads.asks_for_comms(header, content):
+                request = session.deserialize(parts, content=True, copy=False)
+                reloads.list_comms(request, socket, senders)
+                return True
+            if (handler := self._handler_for(header, content)) is None:
                 return False
             message = session.deserialize(parts, content=True, copy=False)
         except Exception:  # malformed or badly signed: the kernel reports those
             return False
-        if kind == "comm_open":
-            self._control_comm = content["comm_id"]
+        if reloads:
+            reloads.note(message)
         self._clicks.put((handler, message))
         return True
 
-    def _handler_for(self, kind: str, content: dict[str, Any]) -> _Handler | None:
-        if kind == "comm_open" and content["target_name"] == _WIDGET_CONTROL:
-            return _open_comm if self._send_states else None
-        if kind != "comm_msg":
-            return None
-        if content["comm_id"] == self._control_comm:
-            return self._send_states
-        is_click = content["data"]["method"] == "custom"
-        return self._handlers.get(content["comm_id"]) if is_click else None
+    def _handler_for(self, header: Message, content: Message) -> Handler | None:
+        if header["msg_type"] == "comm_msg" and content["data"].get("method") == "custom":
+            return self._handlers.get(content["comm_id"])
+        return self._reloads.handler_for(header, content) if self._reloads else None
 
     def _handle_clicks(self) -> None:
         while click := self._clicks.get():
             call_and_log(*click)
 
 
-def _open_comm(message: dict[str, Any]) -> None:
-    manager: Any = comm.get_comm_manager()
-    manager.comm_open(None, None, message)
-
-
 class _Pump:
     """Owns the shell socket, on its own thread, from when it is made until ``stop``."""
 
-    def __init__(self, stream: ZMQStream, take: Callable[[_Frames], bool]) -> None:
+    def __init__(
+        self,
+        stream: ZMQStream,
+        take: Callable[[_Frames, Any], bool],
+        in_haste: Callable[[Callable[[], object]], None],
+    ) -> None:
+        self._in_haste = in_haste
         self._stream = stream
         self._take = take
         self._pid = os.getpid()
@@ -200,6 +212,11 @@ class _Pump:
         ends[1].connect(f"inproc://{name}")
         return ends
 
+    def _pass_on(self) -> None:
+        frames = self._front_end.recv_multipart(copy=False)
+        if not self._take(frames, self._front_end):
+            self._our_end.send_multipart(frames, copy=False)
+
     def _run(self) -> None:
         poller = zmq.Poller()
         for socket in (self._front_end, self._our_end, self._stop_signal):
@@ -209,9 +226,7 @@ class _Pump:
             if self._our_end in ready:
                 self._front_end.send_multipart(self._our_end.recv_multipart(copy=False), copy=False)
             if self._front_end in ready:
-                frames = self._front_end.recv_multipart(copy=False)
-                if not self._take(frames):
-                    self._our_end.send_multipart(frames, copy=False)
+                self._in_haste(self._pass_on)
             elif self._stop_signal in ready:
                 if not self._stop_signal.recv():
                     return

@@ -57,6 +57,12 @@ def receive_callback(stream: ZMQStream) -> Callable[[Any], Any]:
     return callback
 
 
+def wrap_reading(stream: ZMQStream, patches: Patches, around: Callable[[Any], None]) -> None:
+    """Have ``around(read)`` called where the stream would ``read()`` a message, if it can be."""
+    if read := getattr(stream, "_handle_recv", None):
+        patches.replace(stream, "_handle_recv", lambda: around(read))
+
+
 def check_swappable(kernel: object, stream: ZMQStream) -> None:
     _need(kernel, "msg_queue")
     _need(stream, "_handle_events")
@@ -74,7 +80,12 @@ def swap_socket(stream: Any, socket: zmq.Socket[bytes]) -> None:
     stream.io_loop.add_callback(lambda: stream._handle_events(stream.socket, 0))
 
 
-def widget_states_handler(widget_class: object) -> Callable[[dict[str, Any]], None]:
+def widget_states_handler(module: Any) -> Callable[[dict[str, Any]], None]:
     """What answers a front end's request for the state of all widgets."""
-    handler: Callable[[dict[str, Any]], None] = _need(widget_class, "_handle_control_comm_msg")
+    handler: Callable[[dict[str, Any]], None] = _need(module.Widget, "_handle_control_comm_msg")
     return handler
+
+
+def widgets_by_id(module: object) -> dict[str, Any]:
+    widgets: dict[str, Any] = _need(module, "_instances")
+    return widgets

@@ -33,7 +33,7 @@ class Canvas:
         #: Once it is set, nothing waits its turn any longer.
         self.closing = threading.Event()
         self._router = router
-        router.answer_for(ipywidgets.Widget)
+        router.answer_for(ipywidgets.widgets.widget)
         self._open: dict[str, Any] = {}
         self._shared: dict[str, Any] = {}
         self._ledger = mmap.mmap(-1, _LEDGER_BYTES)

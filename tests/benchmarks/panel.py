@@ -79,6 +79,5 @@ def traffic():
 
 if __name__ == "__main__":
     traffic()
-    for front_end in ("lab", "notebook"):
-        for ipykernel in (6, 7):
-            clicks(front_end, ipykernel)
+    clicks("lab", 7)
+    clicks("notebook", 6)

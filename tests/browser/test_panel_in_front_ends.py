@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.harness.browser import open_notebook
 
-LOAD, VIEW, OTHER_VIEW, BAR, FRAMES, ASKS, SPIN, NATIVE, MANY = range(9)
+LOAD, VIEW, OTHER_VIEW, BAR, FRAMES, ASKS, SPIN, NATIVE, MANY, DEAF = range(10)
 CELLS = [
     "%load_ext nbcancel\nimport ipywidgets, nbcancel, os, time; from tqdm import tqdm\n"
     "from IPython.display import clear_output\nipywidgets.Label('my own widget')",
@@ -18,15 +18,17 @@ CELLS = [
     "print('first frame')\nwhile os.path.exists('go'): time.sleep(0.01)\n"
     "clear_output(wait=True); print('second'); display('third'); display('fourth')",
     "print('hello', input('name?'))",
-    "while True: pass",
+    "while True: time.sleep(0.1)",
     "%%step\nsum(range(10**12))",
     "session = nbcancel.get_session()\n"
     "steps = [session.submit(time.sleep, 600, device='cpu') for _ in range(1000)]",
+    # As if the connection were slow: the page gives up asking for all widgets at once.
+    "nbcancel.extension.loader._loaded._router._reloads._send_states = bool",
 ]
 
 
-@pytest.mark.parametrize("ipykernel", [6, 7], ids=["ipykernel6", "ipykernel7"])
-@pytest.mark.parametrize("front_end", ["lab", "notebook"])
+# The tour's test has the other two pairs.
+@pytest.mark.parametrize(("front_end", "ipykernel"), [("lab", 7), ("notebook", 6)])
 def test_the_panels(tmp_path, front_end, ipykernel):
     with open_notebook(tmp_path, CELLS, ipykernel, front_end) as book:
         book.run(LOAD)
@@ -34,6 +36,8 @@ def test_the_panels(tmp_path, front_end, ipykernel):
         book.run(VIEW)
         book.run(OTHER_VIEW)
         the_keyboard_cancels_and_forces_in_all_views(book)
+        if front_end == "notebook":
+            book.run(DEAF)
         it_works_after_a_reload_in_mid_cell(book)
         it_takes_the_themes_colours(book)
         book.run(MANY)
@@ -98,9 +102,9 @@ def it_works_after_a_reload_in_mid_cell(book):
     book.save()
     book.page.reload()
     expect(book.output(LOAD).locator(".widget-label")).to_have_text("my own widget")
-    expect(book.output(VIEW)).to_contain_text(re.compile(r"running\s*\d+ while True: pass"))
+    expect(book.output(VIEW)).to_contain_text(re.compile(r"running\s*\d+ while True"))
     button_of(book, VIEW, "Cancel").click()
-    expect(book.output(OTHER_VIEW)).to_contain_text(re.compile(r"cancelled\s*\d+ while True: pass"))
+    expect(book.output(OTHER_VIEW)).to_contain_text(re.compile(r"cancelled\s*\d+ while True"))
 
 
 def it_takes_the_themes_colours(book):

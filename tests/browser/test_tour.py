@@ -17,9 +17,10 @@ def worker_pid(lab):
     return int(listed.search(lab.output(DEVICES).inner_text())[1])
 
 
-@pytest.mark.parametrize("ipykernel", [6, 7])
-def test_the_tour_in_jupyterlab(tmp_path, ipykernel):
-    with open_notebook(tmp_path, TOUR, ipykernel) as lab:
+# The panels' test has the other two pairs.
+@pytest.mark.parametrize(("front_end", "ipykernel"), [("lab", 6), ("notebook", 7)])
+def test_the_tour(tmp_path, front_end, ipykernel):
+    with open_notebook(tmp_path, TOUR, ipykernel, front_end) as lab:
         for cell in (LOAD, DATA, PANEL, FIRST_STEP, DEVICES):
             lab.run(cell)
         panel = lab.output(PANEL)
@@ -28,15 +29,12 @@ def test_the_tour_in_jupyterlab(tmp_path, ipykernel):
         worker = worker_pid(lab)
 
         lab.start(STUCK)
-        expect(panel).to_contain_text(
-            re.compile(r"a very long sum\s*cpu\s*running\s*[1-9][\d.]* s")
-        )
+        expect(panel).to_contain_text(re.compile(r"running\d+ a very long sumcpu[1-9]\d* s"))
         if ipykernel == 7:
             panel.get_by_role("button", name="Cancel", exact=True).click()
         else:
             lab.stop()
         expect(lab.output(STUCK)).to_contain_text("has not stopped yet")
-        lab.page.screenshot(path=tmp_path / "stuck.png")
         panel.get_by_role("button", name="Force stop").click()
         expect(lab.output(STUCK)).to_contain_text("Cancelled")
         wait_until_gone(worker)

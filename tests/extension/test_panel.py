@@ -108,3 +108,14 @@ def test_an_unknown_ipykernel_warns_once_and_the_rest_works(start_kernel, ipyker
     kernel.click("Cancel all")
     assert kernel.attempt("s.result()").ename == "StepCancelled"
     assert kernel.attempt("%%timeout 10ms\nwhile True: pass").ename == "DeadlineExceeded"
+
+
+def test_a_click_is_read_in_haste_and_the_gils_turns_are_put_back(each_kernel):
+    each_kernel.run("import sys, time; usual = sys.getswitchinterval(); seen = []\n%steps")
+    each_kernel.run("real = sys.setswitchinterval")
+    each_kernel.run("sys.setswitchinterval = lambda seconds: seen.append(seconds) or real(seconds)")
+    cell = each_kernel.start("while True: pass")
+    each_kernel.click("Cancel", of="while True")
+    cell.wait()
+    assert each_kernel.value("min(seen) < usual")
+    each_kernel.wait_until(lambda: each_kernel.value("sys.getswitchinterval() == usual"))

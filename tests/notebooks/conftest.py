@@ -16,6 +16,8 @@ class Notebook:
         self.kernel = kernel
         cells = nbformat.read(FOLDER / f"{name}.ipynb", 4).cells
         self._sources = [cell.source for cell in cells if cell.cell_type == "code"]
+        # The tour leaves people time to press Stop, which here would only burn the CPU.
+        self._sources = [source.replace("2_000_000_000", "20_000_000") for source in self._sources]
         self._latest = {}
 
     def __getitem__(self, piece):

@@ -1,0 +1,78 @@
+"""Gives a page that was reloaded in mid-cell its widgets back.
+
+The page asks for all states at once, over a control comm. If the answer takes four seconds, as on
+a slow connection, it asks for the list of comms and then for each state instead. Both ways are
+served here, as the kernel would serve neither before the cell has ended.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import comm
+
+from ..core import scope
+from . import insides, shared_registry
+
+Message = dict[str, Any]
+Handler = Callable[[Message], object]
+
+_CONTROL, _WIDGET = "jupyter.widget.control", "jupyter.widget"
+
+
+class Reloads:
+    """Making one raises ``Unsupported`` if ipywidgets does not look as expected."""
+
+    def __init__(self, kernel: Any, widget_module: Any) -> None:
+        self._kernel = kernel
+        self._send_states = shared_registry.retried(insides.widget_states_handler(widget_module))
+        self._widgets = insides.widgets_by_id(widget_module)
+        self._control_comm = self._page = ""
+
+    def handler_for(self, header: Message, content: Message) -> Handler | None:
+        kind = header["msg_type"]
+        if kind == "comm_open":
+            return _open_comm if content["target_name"] == _CONTROL else None
+        if kind == "comm_msg" and content["comm_id"] == self._control_comm:
+            return self._send_states
+        if kind != "comm_msg" or not self._is_from_waiting_page(header):
+            return None
+        widget = self._widgets.get(content["comm_id"])
+        is_asked = widget is not None and content["data"]["method"] == "request_state"
+        return (lambda message: widget.send_state()) if widget and is_asked else None
+
+    def note(self, message: Message) -> None:
+        """Call it for each message that was taken, once its signature has been checked."""
+        if message["msg_type"] == "comm_open":
+            self._control_comm = message["content"]["comm_id"]
+            self._page = message["header"]["session"]
+
+    def asks_for_comms(self, header: Message, content: Message) -> bool:
+        is_for_widgets = content.get("target_name") == _WIDGET
+        is_request = header["msg_type"] == "comm_info_request"
+        return is_request and is_for_widgets and self._is_from_waiting_page(header)
+
+    def list_comms(self, request: Message, socket: Any, senders: list[bytes]) -> None:
+        """Call it on the thread that owns the shell socket."""
+        kernel = self._kernel
+        comms = {comm_id: {"target_name": _WIDGET} for comm_id in list(self._widgets)}
+        content = {"comms": comms, "status": "ok"}
+        kernel.session.send(socket, "comm_info_reply", content, request, senders)
+        # The page takes no reply as complete before an idle status, and must then be put right.
+        self._publish("idle", request)
+        self._publish("busy", request)
+        if not scope._main_scopes:
+            self._publish("idle", request)
+
+    def _is_from_waiting_page(self, header: Message) -> bool:
+        return header["session"] == self._page and bool(scope._main_scopes)
+
+    def _publish(self, state: str, parent: Message) -> None:
+        kernel, content = self._kernel, {"execution_state": state}
+        kernel.session.send(kernel.iopub_socket, "status", content, parent, b"status")
+
+
+def _open_comm(message: Message) -> None:
+    manager: Any = comm.get_comm_manager()
+    manager.comm_open(None, None, message)
