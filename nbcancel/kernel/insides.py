@@ -89,3 +89,9 @@ def widget_states_handler(module: Any) -> Callable[[dict[str, Any]], None]:
 def widgets_by_id(module: object) -> dict[str, Any]:
     widgets: dict[str, Any] = _need(module, "_instances")
     return widgets
+
+
+def buffer_splitter(module: object) -> Callable[[Any], tuple[Any, Any, Any]]:
+    """What takes the binary parts out of a widget's state, for a message."""
+    splitter: Callable[[Any], tuple[Any, Any, Any]] = _need(module, "_remove_buffers")
+    return splitter

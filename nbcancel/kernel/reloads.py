@@ -28,6 +28,7 @@ class Reloads:
         self._kernel = kernel
         self._send_states = shared_registry.retried(insides.widget_states_handler(widget_module))
         self._widgets = insides.widgets_by_id(widget_module)
+        self._split_off_buffers = insides.buffer_splitter(widget_module)
         self._control_comm = self._page = ""
 
     def handler_for(self, header: Message, content: Message) -> Handler | None:
@@ -38,9 +39,7 @@ class Reloads:
             return self._send_states
         if kind != "comm_msg" or not self._is_from_waiting_page(header):
             return None
-        widget = self._widgets.get(content["comm_id"])
-        is_asked = widget is not None and content["data"]["method"] == "request_state"
-        return (lambda message: widget.send_state()) if widget and is_asked else None
+        return self._send_state if content["data"]["method"] == "request_state" else None
 
     def note(self, message: Message) -> None:
         """Call it for each message that was taken, once its signature has been checked."""
@@ -64,6 +63,16 @@ class Reloads:
         self._publish("busy", request)
         if not scope._main_scopes:
             self._publish("idle", request)
+
+    def _send_state(self, request: Message) -> None:
+        """The page knows its answer by the parent, for which ``send_state`` takes the cell."""
+        kernel, comm_id = self._kernel, request["content"]["comm_id"]
+        widget = self._widgets.get(comm_id)
+        # It shows no widget until each that was listed has answered, even one that has closed.
+        state, paths, buffers = self._split_off_buffers(widget.get_state() if widget else {})
+        data = {"method": "update", "state": state, "buffer_paths": paths}
+        content = {"comm_id": comm_id, "data": data}
+        kernel.session.send(kernel.iopub_socket, "comm_msg", content, request, buffers=buffers)
 
     def _is_from_waiting_page(self, header: Message) -> bool:
         return header["session"] == self._page and bool(scope._main_scopes)
