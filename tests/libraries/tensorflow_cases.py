@@ -1,6 +1,7 @@
 """What test_tensorflow.py runs, each function in turn, in a kernel that has TensorFlow."""
 
 import contextlib
+import gc
 import io
 import tempfile
 import threading
@@ -12,6 +13,7 @@ import pytest
 import tensorflow as tf
 
 import nbcancel
+from nbcancel.core.interrupts import top_frame
 from tests.harness.waiting import wait_until
 from tests.libraries.ways import WAYS, Work, cancel, cancel_and_wait, in_background, on_this_thread
 
@@ -33,8 +35,25 @@ def train(steps):
 train(tf.constant(1))
 
 
+def run(case):
+    """Garbage waits for the case's end, as freeing a busy iterator blocks a thread for seconds.
+
+    That thread would seem stuck before it had come to its call.
+    """
+    gc.disable()
+    try:
+        case(nbcancel.get_session())
+    finally:
+        gc.enable()
+        gc.collect()
+
+
 def stalling_data():
     return tf.data.Dataset.range(2**62).filter(lambda x: x < 2)
+
+
+def is_in_an_op():
+    return top_frame(threading.main_thread().ident).f_code.co_name == "execute"
 
 
 def a_function_stops_and_clean_up_code_can_run_it(session):
@@ -87,7 +106,7 @@ def a_cancelled_iterator_never_looks_exhausted(session):
         for read in reads:
             iterator = iter(dataset)
             read(iterator), read(iterator)
-            cancel(on_this_thread, session, lambda: read(iterator))  # noqa: B023
+            cancel(on_this_thread, session, lambda: read(iterator), is_stuck=is_in_an_op)  # noqa: B023
             for again in reads:
                 with pytest.raises(tf.errors.CancelledError, match="make a new one"):
                     again(iterator)

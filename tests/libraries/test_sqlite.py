@@ -1,13 +1,13 @@
 import contextlib
 import functools
 import sqlite3
-import sys
 import threading
 
 import pandas as pd
 import pytest
 
 import nbcancel
+from nbcancel.core.interrupts import top_frames
 from tests.harness.waiting import wait_until
 from tests.libraries.ways import WAYS, Work, cancel, cancel_and_wait, in_background, on_this_thread
 
@@ -164,7 +164,7 @@ def test_a_query_in_clean_up_code_ends_on_force(db, session):
     step.cancel(force=True)
     cancel_and_wait(step)
     # On a busy machine the step is reported as left behind just before its thread gets out.
-    wait_until(lambda: work.thread_id not in sys._current_frames(), "the query to stop")
+    wait_until(lambda: work.thread_id not in top_frames(), "the query to stop")
     assert count(db) == 3
 
 

@@ -42,12 +42,13 @@ def tf_kernel(tmp_path_factory):
     with Kernel(tmp_path_factory.mktemp("tensorflow"), load=False) as kernel:
         kernel.run(BEFORE_LOADING)
         kernel.run("%load_ext nbcancel")
+        kernel.run("%config NbCancel.grace = 60")  # or a slow machine leaves a thread behind
         yield kernel
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_case(tf_kernel, case):
-    cell = tf_kernel.attempt(f"cases.{case}(nbcancel.get_session())")
+    cell = tf_kernel.attempt(f"cases.run(cases.{case})")
     assert cell.status == "ok", cell.traceback
 
 

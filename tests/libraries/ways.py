@@ -1,9 +1,9 @@
 """The ways to cancel a call that is stuck, each of which checks what the work sees."""
 
-import sys
 import threading
 
 import nbcancel
+from nbcancel.core.interrupts import top_frame
 from tests.harness.waiting import PATIENCE, wait_until
 
 _STILL_LOOKS = 12
@@ -34,7 +34,7 @@ class Work:
         places = []
 
         def stays_put():
-            frame = sys._current_frames().get(self.thread_id)
+            frame = top_frame(self.thread_id)
             places.append(frame and (frame, frame.f_lasti))
             return frame and places[-_STILL_LOOKS:] == [places[-1]] * _STILL_LOOKS
 
