@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import clock, interrupts
+from . import alarm, clock, interrupts, platform
 from .durations import format_duration
 from .manager import CancellationManager, Level
 
@@ -25,7 +27,7 @@ class Expired(str):
 
 #: The deadlines of work that the main thread does or waits for, and who is told of changes.
 on_main_thread: set[Deadline] = set()
-observers: list[Callable[[], None]] = []
+observers: list[Callable[[], None]] = [alarm.refresh]
 
 
 class Deadline:
@@ -46,7 +48,7 @@ class Deadline:
         self._lifted = False
         self._timer = clock.call_later(seconds, self._tighten)
         # One that is due at once is a way to escalate, and no limit on the caller.
-        if observers and seconds and not background and interrupts.on_main_thread():
+        if seconds and not background and interrupts.on_main_thread():
             on_main_thread.add(self)
             _tell_observers()
 
@@ -56,6 +58,10 @@ class Deadline:
         if self in on_main_thread:
             on_main_thread.discard(self)
             _tell_observers()
+
+    def _next_due(self) -> float:
+        delays = (0.0, self.patience.grace, self.patience.shield_limit, math.inf)
+        return self.when + delays[self._manager._level]
 
     def _tighten(self) -> None:
         if self._lifted:
@@ -71,3 +77,14 @@ class Deadline:
 def _tell_observers() -> None:
     for observer in observers:
         observer()
+
+
+def _forget_deadlines() -> None:
+    if not platform.forking_snapshot:  # any other child has no timers for them
+        on_main_thread.clear()
+
+
+alarm.wishes.append(lambda: min(map(Deadline._next_due, on_main_thread.copy()), default=math.inf))
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_deadlines)

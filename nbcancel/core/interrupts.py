@@ -23,7 +23,7 @@ from . import platform
 
 Handler = Callable[[int, FrameType | None], None]
 
-_SIGNAL: int | None = (
+SIGNAL: int | None = (
     signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGURG", None)
 )
 _handler: Handler | None = None
@@ -37,26 +37,33 @@ def on_main_thread() -> bool:
 def listen(handler: Handler) -> None:
     """Install the private signal's handler, unless it is there. Call on the main thread."""
     global _handler, _replaced
-    if _handler is None and _SIGNAL is not None and not platform.WITHOUT_SIGNALS:
-        _replaced = signal.signal(_SIGNAL, handler)
+    if _handler is None and SIGNAL is not None and not platform.WITHOUT_SIGNALS:
+        _replaced = signal.signal(SIGNAL, handler)
         _handler = handler
 
 
-def stop_listening() -> None:
+def stop_listening(silence_senders: Callable[[], None]) -> None:
     """Put the old handler back, if ours is still there. Call on the main thread."""
     global _handler
     handler, _handler = _handler, None
-    if _SIGNAL is not None and handler is not None and signal.getsignal(_SIGNAL) is handler:
-        signal.signal(_SIGNAL, signal.SIG_IGN)  # discards one in flight, which would be fatal
-        signal.signal(_SIGNAL, _replaced or signal.SIG_DFL)
+    silence_senders()
+    if SIGNAL is not None and handler is not None and signal.getsignal(SIGNAL) is handler:
+        signal.signal(SIGNAL, signal.SIG_IGN)  # discards one in flight, which would be fatal
+        signal.signal(SIGNAL, _replaced or signal.SIG_DFL)
+
+
+def listened_signal() -> int | None:
+    """The private signal, if its handler is there. Without one it would be fatal."""
+    is_ours = SIGNAL is not None and _handler is not None and signal.getsignal(SIGNAL) is _handler
+    return SIGNAL if is_ours else None
 
 
 def signal_main_thread() -> bool:
     """Run the handler on the main thread soon. False if signals cannot be used."""
     ident = threading.main_thread().ident
-    if _SIGNAL is None or _handler is None or signal.getsignal(_SIGNAL) is not _handler:
+    if (number := listened_signal()) is None:
         return False
-    signal.pthread_kill(ident or 0, _SIGNAL)
+    signal.pthread_kill(ident or 0, number)
     return True
 
 

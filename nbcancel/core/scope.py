@@ -13,6 +13,7 @@ Gaps: nothing reaches native code before it returns, and only the main thread ca
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -21,7 +22,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
-from . import ambient, clock, frames, hooks, interrupts, tasks
+from . import alarm, ambient, clock, frames, hooks, interrupts, tasks
 from .deadline import Patience
 from .ejector import Ejector, raise_on_return
 from .errors import Cancelled
@@ -86,6 +87,7 @@ class Scope:
         if self.on_main_thread:
             interrupts.listen(lambda _, frame: deliver_on_main_thread(frame))
             _main_scopes.append(self)
+            alarm.refresh()  # its deadline may be older than the handler
         self.is_open = True
         self._layer = ambient.push(self.manager, self.manager, self.manager, self, self.step)
         self.manager._watch(self.attempt)
@@ -115,6 +117,7 @@ class Scope:
     def stop_listening_on_main_thread(self) -> None:
         with contextlib.suppress(ValueError):
             _main_scopes.remove(self)
+            alarm.refresh()
             if _release_when_idle:
                 release_signal()
 
@@ -363,6 +366,13 @@ def scope_here() -> Scope | None:
 
 def deliver_on_main_thread(frame: FrameType | None) -> None:
     """Raise what is owed, if ``frame`` may be interrupted. For signal handlers."""
+    try:
+        _raise_what_is_owed(frame)
+    finally:
+        alarm.refresh()  # the clock's next attempt might never get the GIL
+
+
+def _raise_what_is_owed(frame: FrameType | None) -> None:
     now = time.monotonic()
     for scope in _main_scopes[::-1]:
         if frame is None or not scope._is_due(now):
@@ -384,7 +394,7 @@ def release_signal() -> None:
     global _release_when_idle
     _release_when_idle = bool(_main_scopes) or not interrupts.on_main_thread()
     if not _release_when_idle:
-        interrupts.stop_listening()
+        interrupts.stop_listening(alarm.refresh)
 
 
 def _new_error(manager: CancellationManager, scope: Scope | None) -> Cancelled:
@@ -395,6 +405,8 @@ def _forget_scopes() -> None:
     _main_scopes.clear()
     _in_flight.clear()
 
+
+alarm.wishes.append(lambda: 0 if any(scope.is_owed for scope in _main_scopes[:]) else math.inf)
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_scopes)

@@ -185,6 +185,44 @@ def test_a_timeout_block_whose_last_operation_is_native(run):
     assert run(work) is False
 
 
+_ENDLESS_MATCHES = """
+import contextlib, re, signal, time, nbcancel
+
+def match():
+    re.match("(a+)+$", "a" * 99 + "b")
+
+def after_a_callback():
+    nbcancel.context().register_callback(lambda: time.sleep(0.05))
+    match()
+
+def swallowing():
+    while True:
+        with contextlib.suppress(KeyboardInterrupt):
+            match()
+
+def in_a_block():
+    with nbcancel.timeout(0.1):
+        match()
+
+signal.alarm(1000)
+with nbcancel.Session(grace=0.2) as session:
+    for fn, timeout in [(match, 0.1), (after_a_callback, 0.1), (swallowing, 0.1), (in_a_block, 0)]:
+        try:
+            session.run(fn, timeout=timeout)
+        except nbcancel.DeadlineExceeded:
+            print(fn.__name__)
+    with contextlib.suppress(nbcancel.DeadlineExceeded):
+        session.run(int, timeout=0.1)
+time.sleep(0.2)  # the signal would be fatal now
+assert signal.alarm(0) > 0
+"""
+
+
+def test_a_deadline_reaches_native_code_that_holds_the_gil_but_heeds_signals():
+    printed = subprocess.check_output([sys.executable, "-c", _ENDLESS_MATCHES], timeout=PATIENCE)
+    assert printed.split() == [b"match", b"after_a_callback", b"swallowing", b"in_a_block"]
+
+
 def test_a_thread_that_waits_for_an_event_is_woken():
     with Session(grace=PATIENCE) as session:
         step = session.submit(threading.Event().wait, timeout=0.05)
