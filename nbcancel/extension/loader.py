@@ -29,7 +29,7 @@ from ..kernel.clicks import ClickRouter
 from ..kernel.insides import Unsupported
 from ..kernel.rescue import reports
 from ..kernel.stops import StopListener
-from . import cell_timeout
+from . import cell_timeout, leading_comments
 from .magics import NbCancelMagics
 from .settings import NbCancel
 from .worker_cells import WorkerCells
@@ -144,7 +144,8 @@ class Extension:
         self.cells.install()
         undo.callback(self.cells.uninstall)
         _append(undo, shell.configurables, self._settings)
-        _append(undo, shell.input_transformers_cleanup, cell_timeout.rewrite)
+        for transformer in (leading_comments.move_below_the_magic, cell_timeout.rewrite):
+            _append(undo, shell.input_transformers_cleanup, transformer)
         self._register_magics(undo)
         for event in ("pre_run_cell", "post_run_cell"):
             shell.events.register(event, self._between_cells)

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from .rescue.rescuer import Rescuer
 
 _NAME_LENGTH = 60
+_RUNS_IN_A_WORKER = re.compile(r"\s*+(#.*\s*+)*+%%step(?!.*kernel)")
 _IMPORTS = re.compile(r"^(from \S+ )?import (\([^)]*\)|[\w., *]+)( *#.*)?$", re.MULTILINE)
 
 
@@ -176,7 +177,7 @@ class CellSteps:
             self._trigger(event, *args, **kwargs)
 
     def _guard(self, cell: _Cell, raw_cell: str, silent: object) -> AbstractContextManager[None]:
-        in_worker = raw_cell.lstrip().startswith("%%step") and "kernel" not in raw_cell[:200]
+        in_worker = _RUNS_IN_A_WORKER.match(raw_cell)
         if self.rescuer is None or silent or in_worker or not interrupts.on_main_thread():
             return contextlib.nullcontext()
         return self.rescuer.guarding(cell.step, cell.scope, raw_cell)

@@ -20,6 +20,27 @@ def test_a_timeout_ends_the_cell(each_kernel):
         assert each_kernel.value("nbcancel.get_session().steps[-2].state") == "timed_out"
 
 
+def test_a_timeout_cancels_a_regular_expression_and_rolls_nothing_back(each_kernel):
+    each_kernel.run("import os, re, nbcancel\n%config NbCancel.grace = 60")
+    pid, endless = each_kernel.value("os.getpid()"), "re.match('(a+)+$', 'a' * 99 + 'b')"
+    for number, snapshot in enumerate(("auto", "off")):
+        each_kernel.run(f"%config NbCancel.snapshot = {snapshot!r}")
+        cell = each_kernel.attempt(f"before = {number}\nwith nbcancel.timeout(0.2):\n    {endless}")
+        assert cell.ename == "DeadlineExceeded"
+        assert each_kernel.attempt(f"%%timeout 200ms\n{endless}").ename == "DeadlineExceeded"
+        assert each_kernel.value("before, os.getpid()") == (number, pid)
+
+
+def test_comments_may_stand_above_our_cell_magics(kernel):
+    kernel.run("import os")
+    kernel.run("# train\n\n#| echo: false\n%%step --name fit\nthere = os.getpid()")
+    assert kernel.value("there != os.getpid()")
+    assert kernel.attempt("# slow\n%%timeout 50ms\nwhile True: pass").ename == "DeadlineExceeded"
+    assert "----> 4 1 / 0" in kernel.attempt("# a\n%%timeout 1m\nx = 5\n1 / 0").traceback
+    assert kernel.attempt("# as on a stock kernel\n%%time\n1").ename == "UsageError"
+    assert kernel.run('"""\n%%step\n"""').result == repr("\n%%step\n")
+
+
 def test_the_default_deadline_and_what_replaces_it(start_kernel):
     kernel = start_kernel(arguments=["--NbCancel.timeout=500ms"])
     assert kernel.attempt("import nbcancel, time; time.sleep(600)").ename == "DeadlineExceeded"
