@@ -9,6 +9,7 @@ from typing import Any
 
 from ..adapters.patches import Patches
 from ..core.helpers import call_and_log
+from .publishing import publish
 
 _OUTPUTS = {"stream", "display_data", "execute_result", "error"}
 _LONGEST_BAR = 2000
@@ -73,7 +74,7 @@ class OutputArea:
             (self._capturing.add if is_mine else self._capturing.discard)(content["comm_id"])
 
     def _send(self, kind: str, content: dict[str, Any]) -> None:
-        _publish(self._kernel, kind, content, self.header)
+        publish(self._kernel, kind, content, self.header)
 
 
 class OutputWatch:
@@ -100,16 +101,12 @@ class OutputWatch:
 
 def empty_our_display(kernel: Any, header: dict[str, Any]) -> None:
     """An output cannot be removed, and nbconvert warns of one that has no data at all."""
-    _publish(kernel, "update_display_data", _display({"text/plain": ""}, header), header)
+    publish(kernel, "update_display_data", _display({"text/plain": ""}, header), header)
 
 
 def _display(data: dict[str, Any], header: dict[str, Any]) -> dict[str, Any]:
     display_id = f"nbcancel-{header.get('msg_id')}"
     return {"data": data, "metadata": {}, "transient": {"display_id": display_id}}
-
-
-def _publish(kernel: Any, kind: str, content: dict[str, Any], parent: dict[str, Any]) -> None:
-    kernel.session.send(kernel.iopub_socket, kind, content, parent=parent, ident=kind.encode())
 
 
 def _parts(

@@ -11,6 +11,7 @@ from ipykernel.zmqshell import ZMQDisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 
 from ..core.outlet import Outlet, Stream
+from .publishing import publish
 
 
 class CellOutlet(Outlet):
@@ -71,6 +72,4 @@ class CellOutlet(Outlet):
             for stream in (sys.stdout, sys.stderr):
                 if isinstance(stream, OutStream):
                     stream.flush()
-        self._kernel.session.send(
-            self._kernel.iopub_socket, kind, content, parent=self._header, ident=kind.encode()
-        )
+        publish(self._kernel, kind, content, self._header)

@@ -14,6 +14,7 @@ import comm
 
 from ..core import scope
 from . import insides, shared_registry
+from .publishing import publish
 
 Message = dict[str, Any]
 Handler = Callable[[Message], object]
@@ -59,27 +60,26 @@ class Reloads:
         content = {"comms": comms, "status": "ok"}
         kernel.session.send(socket, "comm_info_reply", content, request, senders)
         # The page takes no reply as complete before an idle status, and must then be put right.
-        self._publish("idle", request)
-        self._publish("busy", request)
+        self._report("idle", request)
+        self._report("busy", request)
         if not scope._main_scopes:
-            self._publish("idle", request)
+            self._report("idle", request)
 
     def _send_state(self, request: Message) -> None:
         """The page knows its answer by the parent, for which ``send_state`` takes the cell."""
-        kernel, comm_id = self._kernel, request["content"]["comm_id"]
+        comm_id = request["content"]["comm_id"]
         widget = self._widgets.get(comm_id)
         # It shows no widget until each that was listed has answered, even one that has closed.
         state, paths, buffers = self._split_off_buffers(widget.get_state() if widget else {})
         data = {"method": "update", "state": state, "buffer_paths": paths}
         content = {"comm_id": comm_id, "data": data}
-        kernel.session.send(kernel.iopub_socket, "comm_msg", content, request, buffers=buffers)
+        publish(self._kernel, "comm_msg", content, request, buffers)
 
     def _is_from_waiting_page(self, header: Message) -> bool:
         return header["session"] == self._page and bool(scope._main_scopes)
 
-    def _publish(self, state: str, parent: Message) -> None:
-        kernel, content = self._kernel, {"execution_state": state}
-        kernel.session.send(kernel.iopub_socket, "status", content, parent, b"status")
+    def _report(self, state: str, parent: Message) -> None:
+        publish(self._kernel, "status", {"execution_state": state}, parent)
 
 
 def _open_comm(message: Message) -> None:

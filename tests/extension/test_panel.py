@@ -112,8 +112,13 @@ def test_an_unknown_ipykernel_warns_once_and_the_rest_works(start_kernel, ipyker
 
 def test_a_click_is_read_in_haste_and_the_gils_turns_are_put_back(each_kernel):
     each_kernel.run("import sys, time; usual = sys.getswitchinterval(); seen = []\n%steps")
-    each_kernel.run("real = sys.setswitchinterval")
-    each_kernel.run("sys.setswitchinterval = lambda seconds: seen.append(seconds) or real(seconds)")
+    each_kernel.run(
+        "from nbcancel.kernel.clicks import ClickRouter\n"
+        "def noting(*args, real=ClickRouter._handler_for):\n"
+        "    seen.append(sys.getswitchinterval())\n"
+        "    return real(*args)\n"
+        "ClickRouter._handler_for = noting"
+    )
     cell = each_kernel.start("while True: pass")
     each_kernel.click("Cancel", of="while True")
     cell.wait()

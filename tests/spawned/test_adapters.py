@@ -1,22 +1,20 @@
 """The public adapter API, through the examples of docs/adapters.md."""
 
 import os
-import re
 import subprocess
 import sys
 import threading
 import tomllib
 import types
-from pathlib import Path
 
 import pytest
 
 import nbcancel
 from nbcancel.adapters import registry
+from tests.harness.docs import examples
 from tests.harness.waiting import wait_until
 
-PAGE = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
-LIBRARY, ADAPTER, USE, BLOCKING = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+LIBRARY, ADAPTER, USE, BLOCKING = examples("adapters.md")
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +32,7 @@ def run_script(folder, code):
 
 
 def test_the_example_through_its_entry_point_and_a_broken_one_beside_it(tmp_path):
-    declared = tomllib.loads(re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1])
+    declared = tomllib.loads(examples("adapters.md", "toml")[0])
     [(group, entries)] = declared["project"]["entry-points"].items()
     metadata = tmp_path / "jobs-1.dist-info"
     metadata.mkdir()

@@ -2,18 +2,17 @@
 
 import gc
 import os
-import re
 import signal
 import subprocess
 import sys
 import textwrap
 import threading
 import time
-from pathlib import Path
 
 import pytest
 
 import nbcancel
+from tests.harness.docs import examples
 from tests.harness.waiting import wait_until
 
 
@@ -162,8 +161,7 @@ def test_a_real_timeout_in_a_script_on_the_portable_paths():
 
 
 def test_the_example_in_the_docs():
-    page = (Path(__file__).parents[2] / "docs" / "ownership.md").read_text()
-    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    [example] = examples("ownership.md")
     done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
     assert done.stdout == "True -2 7\n", done.stderr
 

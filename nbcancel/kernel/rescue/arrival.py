@@ -5,9 +5,7 @@ Invariant: no cell runs before the variables are back.
 
 from __future__ import annotations
 
-import contextlib
 import linecache
-import os
 import pickle
 import signal
 import sys
@@ -17,9 +15,10 @@ from typing import IO, Any
 import psutil
 
 from ...adapters import shelter
+from ...adapters.broods import reap_later
 from ...adapters.patches import Patches
 from ...core.errors import summarize
-from ...core.helpers import call_and_log, spawn
+from ...core.helpers import call_and_log
 from ...variables import modules, randomness
 from . import luggage, native, reports, rewiring
 from .connections import Connections
@@ -36,7 +35,7 @@ def main(parcel: int) -> None:
     if manifest.waiter:
         native.die_with_parent()
     for child in psutil.Process().children():
-        spawn("reaper", _reap, child.pid)
+        reap_later(child.pid)  # whatever would have waited for it has gone
     sys.argv[1:] = manifest.arguments
     linecache.cache.update(manifest.sources)
     app = manifest.app_class.instance()
@@ -47,12 +46,6 @@ def main(parcel: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     _Arrival(app, manifest, open(variables, "rb"))  # noqa: SIM115 (closed once it has been read)
     app.start()
-
-
-def _reap(pid: int) -> None:
-    """Whatever would have waited for the old interpreter's children has gone with it."""
-    with contextlib.suppress(ChildProcessError):
-        os.waitpid(pid, 0)
 
 
 class _Arrival:

@@ -1,4 +1,4 @@
-"""Gives a forked ipykernel new sockets and threads. All of rescue's private names are here.
+"""Gives a forked ipykernel new sockets and threads. Rescue's uses of its private names are here.
 
 Invariant: the kernel, shell, event loop and output streams stay the same objects, so that whatever
 holds one (a widget, a logging handler, a task, the request that is being served) goes on working.
