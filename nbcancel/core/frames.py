@@ -86,7 +86,8 @@ def is_transparent(frame: FrameType) -> bool:
 def is_library_file(path: str) -> bool:
     """Whether code is installed or part of Python, rather than the user's own."""
     installed = {"site-packages", "dist-packages"} & set(path.split(os.sep))
-    return bool(installed) or path.startswith(_NOT_THE_USERS)
+    is_compiled = path.endswith((".pyx", ".pxi", ".pxd")) and not os.path.isabs(path)
+    return bool(installed) or is_compiled or path.startswith(_NOT_THE_USERS)
 
 
 def is_interruptible(top: FrameType | None, task_frame: FrameType | None = None) -> bool:

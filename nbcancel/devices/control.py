@@ -15,28 +15,21 @@ import sys
 import threading
 import time
 from types import FrameType
-from typing import Any
 
-from ..core import activity, frames, platform
+from ..core import activity, alarm, frames, platform
 from ..core.deadline import Patience
 from ..core.helpers import call_and_log, spawn
 from ..core.manager import CancellationManager, Level
 from ..core.step import Step
 from . import installed, leftovers
 from .channel import Channel
-from .protocol import NOTE
+from .protocol import NOTE, PROBE
 from .threads import ThreadLimit
 
 _TICK_SECONDS = 0.1
 _PROBE_SECONDS = 0.005
 # Sending back what a stopped cell changed may hold the GIL for a while, and is worth the wait.
 _WRAP_UP_SECONDS = 1.0
-
-_PROBE: Any
-if sys.platform == "win32":
-    _PROBE = signal.SIGBREAK
-else:
-    _PROBE = signal.SIGRTMIN + 9 if hasattr(signal, "SIGRTMIN") else signal.SIGVTALRM
 
 
 class StandIn(Step):
@@ -87,7 +80,7 @@ class Control:
         self._has_leftovers = False
         self._progress: object = None
         self._modules_seen = self._modules_told = len(sys.modules)
-        signal.signal(_PROBE, self._on_probe)
+        signal.signal(PROBE, self._on_probe)
         thread = spawn("control", self._run)
         channel.offer(("hello", thread.native_id))
 
@@ -135,14 +128,16 @@ class Control:
         self._python_ran = False
         if step and step.number == number:
             step.manager._escalate(level, reason)
+            alarm.refresh()  # this thread may not get the GIL again
+        self.channel.offer(("stop_heard", number))
 
     def _on_share(self, number: int, threads: int | None) -> None:
         with self._lock:
             self._last_share = number, threads
             if self.step and self.step.number == number:
                 self._threads = threads
-                if signal.getsignal(_PROBE) == self._on_probe:
-                    _thread.interrupt_main(_PROBE)  # between bytecodes no library is mid-call
+                if signal.getsignal(PROBE) == self._on_probe:
+                    _thread.interrupt_main(PROBE)  # between bytecodes no library is mid-call
         self.channel.offer(("shared", number, threads))
 
     def _on_look(self, number: int, with_children: bool) -> None:
@@ -177,12 +172,12 @@ class Control:
         if ran:
             seconds = _WRAP_UP_SECONDS if self._is_wrapping_up else 0.0
             self.channel.offer(("alive", step.number, seconds))
-        if signal.getsignal(_PROBE) != self._on_probe:
+        if signal.getsignal(PROBE) != self._on_probe:
             return
         if sys.platform == "win32" or platform.WITHOUT_SIGNALS:
-            _thread.interrupt_main(_PROBE)
+            _thread.interrupt_main(PROBE)
         else:
-            signal.pthread_kill(main, _PROBE)
+            signal.pthread_kill(main, PROBE)
 
     def _on_probe(self, signal_number: int, frame: FrameType | None) -> None:
         self._is_wrapping_up = not frames.is_interruptible(frame)

@@ -28,7 +28,7 @@ from ..core.step import Step
 from .channel import Channel, JobChannel, Parcel, keep_from_children
 from .launcher import Launcher, blocking_pair
 from .output import Output
-from .protocol import Ends
+from .protocol import PROBE, Ends
 from .trail import Record
 
 # How long a forced worker may run no Python before it is killed.
@@ -40,6 +40,7 @@ _FORCE_SECONDS = 5.0
 _EXIT_SECONDS = 2.0
 _GONE_SECONDS = 30.0
 _POLL_SECONDS = 0.005
+_NUDGE_SECONDS = 0.02
 
 
 class WorkerProcess:
@@ -61,7 +62,7 @@ class WorkerProcess:
         self._control_thread: int | None = None
         self._control_is_open = True
         self._reports = b""
-        self._number = 0
+        self._number = self._stop_heard_for = 0
         self._share: tuple[int, int | None] = (0, None)
         self._is_sharing = False
         self._step: Step | None = None
@@ -216,7 +217,8 @@ class WorkerProcess:
     def _attend(self) -> bool:
         """Wait for something to do, and do it. False once the keeper has gone."""
         pause = self.output.resume_at - time.monotonic()
-        timeout = _POLL_SECONDS if self._is_forced() else None
+        timeout = _NUDGE_SECONDS if self._has_not_heard_its_stop() else None
+        timeout = _POLL_SECONDS if self._is_forced() else timeout
         sources: list[Any] = [self._lifeline, self._woken]
         if self._control_is_open:
             sources.append(self._control.socket)
@@ -238,6 +240,10 @@ class WorkerProcess:
             return self._read_reports()
         else:
             self._kill_if_stuck()
+        if not ready and self.pid and self._has_not_heard_its_stop():
+            # A regular expression or the like holds the GIL until a signal's handler runs.
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, PROBE)
         if pause <= 0 and not self.output.drain() and any(p in ready for p in self.output.pipes):
             # Another thread was quicker, or the worker has closed the pipe.
             self.output.resume_at = time.monotonic() + 0.02
@@ -284,6 +290,15 @@ class WorkerProcess:
             self._is_sharing = self._share != (number, threads)
             if self._is_sharing:
                 self._control.offer(("share", *self._share))
+
+    def _on_stop_heard(self, number: int) -> None:
+        self._stop_heard_for = number
+
+    def _has_not_heard_its_stop(self) -> bool:
+        step = self._step
+        can_signal = self.is_ready and not platform.WITHOUT_SIGNALS
+        is_stopped = step is not None and step.manager.is_cancelled
+        return can_signal and is_stopped and self._stop_heard_for != self._number
 
     def _on_progress(self, number: int, progress: tuple[float, float | None] | None) -> None:
         with self._guard:

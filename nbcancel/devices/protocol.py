@@ -9,12 +9,21 @@ to run in the worker. ``lifeline`` leads to the worker's keeper.
 
 from __future__ import annotations
 
+import signal
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 ASK, NOTE, DONE = 1, 2, 3
 
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
+
+#: The signal that has a worker's main thread run a little Python.
+PROBE: Any
+if sys.platform == "win32":
+    PROBE = signal.SIGBREAK
+else:
+    PROBE = signal.SIGRTMIN + 9 if hasattr(signal, "SIGRTMIN") else signal.SIGVTALRM
 
 
 class Ends(NamedTuple):

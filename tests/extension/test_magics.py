@@ -31,6 +31,15 @@ def test_a_timeout_cancels_a_regular_expression_and_rolls_nothing_back(each_kern
         assert each_kernel.value("before, os.getpid()") == (number, pid)
 
 
+def test_one_stop_ends_a_regular_expression_in_a_worker(kernel):
+    kernel.run("import re, pandas as pd\ntexts = pd.Series(['a' * 99 + 'b'])")
+    cell = kernel.start_stuck("%%step\nbefore = 1\ntexts.map(lambda s: re.match('(a+)+$', s))")
+    kernel.stop()
+    assert cell.wait().ename == "Cancelled"
+    assert "in <lambda>" in cell.traceback and ".pyx" not in cell.traceback
+    assert kernel.value("before") == 1
+
+
 def test_comments_may_stand_above_our_cell_magics(kernel):
     kernel.run("import os")
     kernel.run("# train\n\n#| echo: false\n%%step --name fit\nthere = os.getpid()")

@@ -1,13 +1,12 @@
 """A snapshot that is not needed goes unnoticed, and one that is needed harms nothing on disk."""
 
 import contextlib
-import os
 import sqlite3
-from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.harness.cgroups import memory_limit
 from tests.harness.waiting import wait_until
 
 
@@ -58,24 +57,6 @@ def test_a_snapshot_lives_only_as_long_as_its_cell_and_can_be_turned_off(kernel)
     wait_until(lambda: not psutil.Process(kernel.pid).children(), "the snapshot to go")
     kernel.run("%config NbCancel.snapshot = 'off'")
     assert kernel.value(count) == 0
-
-
-@contextlib.contextmanager
-def memory_limit(pid, limit):
-    """A cgroup of our own, below the one that we are in."""
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
-    root, name = ("memory", "memory.limit_in_bytes") if "memory" in groups else ("", "memory.max")
-    parent = Path("/sys/fs/cgroup", root, groups[root].lstrip("/"))
-    group = parent / f"nbcancel-test-{pid}"
-    with contextlib.ExitStack() as stack:
-        try:
-            group.mkdir()
-            stack.callback(wait_until, lambda: not os.system(f"rmdir {group} 2>/dev/null"))
-            (group / name).write_text(str(limit))
-        except OSError as error:
-            pytest.skip(f"cannot make a memory cgroup: {error}")
-        (group / "cgroup.procs").write_text(str(pid))
-        yield
 
 
 def test_memory_that_runs_short_costs_the_snapshot_and_not_the_kernel(start_kernel):

@@ -35,11 +35,12 @@ for step in leftovers[-20:]:
     step._was_read = True  # or a later %wait would raise its error
 del leftovers, step
 """
-# IPython's record of all that was printed, and the last salvages, each of which may hold `big`.
+# IPython's record of all that was printed, and what steps keep for the user, which may be `big`.
 _DROP_WHAT_IS_KEPT = """
 getattr(get_ipython().history_manager, "outputs", {}).clear()
 for step in nbcancel.get_session().steps:
     getattr(step.salvaged, "_packed", {}).clear()
+    step.withheld.clear()
 """
 # IPython keeps each cell's text, output and traceback.
 _MIB_AN_ACTION = 0.03

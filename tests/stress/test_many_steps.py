@@ -1,4 +1,5 @@
 import concurrent.futures
+import ctypes
 import gc
 import os
 import threading
@@ -12,6 +13,7 @@ import pytest
 import nbcancel
 from nbcancel.core import session as core_session
 from tests.harness.waiting import wait_until
+from tests.stress.vitals import MIB, resident_bytes
 
 
 class Result:
@@ -42,11 +44,14 @@ def live_objects():
 
 
 def test_100_000_steps_leave_memory_flat_and_no_result_alive(session):
-    counts = []
+    counts, sizes = [], []
     for rounds in (10, 190):
         for _ in range(rounds):
             one_of_each_ending(session)
         counts.append(len(live_objects()))
+        ctypes.CDLL(None).malloc_trim(0)
+        sizes.append(resident_bytes(os.getpid()))
+    assert sizes[1] - sizes[0] < 8 * MIB  # 90 bytes a step
     assert session.steps[-1].id == 100_000
     assert len(session.steps) == core_session.HISTORY_LENGTH
     # One object a step would be 95,000. Timers that have not run yet hold on to a few hundred.

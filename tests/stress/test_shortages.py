@@ -1,4 +1,4 @@
-"""Real limits: an address space, a file size, and a tiny file system that is full."""
+"""Real limits: an address space, a cgroup, a file size, and a tiny file system that is full."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from nbcancel.core import memory
+from tests.harness.cgroups import memory_limit
 from tests.harness.kernel import Kernel
 
 PRELUDE = """
@@ -66,6 +67,18 @@ def test_a_kernel_that_has_no_memory_for_the_results(start_kernel):
     kernel.run("cap(0)")
     assert kernel.value("x, int(made.fetch()[7]), len(late.fetch())") == (7, 7, 25_000_000)
     kernel.run("%%step\nassert not large.any()")
+
+
+def test_a_container_that_has_no_room_for_a_second_copy(start_kernel):
+    kernel = start_kernel(load=False, env={"TMPDIR": "/dev/shm"})
+    with memory_limit(kernel.pid, 900 * 10**6), kernel:
+        kernel.run("%load_ext nbcancel")
+        with_a_resident(kernel).run("large = np.ones(65_000_000)")
+        for code in ("%%step\nlarge += 1", "session.run(len, large, device='cpu')"):
+            assert kernel.attempt(code).ename == "MemoryError"
+        check_nothing_is_lost(kernel)
+        kernel.run("%reset_devices --deep --yes")  # through a disk, which TMPDIR is not
+        assert kernel.value("float(large.sum())") == 65_000_000
 
 
 def test_what_the_machine_cannot_hold_is_known_beforehand():

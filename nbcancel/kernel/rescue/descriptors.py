@@ -8,12 +8,14 @@ every operation fails, so a stale object can never write into a file that is ope
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import stat
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
@@ -118,6 +120,18 @@ def file_in_memory() -> IO[bytes]:
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("nbcancel"), "w+b")
     return tempfile.TemporaryFile()
+
+
+def file_on_disk() -> IO[bytes]:
+    """It has no name. Many systems keep /tmp in memory, where it could get the kernel killed."""
+    mounts = [line.split() for line in Path("/proc/self/mountinfo").read_text().splitlines()]
+    in_memory = {words[2] for words in mounts if words[words.index("-") + 1] in ("tmpfs", "ramfs")}
+    for folder in (tempfile.gettempdir(), "/var/tmp", os.curdir):
+        with contextlib.suppress(OSError):
+            device = os.stat(folder).st_dev
+            if f"{os.major(device)}:{os.minor(device)}" not in in_memory:
+                return tempfile.TemporaryFile(dir=folder)
+    raise OSError(errno.ENOSPC, "memory is short, and no folder on a disk can be written to")
 
 
 def point_at_scratch(number: int) -> None:

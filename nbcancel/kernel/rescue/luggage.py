@@ -11,7 +11,6 @@ import contextlib
 import mmap
 import os
 import pickle
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -151,7 +150,7 @@ def open_private_file(luggage: Luggage) -> IO[bytes]:
     size = sum(_size(p) for group in luggage.groups for p in (group.parcel, *group.spares.values()))
     if size < memory.spare():
         return descriptors.file_in_memory()
-    return tempfile.TemporaryFile()
+    return descriptors.file_on_disk()
 
 
 def write(luggage: Luggage, file: IO[bytes]) -> None:
