@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -124,6 +125,15 @@ def is_fragile(frame: FrameType) -> bool:
     """Whether to wait a moment: an exception here would leak a lock or be dropped."""
     name = frame.f_code.co_name
     return name == "__del__" or name in _FRAGILE.get(frame.f_globals.get("__name__", ""), ())
+
+
+def is_asking_after_a_thread(frame: FrameType) -> bool:
+    """Before Python 3.13, an exception there leaves the thread looking dead for good.
+
+    Each print asks after ipykernel's sender. Without it, threads share its socket and garble it.
+    """
+    caller = frame.f_back if frame.f_code.co_name == "_wait_for_tstate_lock" else None
+    return caller is not None and caller.f_code is threading.Thread.is_alive.__code__
 
 
 def without_our_frames(error: BaseException) -> BaseException:

@@ -271,6 +271,8 @@ class Scope:
     def _may_raise_at(self, frame: FrameType) -> bool:
         if not (self.is_owed and self._is_interruptible(frame) and self._is_running_at(frame)):
             return False
+        if frames.is_asking_after_a_thread(frame):
+            return False
         patient = time.monotonic() - max(self._owed_since, self.last_raised) < _FRAGILE_SECONDS
         return not (patient and frames.is_fragile(frame))
 

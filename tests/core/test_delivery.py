@@ -162,6 +162,25 @@ def test_a_deadline_waits_for_a_shield_only_so_long(run):
         run(work, timeout=0.05, grace=0.05, shield_limit=0.2)
 
 
+def test_a_cancel_never_makes_a_live_thread_look_dead(run):
+    """Each print in a kernel asks that of the thread that sends the output."""
+    done = threading.Event()
+    bystander = threading.Thread(target=done.wait)
+    bystander.start()
+
+    def ask():
+        for _ in range(30):
+            with contextlib.suppress(DeadlineExceeded), nbcancel.timeout(0.001):
+                while True:
+                    bystander.is_alive()
+
+    try:
+        run(ask)
+        assert bystander.is_alive()
+    finally:
+        done.set()
+
+
 def test_a_timeout_block_ends_only_itself(run):
     def work():
         with pytest.raises(DeadlineExceeded), nbcancel.timeout("20ms"), nbcancel.timeout("1h"):
