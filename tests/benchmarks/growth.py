@@ -15,8 +15,9 @@ def work(kernel, numbers):
         if number % 4:
             kernel.run(f"x = {number}; print(x)")
             continue
-        cell = kernel.start(f"print({number}, flush=True)\nwhile True: pass", stop_on_error=False)
-        cell.wait_for(str(number))
+        # No print says that it has begun: a Stop in mid-print can garble a stock kernel's output.
+        cell = kernel.start(f"open('{number}', 'w').close()\nwhile True: pass", stop_on_error=False)
+        kernel.wait_until((kernel.folder / str(number)).exists)
         kernel.stop()
         cell.wait()
     return vitals.measure(kernel).resident_mib
