@@ -1,6 +1,15 @@
 """Stop always stops, Reset really resets, and your variables stay.
 
-In a notebook, run ``%load_ext nbcancel``. In a script, make a ``Session``.
+In a notebook, where ``%steps?`` and the like tell more::
+
+    %load_ext nbcancel   Stop now ends the cell and all that it started; press twice for native code
+    %steps               the panel, whose buttons work while a cell runs
+    %%timeout 30s        a cell with a deadline
+    %%step               a cell in a worker process; with --background, see %wait and %cancel
+    %devices             the workers and what they hold
+    %reset_devices       replace them; --deep also resets a framework in the kernel itself
+
+``get_session()`` gives the notebook's session. In a script, make a ``Session``.
 """
 
 from __future__ import annotations

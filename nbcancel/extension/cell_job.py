@@ -96,8 +96,8 @@ class CellJob:
         if applied.withheld:
             self.step.withheld.update(applied.withheld)
             notes.append(
-                f"{self.step._title} keeps its own values: {', '.join(applied.withheld)}. "
-                + self.step._how_to_take("withheld")
+                f"{self.step._title} keeps its own {', '.join(applied.withheld)}, which would "
+                "replace yours. " + self.step._how_to_take("withheld")
             )
         if not self._background:
             preferences.write(self._reply.preferences)

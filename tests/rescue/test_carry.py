@@ -33,6 +33,7 @@ random.seed(1); expected = random.random(); random.seed(1)"""
     cell.wait_for("move to a fresh interpreter")
     kernel.stop_again()
     assert (cell.wait().ename, queued.wait().status) == ("Cancelled", "aborted")
+    assert f"It was at line 3: {FREES_THE_GIL}" in cell.stderr
     assert "hangs (reading it did not end); rows (cannot pickle" in cell.stderr
     after = kernel.run("factor = 5; view[0] = 9")
     assert "fails, pair (lost: ZeroDivisionError" in after.stderr

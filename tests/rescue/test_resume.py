@@ -32,6 +32,7 @@ def test_the_notebook_goes_on_from_before_the_cell(each_kernel, stuck):
     kernel.stop_again()
     assert (cell.wait().ename, len(cell.outputs("error"))) == ("Cancelled", 1)
     assert "rolled back" in cell.stderr
+    assert f"It was at line 3: {stuck}" in cell.stderr
     assert [other.wait().status for other in queued] == ["aborted"] * 3
     after = kernel.run(f"salvaged = {LAST_STEP}.salvaged")
     numbers = [each.replies[0]["execution_count"] for each in (early, cell, after)]

@@ -13,7 +13,7 @@ from typing import Any
 from ...core import family
 from ...core.helpers import call_and_log
 from ..clicks import ClickRouter
-from . import descriptors, history, leftovers, rewiring, salvage
+from . import descriptors, history, leftovers, reports, rewiring, salvage
 from .connections import Connections
 from .guarded import Guarded
 from .rewiring import Request
@@ -46,6 +46,8 @@ def to_snapshot(
         line.send(("reason", reason if isinstance(reason, str) else str(reason)))
     line.send(("peers", Connections(app).count()))
     line.send(("requests", unserved_requests(app.kernel, router)))
+    with contextlib.suppress(Exception):
+        line.send(("stuck_at", reports.whereabouts(cell.step)))
     call_and_log(family.kill_now, cell.scope)
     if not snapshot.cannot_resume:
         with contextlib.suppress(Exception):

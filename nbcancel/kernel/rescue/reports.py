@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ...core import activity
+from ...core.step import Step
 from ...core.words import list_names
 
 _MOST_NAMES = 12
@@ -51,10 +53,19 @@ def without_rescue(why: str) -> str:
     )
 
 
-def after_resuming(title: str, gone: list[str], salvaged: str, unsalvaged: list[str]) -> str:
+def whereabouts(step: Step) -> list[str]:
+    """An abandoned cell has no traceback to say where it was."""
+    seen = activity.of_step(step, with_children=False)
+    return [f"It was at {seen.place}: {seen.source}"] if seen.source else []
+
+
+def after_resuming(
+    title: str, stuck_at: list[str], gone: list[str], salvaged: str, unsalvaged: list[str]
+) -> str:
     lines = [
         f"{title} was stuck in native code and has been abandoned. Variables are rolled back to "
-        f"how they were before it. {_OUTSIDE}"
+        f"how they were before it. {_OUTSIDE}",
+        *stuck_at,
     ]
     if gone:
         lines.append(f"Did not survive: {'; '.join(gone)}.")

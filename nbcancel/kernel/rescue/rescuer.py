@@ -244,7 +244,7 @@ class Rescuer:
             if departure and cannot_resume:
                 self._connections.hang_up(listening=False)
                 bequest.requests[:0] = rewiring.waiting_requests(self.app.kernel)
-                self._describe_force(departure, cell, bequest.reason, cannot_resume, True)
+                self._describe_force(departure, cell, bequest, cannot_resume, True)
                 self._depart(departure, bequest)
             self._resume(cell, cut, bequest, threads)
             if collecting:
@@ -333,18 +333,19 @@ class Rescuer:
             return
         with self._ending:
             if self._cell is cell:
+                bequest = Bequest(reason, stuck_at=reports.whereabouts(cell.step))
                 family.kill_now(cell.scope)
-                self._describe_force(departure, cell, reason, why, False)
+                self._describe_force(departure, cell, bequest, why, False)
                 self.leave(departure)
         departure.abandon()
 
     def _describe_force(
-        self, departure: Departure, cell: Guarded, reason: object, why: str, rolled_back: bool
+        self, departure: Departure, cell: Guarded, bequest: Bequest, why: str, rolled_back: bool
     ) -> None:
-        manifest, title = departure.manifest, cell.step._title
+        manifest, title, reason = departure.manifest, cell.step._title, bequest.reason
         late = isinstance(reason, Expired)
         manifest.error = DeadlineExceeded(f"{title} {reason}") if late else Cancelled(str(reason))
-        lines = reports.of_the_move(manifest.lost, [], self.ended_by_a_move())
+        lines = bequest.stuck_at + reports.of_the_move(manifest.lost, [], self.ended_by_a_move())
         manifest.report = "\n".join([reports.after_carrying(title, why, rolled_back), *lines])
 
     def _depart(self, departure: Departure, bequest: Bequest) -> NoReturn:

@@ -76,7 +76,9 @@ def conclude(
     step._stop_noticed = True
     step._stop(Level.BREAK_SHIELD, bequest.reason or "Stop was pressed")
     saved = where if step.salvaged else ""
-    step._note(reports.after_resuming(step._title, gone, saved, bequest.unsalvaged))
+    step._note(
+        reports.after_resuming(step._title, bequest.stuck_at, gone, saved, bequest.unsalvaged)
+    )
 
 
 def _lose_steps_on_threads(steps: list[Step], cell: Step) -> list[Step]:

@@ -41,6 +41,7 @@ class Bequest:
     reason: object = None
     requests: list[Request] = field(default_factory=list)
     peers: collections.Counter[str] = field(default_factory=collections.Counter)
+    stuck_at: list[str] = field(default_factory=list)
     salvaged: dict[str, bytes] = field(default_factory=dict)
     unsalvaged: list[str] = field(default_factory=list)
     is_complete: bool = False
