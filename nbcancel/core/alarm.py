@@ -21,19 +21,19 @@ _LAG_SECONDS = 0.02
 
 #: Each gives the monotonic time at which it wants the alarm, or infinity.
 wishes: list[Callable[[], float]] = []
-_is_set = False
+is_set = False
 
 
 def refresh() -> None:
     """Set the alarm for the first wish. Any thread may call this, and so may a signal handler."""
-    global _is_set
-    while (when := _first_wish()) < math.inf or _is_set:
-        _is_set = when < math.inf
-        seconds = max(when - time.monotonic(), 0) + _LAG_SECONDS if _is_set else 0
+    global is_set
+    while (when := _first_wish()) < math.inf or is_set:
+        is_set = when < math.inf
+        seconds = max(when - time.monotonic(), 0) + _LAG_SECONDS if is_set else 0
         _timer_setter(os.getpid())(seconds)
         if _first_wish() == when:  # or another caller's newer time has just been overwritten
             return
-        _is_set = True
+        is_set = True
 
 
 def _first_wish() -> float:

@@ -22,7 +22,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
-from . import alarm, ambient, clock, frames, hooks, interrupts, tasks
+from . import alarm, ambient, clock, deadline, frames, hooks, interrupts, tasks
 from .deadline import Patience
 from .ejector import Ejector, raise_on_return
 from .errors import Cancelled
@@ -87,7 +87,8 @@ class Scope:
         if self.on_main_thread:
             interrupts.listen(lambda _, frame: deliver_on_main_thread(frame))
             _main_scopes.append(self)
-            alarm.refresh()  # its deadline may be older than the handler
+            if deadline.on_main_thread:  # which may be older than the handler
+                alarm.refresh()
         self.is_open = True
         self._layer = ambient.push(self.manager, self.manager, self.manager, self, self.step)
         self.manager._watch(self.attempt)
@@ -117,7 +118,8 @@ class Scope:
     def stop_listening_on_main_thread(self) -> None:
         with contextlib.suppress(ValueError):
             _main_scopes.remove(self)
-            alarm.refresh()
+            if alarm.is_set:
+                alarm.refresh()
             if _release_when_idle:
                 release_signal()
 

@@ -28,7 +28,9 @@ def median(kernel, code, runs):
 
 def empty_cells(kernel):
     kernel.run("a = np.ones(1 << 27); rows = [[i] for i in range(10**6)]")
+    kernel.run("%config NbCancel.snapshot = 'off'")  # or the plain cell would be the slower
     pairs = [(seconds(kernel, "pass"), seconds(kernel, "%%step\npass")) for _ in range(200)]
+    kernel.run("%config NbCancel.snapshot = 'auto'")
     plain, step = (statistics.median(times) * 1000 for times in zip(*pairs, strict=True))
     print(f"empty cell, beside 1 GiB unused: plain {plain:.1f} ms, %%step {step:.1f} ms")
     print(f"  extra: {step - plain:.1f} ms (target: under 5)")
@@ -58,13 +60,19 @@ def copies(kernel):
     kernel.run("del a")
 
 
+def add_one(kernel, megabytes):
+    kernel.run("%%step\npass")  # the worker lets go of the last array
+    kernel.run(f"a = np.ones({megabytes * 10**6 // 8})")
+    took = seconds(kernel, "%%step\na += 1")
+    kernel.run("del a")
+    return took / megabytes * 1000
+
+
 def growth(kernel):
     for megabytes in (200, 500, 1000, 2000):
-        kernel.run("%%step\npass")  # the worker lets go of the last array
-        kernel.run(f"a = np.ones({megabytes * 10**6 // 8})")
-        took = seconds(kernel, "%%step\na += 1")
-        print(f"a += 1 on {megabytes} MB: {took:.2f} s, {took / megabytes * 1000:.2f} s per GB")
-        kernel.run("del a")
+        first, *later = (add_one(kernel, megabytes) for _ in range(4))
+        again = statistics.median(later)
+        print(f"a += 1 on {megabytes} MB: {first:.2f} s per GB at first, then {again:.2f}")
 
 
 def main():
