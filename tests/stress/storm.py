@@ -43,9 +43,10 @@ for step in nbcancel.get_session().steps:
     step.withheld.clear()
 """
 # IPython keeps each cell's text, output and traceback.
-_MIB_AN_ACTION = 0.03
+_MIB_AN_ACTION = 0.01
 _MIB_A_RESUME = 1.5
-_MIB_OF_NOISE = 30
+# Late imports, the allocator, and the session's list of steps as it fills.
+_MIB_OF_NOISE = 22
 # pyzmq starts these at the first large message, and a resume cannot close their descriptors.
 _ZMQ_THREADS, _ZMQ_DESCRIPTORS = 3, 8
 _ZMQ_HAS_STARTED = "__import__('zmq.utils.garbage').utils.garbage.gc.is_alive()"
