@@ -38,7 +38,8 @@ def before_resuming() -> str:
 
 
 def before_carrying(why: str, runtimes: list[str]) -> str:
-    gpu = " GPU values that can no longer be read are lost too." if runtimes else ""
+    may_use_gpu = set(runtimes) - {"Polars"}
+    gpu = " GPU values that can no longer be read are lost too." if may_use_gpu else ""
     return (
         "Press Stop again, or Force stop, to force it. If it is in native code, the variables then "
         f"move to a fresh interpreter ({why}). Those that cannot be pickled are lost, and so are "
