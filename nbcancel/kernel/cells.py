@@ -220,6 +220,8 @@ class CellSteps:
             self._hold(cell, error)
         else:
             frames.without_our_frames(error)
+            if isinstance(error.__cause__, Cancelled):  # that of a step which was waited for
+                _fold_library_frames(error.__cause__)
             self._showtraceback(exc_tuple, *args, **kwargs)
 
     def _hold(self, cell: _Cell, error: BaseException) -> None:

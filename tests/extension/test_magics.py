@@ -40,6 +40,17 @@ def test_one_stop_ends_a_regular_expression_in_a_worker(kernel):
     assert kernel.value("before") == 1
 
 
+def test_waiting_for_a_step_that_timed_out_shows_no_library_frames(kernel):
+    kernel.run(
+        "import nbcancel, threading\nbegan = threading.Event()\n"
+        "def work():\n    began.set()\n    threading.Event().wait()\n"
+        "step = nbcancel.get_session().submit(work)\nbegan.wait()\nstep._set_deadline(0.1)"
+    )
+    cell = kernel.attempt("%wait")
+    assert cell.ename == "DeadlineExceeded"
+    assert "in work()" in cell.traceback and "threading.py" not in cell.traceback
+
+
 def test_comments_may_stand_above_our_cell_magics(kernel):
     kernel.run("import os")
     kernel.run("# train\n\n#| echo: false\n%%step --name fit\nthere = os.getpid()")

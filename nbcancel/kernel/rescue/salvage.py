@@ -10,6 +10,7 @@ import contextlib
 import pickle
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -105,11 +106,11 @@ class Salvaged(Mapping[str, Any]):
         self._baseline = baseline
         self._loaded: dict[str, Any] = {}
         self._size = sum(map(len, packed.values()))
-        _kept[:] = [older for older in _kept if older._names]
-        while sum(older._size for older in _kept) > _OLDER_BYTES:
-            oldest = _kept.pop(0)
+        kept = [older for reference in _kept if (older := reference())]
+        while sum(older._size for older in kept) > _OLDER_BYTES:
+            oldest = kept.pop(0)
             oldest._names, oldest._packed, oldest._loaded = [], {}, {}
-        _kept.append(self)
+        _kept[:] = map(weakref.ref, [*kept, self])
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._loaded:
@@ -130,7 +131,8 @@ class Salvaged(Mapping[str, Any]):
         return f"<salvaged: {', '.join(self._names)}>"
 
 
-_kept: list[Salvaged] = []
+# Weakly, as one that no step holds is out of the user's reach.
+_kept: list[weakref.ref[Salvaged]] = []
 
 
 def _in_time(pack: Callable[[str], Any], name: str, seconds: float) -> Any:
