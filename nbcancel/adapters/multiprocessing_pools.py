@@ -9,6 +9,8 @@ import functools
 import itertools
 import multiprocessing.pool as stock
 import sys
+import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -20,6 +22,7 @@ from ..core.frames import transparent
 from ..core.helpers import spawn
 from ..core.members import Round
 from . import tickets
+from .broods import is_running
 from .ownership import pool_starters, pool_task_starters
 from .registry import Adapter
 
@@ -28,6 +31,8 @@ _Task = tuple[int, int, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 # A ticket holds a task's job and index. `apply_async` learns its job too late, and counts down.
 _INDEX_BITS = 32
 _single_tickets = itertools.count(-1, -1)
+_told_to_stop: weakref.WeakSet[Any] = weakref.WeakSet()
+_JAMMED_SECONDS = 0.5
 
 
 class PoolAdapter(Adapter):
@@ -36,7 +41,7 @@ class PoolAdapter(Adapter):
     def install(self) -> None:
         pool: Any = stock.Pool
         stock_init, stock_apply = pool.__init__, pool.apply_async
-        stock_generation = pool._guarded_task_generation
+        stock_generation, stock_terminate = pool._guarded_task_generation, pool.terminate
 
         @functools.wraps(stock_init)
         @transparent  # a forked worker runs above this frame
@@ -87,9 +92,29 @@ class PoolAdapter(Adapter):
             has_length = not isinstance(self._cache.get(job), stock.IMapIterator)
             return _own(tasks, family, batch, has_length)
 
+        @functools.wraps(stock_terminate)
+        @transparent
+        def terminate(self: Any) -> None:
+            manager = ambient.current().visible
+            if self in _told_to_stop or (manager and manager.is_cancelled):
+                spawn("unjam-pool", _unjam, self)
+            stock_terminate(self)
+
+        self.patch(pool, "terminate", terminate)
         self.patch(pool, "__init__", init)
         self.patch(pool, "apply_async", apply_async)
         self.patch(pool, "_guarded_task_generation", generate)
+
+
+def _unjam(pool: Any) -> None:
+    """``terminate`` hangs if it ends a worker in mid-report, which a cancel makes likely."""
+    lock = getattr(getattr(pool, "_outqueue", None), "_wlock", None)
+    while lock and getattr(pool, "_task_handler", None) in threading.enumerate():
+        if not any(map(is_running, list(pool._pool))):
+            lock.acquire(timeout=_JAMMED_SECONDS)
+            lock.release()  # ours, or else a dead worker's
+            return
+        time.sleep(0.01)
 
 
 class _Ticketed:
@@ -145,6 +170,10 @@ class _OfPool:
 class _Tasks(_OfPool, tickets.Batch):
     def is_finished(self) -> bool:
         return self.is_spent() or not self._jobs()
+
+    def drop_queued(self) -> None:
+        if pool := self._pool():
+            _told_to_stop.add(pool)
 
     def replace(self, worker: Any, ticket: int, now: Round) -> None:
         worker.kill()  # the pool starts another by itself

@@ -89,3 +89,25 @@ def test_other_start_methods(notebook, method):
     )
     assert not is_alive(notebook.pid("own")) and not is_alive(notebook.pid("task"))
     notebook.run("assert pool.apply(abs, [-1]) == 1; pool.terminate()")
+
+
+def test_a_pool_that_ends_a_worker_in_mid_report_does_not_hang(notebook):
+    notebook.run(
+        """
+        def dies_with_the_lock(name):
+            frame = sys._getframe()
+            while "outqueue" not in frame.f_locals:
+                frame = frame.f_back
+            lock = frame.f_locals["outqueue"]._wlock
+            signal.signal(signal.SIGTERM, lambda *_: (lock.acquire(), mark("locked"), os._exit(0)))
+            with nbcancel.shield():
+                spin(name)
+
+        def names():
+            yield "task"
+            wait_for("locked")  # the pool's own thread needs the lock next
+        """
+    )
+    code = f"with {FORK}.Pool(1) as pool:\n    list(pool.imap(dies_with_the_lock, names()))"
+    notebook.stop(code, "task")
+    assert notebook.marked("locked")
