@@ -14,6 +14,7 @@ import psutil
 import zmq
 from jupyter_client.manager import KernelManager
 
+from . import ports
 from .waiting import PATIENCE
 
 # tests/run installs the oldest supported ipykernel here, beside the environment's own.
@@ -119,7 +120,8 @@ class Kernel:
         self.strays = Cell(self, "(no cell)")
         self._cells = {}
         self._last_stop = 0.0
-        self.manager = KernelManager(ip="127.0.0.1")
+        self._claim, numbers = ports.reserve()
+        self.manager = KernelManager(ip="127.0.0.1", cache_ports=False, **numbers)
         self.manager.kernel_spec.argv[0] = sys.executable
         self.manager.kernel_spec.interrupt_mode = interrupt_mode
         environment = kernel_environment(
@@ -152,6 +154,7 @@ class Kernel:
         if self.manager.has_kernel:
             self.manager.shutdown_kernel(now=True)
         self._log.close()
+        self._claim.close()
 
     def __enter__(self):
         return self

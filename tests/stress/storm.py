@@ -47,6 +47,8 @@ _MIB_AN_ACTION = 0.01
 _MIB_A_RESUME = 1.5
 # Late imports, the allocator, and the session's list of steps as it fills.
 _MIB_OF_NOISE = 22
+# Each of ours gets a socket from ipykernel when it first sends something.
+_LASTING_THREADS = 5
 # pyzmq starts these at the first large message, and a resume cannot close their descriptors.
 _ZMQ_THREADS, _ZMQ_DESCRIPTORS = 3, 8
 _ZMQ_HAS_STARTED = "__import__('zmq.utils.garbage').utils.garbage.gc.is_alive()"
@@ -106,7 +108,7 @@ class Storm:
         starts = has_started + self.tally["resumes after a large message"]
         allowed = before._replace(
             threads=before.threads + 2 + _ZMQ_THREADS * has_started,  # asyncio's pool, the clock
-            descriptors=before.descriptors + 2 + _ZMQ_DESCRIPTORS * starts,
+            descriptors=before.descriptors + _LASTING_THREADS + _ZMQ_DESCRIPTORS * starts,
             resident_mib=before.resident_mib
             + _MIB_OF_NOISE
             + _MIB_AN_ACTION * self._actions
