@@ -22,7 +22,7 @@ from .stalls import Stall, StallAdapter, note, owed_here
 
 _PATIENCE = 0.005
 _SERVER_SECONDS = 5.0
-_COPYING = (ExecStatus.COPY_IN, ExecStatus.COPY_OUT, ExecStatus.COPY_BOTH)
+_COPYING_IN = (ExecStatus.COPY_IN, ExecStatus.COPY_BOTH)
 
 
 class PsycopgAdapter(StallAdapter):
@@ -151,8 +151,10 @@ def _drain(connection: Any) -> None:
     with contextlib.suppress(psycopg.Error):
         while pgconn.transaction_status == TransactionStatus.ACTIVE and not pgconn.pipeline_status:
             pgconn.consume_input()
-            if pgconn.is_busy():
-                if not select.select([pgconn.socket], [], [], _SERVER_SECONDS)[0]:
+            if not (must_wait := pgconn.is_busy()):
+                if (result := pgconn.get_result()) is None or result.status in _COPYING_IN:
                     return
-            elif (result := pgconn.get_result()) is None or result.status in _COPYING:
+                # A COPY that has only just begun has no `with` block yet that would finish it.
+                must_wait = result.status == ExecStatus.COPY_OUT and not pgconn.get_copy_data(1)[0]
+            if must_wait and not select.select([pgconn.socket], [], [], _SERVER_SECONDS)[0]:
                 return

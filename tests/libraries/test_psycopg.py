@@ -1,4 +1,5 @@
 import asyncio
+import select
 
 import pandas as pd
 import pytest
@@ -88,6 +89,19 @@ SPELLINGS = {
 def test_it_does_not_matter_how_the_call_is_written(db, waiting, session, way, spelling):
     cancel(way, session, lambda: SPELLINGS[spelling](db), is_stuck=waiting)
     assert waiting() == 0
+    assert rows(db) == []
+
+
+def test_a_cancel_just_as_a_copy_begins_leaves_the_connection_usable(db, session):
+    def begin_to_copy():
+        db.pgconn.send_query(b"copy (select generate_series(1, 1000)) to stdout")
+        select.select([db.pgconn.socket], [], [])
+        nbcancel.context().start_cancel()
+        nbcancel.checkpoint()
+        yield
+
+    with pytest.raises(nbcancel.StepCancelled):
+        session.run(lambda: db.wait(begin_to_copy()))
     assert rows(db) == []
 
 
