@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from ..core.step import PRESS_SECONDS, Step
-from .canvas import Canvas
+from .canvas import Canvas, sendable
 from .rows import RowButton
 
 _FORCE = "Force stop"
@@ -26,12 +26,14 @@ class Running:
 
     def add_button(self) -> RowButton:
         if self.button is None:
-            tooltip = f"Stop {self._step._title[:200]}"
-            self.button = RowButton(self._canvas, "Cancel", self._on_click, tooltip)
+            self.button = RowButton(self._canvas, "Cancel", self._on_click, self._tooltip())
         return self.button
 
     def paint_button(self) -> None:
-        if self.button is None or not self._step.manager.is_cancelled or self._step.done():
+        if self.button is None or self._step.done():
+            return
+        self._canvas.change(self.button.widget, tooltip=self._tooltip())  # --name renames a step
+        if not self._step.manager.is_cancelled:
             return
         now = time.monotonic()
         self._cancelling_since = self._cancelling_since or now
@@ -53,6 +55,9 @@ class Running:
             return None
         each = seconds / items
         return (total - done) * each - min(each, now - self._latest[0])
+
+    def _tooltip(self) -> str:
+        return sendable(f"Stop {self._step._title[:200]}")
 
     def _on_click(self) -> None:
         button = self.button  # None if the click has overtaken its making

@@ -62,14 +62,14 @@ def test_comments_may_stand_above_our_cell_magics(kernel):
 
 
 def test_the_default_deadline_and_what_replaces_it(start_kernel):
-    kernel = start_kernel(arguments=["--NbCancel.timeout=500ms"])
-    assert kernel.attempt("import nbcancel, time; time.sleep(600)").ename == "DeadlineExceeded"
-    kernel.run("%%timeout 0\nnbcancel.get_session().run(time.sleep, 0.7)")
-    kernel.run("s = nbcancel.get_session().submit(nbcancel.Queue().get)")
-    assert kernel.attempt("%%timeout 1m\n%wait").ename == "DeadlineExceeded"
-    assert kernel.value("s.state") == "timed_out"
-    kernel.run("%config NbCancel.timeout = 0")
-    kernel.run("time.sleep(0.7)")
+    kernel = start_kernel(arguments=["--NbCancel.timeout=2s"])
+    kernel.run("%%timeout 0\nimport nbcancel, time; session = nbcancel.get_session()")
+    kernel.run("%%timeout 0\ns = session.submit(nbcancel.Queue().get)")
+    kernel.run("%%timeout 0\nsession.run(time.sleep, 2.2)")
+    assert kernel.attempt("time.sleep(600)").ename == "DeadlineExceeded"
+    assert kernel.attempt("%%timeout 1m\n%wait").evalue.startswith("step 3 ")
+    kernel.run("%%timeout 0\nassert s.state == 'timed_out'\n%config NbCancel.timeout = 0")
+    kernel.run("time.sleep(2.2)")
 
 
 def test_cancel_and_wait(kernel):

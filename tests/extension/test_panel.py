@@ -37,6 +37,14 @@ def test_the_main_job(each_kernel):
     assert kernel.value("sum(data), pid == os.getpid()") == (499500, True)
 
 
+def test_a_button_follows_its_steps_name(kernel):
+    kernel.run("import nbcancel; s = nbcancel.get_session().submit(nbcancel.Queue().get)\n%steps")
+    kernel.wait_until(lambda: kernel.buttons("Cancel", of="get"))
+    kernel.run("s.name = 'renamed'")
+    kernel.click("Cancel", of="renamed")
+    assert kernel.attempt("s.result()").ename == "StepCancelled"
+
+
 def test_cancel_all(kernel):
     kernel.run("import nbcancel; s = nbcancel.get_session().submit(nbcancel.Queue().get)\n%steps")
     cell = kernel.start(BEGAN + "while True: pass", stop_on_error=False).wait_for("began")
