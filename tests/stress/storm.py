@@ -49,6 +49,8 @@ _MIB_A_RESUME = 1.5
 _MIB_OF_NOISE = 22
 # Each of ours gets a socket from ipykernel when it first sends something.
 _LASTING_THREADS = 5
+# A resume keeps the numbers of cut-off descriptors taken, and now and then nobody owns one.
+_DEAD_DESCRIPTORS = 8
 # pyzmq starts these at the first large message, and a resume cannot close their descriptors.
 _ZMQ_THREADS, _ZMQ_DESCRIPTORS = 3, 8
 _ZMQ_HAS_STARTED = "__import__('zmq.utils.garbage').utils.garbage.gc.is_alive()"
@@ -106,9 +108,10 @@ class Storm:
         self._come_to_rest()
         has_started = self._value(_ZMQ_HAS_STARTED)
         starts = has_started + self.tally["resumes after a large message"]
+        dead = min(self.tally["resumes"], _DEAD_DESCRIPTORS)
         allowed = before._replace(
             threads=before.threads + 2 + _ZMQ_THREADS * has_started,  # asyncio's pool, the clock
-            descriptors=before.descriptors + _LASTING_THREADS + _ZMQ_DESCRIPTORS * starts,
+            descriptors=before.descriptors + _LASTING_THREADS + _ZMQ_DESCRIPTORS * starts + dead,
             resident_mib=before.resident_mib
             + _MIB_OF_NOISE
             + _MIB_AN_ACTION * self._actions
