@@ -1,4 +1,4 @@
-"""Runs a callback right after somebody else has imported a module."""
+"""Finders that tell when somebody else imports a module."""
 
 from __future__ import annotations
 
@@ -9,6 +9,57 @@ from types import ModuleType
 from typing import Any
 
 from ..core.frames import transparent
+from ..core.helpers import call_and_log
+
+# importlib sets this on a module's spec for as long as the module runs.
+_IS_RUNNING = "_initializing"
+
+
+def is_imported(name: str) -> bool:
+    """Whether the module is there and whole: another thread may be halfway through it."""
+    module = sys.modules.get(name)
+    return module is not None and not getattr(getattr(module, "__spec__", None), _IS_RUNNING, False)
+
+
+@transparent
+def _ask_later_finders(finder: Any, *question: Any) -> ModuleSpec | None:
+    for later in sys.meta_path[sys.meta_path.index(finder) + 1 :]:
+        if hasattr(later, "find_spec") and (spec := later.find_spec(*question)) is not None:
+            return spec
+    return None
+
+
+class ImportObserver:
+    """A finder that tells of each module that is found, and of when it starts and stops running.
+
+    It leaves the loader alone. A frame of ours around a module would show in its tracebacks, and
+    take the blame for its warnings.
+    """
+
+    def __init__(
+        self, on_found: Callable[[ModuleSpec], None], on_run: Callable[[ModuleSpec, bool], None]
+    ) -> None:
+        class Observed(ModuleSpec):
+            def __setattr__(spec, name: str, value: Any) -> None:
+                object.__setattr__(spec, name, value)
+                if name == _IS_RUNNING:
+                    if not value:
+                        object.__setattr__(spec, "__class__", ModuleSpec)
+                    call_and_log(on_run, spec, value)
+
+        self._on_found = on_found
+        self._observed = Observed
+
+    @transparent
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = _ask_later_finders(self, name, path, target)
+        if type(spec) is ModuleSpec:
+            self._on_found(spec)
+            if target is None:  # a reload does not say when it runs
+                spec.__class__ = self._observed
+        return spec
 
 
 class ImportWatcher:
@@ -32,13 +83,10 @@ class ImportWatcher:
     ) -> ModuleSpec | None:
         if name not in self._waiting:
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _NotifyingLoader(spec, self._imported)  # type: ignore[assignment]
-                return spec
-        return None
+        spec = _ask_later_finders(self, name, path, target)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _NotifyingLoader(spec, self._imported)  # type: ignore[assignment]
+        return spec
 
     def _imported(self, name: str) -> None:
         for callback in self._waiting.pop(name, ()):

@@ -62,12 +62,17 @@ class CellJob:
         self._reply: messages.CellReply | None = None
         self._failure: BaseException | None = None
         self.holder: Holder | None = None
+        #: The names that the cell bound, once its reply has been applied.
+        self.bound: list[str] = []
 
     def job_for(self, step: Step, then: Callable[[], object] = str) -> Job:
         def finish(
             result: Any = None, error: BaseException | None = None, *, got_away: bool = False
         ) -> None:
             self._reply, self._failure, self.holder = result, error, jobs.pop().holder
+            if self._background and result and result.variables and self.holder:
+                # They have no handles until the reply is applied, but a reset would lose them.
+                self.holder.residents.update({r.key: r.name for r in result.variables.residents})
             then()
 
         self.step = step
@@ -92,7 +97,7 @@ class CellJob:
             return []
         packed, self._reply.variables = self._reply.variables, None
         applied = outgoing.apply(packed, self.holder)
-        notes = list(applied.notes)
+        notes, self.bound = list(applied.notes), packed.bound
         if applied.withheld:
             self.step.withheld.update(applied.withheld)
             notes.append(

@@ -194,10 +194,10 @@ class Extension:
         for name, value in carried["settings"].items():
             setattr(self._settings, name, value)
         self.session()._ids = itertools.count(carried["next_step"])
-        self.worker_cells.restore_setups(carried["setups"])
 
     def _restore_after_variables(self, carried: dict[str, Any]) -> None:
         preferences.write(carried["preferences"])
+        self.worker_cells.restore_setups(carried["setups"])
         for name in carried["hooks"]:
             if callable(hook := self.shell.user_ns.get(name)):
                 hooks.on_reset(hook)

@@ -10,7 +10,8 @@ import collections
 import contextlib
 import sys
 import traceback
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -30,9 +31,23 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Setup:
+    """A ``--setup`` cell. A replay renews what it bound, except names that the user has reused."""
+
     body: str
-    # The identity of each value that it last bound, to tell which the user has rebound since.
-    bound: dict[str, int]
+    #: The identity of each value that it last bound.
+    bound: dict[str, int] = field(default_factory=dict)
+    reused: set[str] = field(default_factory=set)
+
+    def note_bound(self, names: Iterable[str], namespace: dict[str, Any]) -> None:
+        self.bound.update({name: id(namespace[name]) for name in names if name in namespace})
+
+    def note_reused(self, namespace: dict[str, Any]) -> None:
+        """Call it often, as a later value may get the identity of the cell's own."""
+        for name, was in self.bound.items():
+            if name not in namespace:
+                self.reused.discard(name)
+            elif id(namespace[name]) != was:
+                self.reused.add(name)
 
 
 class WorkerCells:
@@ -80,30 +95,30 @@ class WorkerCells:
             return cell_timeout.run_body(self._shell, body)
         target.set_up()  # what --setup cells bind must be there before this cell's inputs are taken
         self.bring_in_results()
-        before = self._identities() if setup else {}
-        worker = self._run_in_foreground(target, body, cell)
+        job = self._run_in_foreground(target, body, cell)
         if setup:
             # An edited cell replaces its earlier self, if the front end says which cell it is.
             key = name or self._extension.cells.current_cell_id or body
-            self._remember_setup(target, key, _Setup(body, self._changed_since(before)), worker)
+            self._remember_setup(target, key, _Setup(body), job.holder)
+            self._setups[target.name, key].note_bound(job.bound, self._shell.user_ns)
         return None
 
-    def setups_to_carry(self) -> dict[tuple[str, str], tuple[str, list[str]]]:
-        """Each cell's text, and the names that it bound but the user has reused."""
-        now = self._identities()
-        return {
-            key: (setup.body, [n for n, was in setup.bound.items() if now.get(n, was) != was])
-            for key, setup in self._setups.items()
-        }
+    def setups_to_carry(self) -> dict[tuple[str, str], tuple[str, list[str], set[str]]]:
+        """Each cell's text, the names that it bound, and those of them that the user has reused."""
+        self._note_reused()
+        return {key: (s.body, list(s.bound), s.reused) for key, s in self._setups.items()}
 
-    def restore_setups(self, carried: dict[tuple[str, str], tuple[str, list[str]]]) -> None:
-        for (device, key), (body, reused) in carried.items():
+    def restore_setups(self, carried: dict[Any, tuple[str, list[str], set[str]]]) -> None:
+        """Call it once the variables are back."""
+        for (device, key), (body, bound, reused) in carried.items():
             with contextlib.suppress(ValueError):  # a remote device, which has to be connected anew
                 target = self._extension.session()._device(device)
-                self._remember_setup(target, key, _Setup(body, dict.fromkeys(reused, 0)), None)
+                self._remember_setup(target, key, _Setup(body, reused=reused), None)
+                self._setups[device, key].note_bound(bound, self._shell.user_ns)
 
     def bring_in_results(self) -> None:
         """Apply the variables of background steps that have ended. Call between cells."""
+        self._note_reused()
         while self._arrived:
             job, setup = self._arrived.popleft()
             try:
@@ -114,7 +129,7 @@ class WorkerCells:
                 job.step.notes.append(note)
                 print(f"nbcancel: {note}", file=sys.stderr)
 
-    def _run_in_foreground(self, device: Device, body: str, cell: Step) -> Holder | None:
+    def _run_in_foreground(self, device: Device, body: str, cell: Step) -> CellJob:
         from ..devices.waiting import run_and_wait
 
         ambient.checkpoint()
@@ -129,7 +144,7 @@ class WorkerCells:
         if error is not None:
             self._extension.cells.show_without_magic(error)
             raise error
-        return cell_job.holder
+        return cell_job
 
     def _start_in_background(
         self, device: Device, body: str, name: str, seconds: float | None
@@ -165,20 +180,13 @@ class WorkerCells:
         device.add_setup(key, replay, ran_on=worker)
 
     def _apply_setup(self, job: CellJob, setup: _Setup) -> list[str]:
-        """A replay renews what the cell bound, but not a name that the user has since reused."""
-        namespace, before = self._shell.user_ns, self._identities()
-        reused = {
-            name: namespace[name]
-            for name, identity in setup.bound.items()
-            if before.get(name, identity) != identity
-        }
+        namespace = self._shell.user_ns
+        reused = {name: namespace[name] for name in setup.reused}
         notes = job.apply()
         namespace.update(reused)
-        setup.bound.update(self._changed_since(before))
+        setup.note_bound(job.bound, namespace)
         return notes
 
-    def _identities(self) -> dict[str, int]:
-        return {name: id(value) for name, value in self._shell.user_ns.copy().items()}
-
-    def _changed_since(self, before: dict[str, int]) -> dict[str, int]:
-        return dict(self._identities().items() - before.items())
+    def _note_reused(self) -> None:
+        for setup in self._setups.values():
+            setup.note_reused(self._shell.user_ns)

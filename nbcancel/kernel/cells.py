@@ -38,6 +38,10 @@ if TYPE_CHECKING:
 
 _NAME_LENGTH = 60
 _RUNS_IN_A_WORKER = re.compile(r"\s*+(#.*\s*+)*+%%step(?!.*kernel)")
+# A statement that changes the default deadline must not be subject to it, however short that is.
+_SETS_THE_DEADLINE = re.compile(
+    r"%%timeout|%%step.*--timeout|%config\s+NbCancel|%(un|re)load_ext\s+nbcancel"
+)
 _IMPORTS = re.compile(r"^(from \S+ )?import (\([^)]*\)|[\w., *]+)( *#.*)?$", re.MULTILINE)
 
 
@@ -46,6 +50,8 @@ class _Cell:
     step: Step
     scope: Scope
     front_end_id: str | None
+    # The default deadline starts only with the first statement that does not set it.
+    deadline_waits: bool = False
     awaits: bool = False
     # An error from a worker, and the part of its traceback that is the cell's own.
     remote: tuple[BaseException, TracebackType | None] | None = None
@@ -121,14 +127,14 @@ class CellSteps:
         if not self._installed or not raw_cell.strip() or ambient.live().step:
             return await run()
         session = self._session()
-        step = session._open_step(
-            Step, _name(raw_cell), "kernel", session._timeout, foreground=True
-        )
+        waits = bool(session._timeout and _SETS_THE_DEADLINE.search(raw_cell))
+        seconds = None if waits else session._timeout
+        step = session._open_step(Step, _name(raw_cell), "kernel", seconds, foreground=True)
         step._is_cell = True
         self._pace.renew()
         step._outlet = outlet = CellOutlet(self._shell)
         step._force_advice = lambda: self.force_advice
-        cell = _Cell(step, Scope(step.manager, step), kwargs.get("cell_id"))
+        cell = _Cell(step, Scope(step.manager, step), kwargs.get("cell_id"), waits)
         self._running[threading.get_ident()] = cell
         step._start()
         silent = kwargs.get("silent")
@@ -189,6 +195,10 @@ class CellSteps:
         if cell is None:
             return bool(await self._run_code(code, result, async_=async_))
         scope = cell.scope
+        if cell.deadline_waits and not _sets_the_deadline(code):
+            cell.deadline_waits = False
+            if self._installed and not cell.step._deadline_is_chosen:
+                cell.step._set_deadline(self._session()._timeout)
         try:
             scope.raise_if_owed()
         except Cancelled as error:
@@ -265,6 +275,12 @@ def _fold_library_frames(error: BaseException) -> None:
     if innermost is not None and innermost is not kept:
         frame = innermost.tb_frame
         error.add_note(f"It was in {frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}.")
+
+
+def _sets_the_deadline(statement: CodeType) -> bool:
+    sign = {"run_line_magic": "%", "run_cell_magic": "%%"}.get("".join(statement.co_names[-1:]))
+    name, line = [*(text for text in statement.co_consts if type(text) is str), "", ""][:2]
+    return bool(sign and _SETS_THE_DEADLINE.match(f"{sign}{name} {line}"))
 
 
 def _is_cancellation(error: BaseException) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
+
+from ..imports import is_imported
 
 
 class Runtime:
@@ -16,9 +17,7 @@ class Runtime:
     packages: frozenset[str] = frozenset()
 
     def is_imported(self) -> bool:
-        module = sys.modules.get(self.module)
-        # Another thread may be halfway through the import.
-        return module is not None and not getattr(module.__spec__, "_initializing", False)
+        return is_imported(self.module)
 
     def is_live(self) -> bool:
         raise NotImplementedError

@@ -6,6 +6,7 @@ Invariant: no cell runs before the variables are back.
 from __future__ import annotations
 
 import linecache
+import os
 import pickle
 import signal
 import sys
@@ -133,5 +134,8 @@ class _Arrival:
         while after_unpacking:
             call_and_log(after_unpacking.pop())
         randomness.restore(self._manifest.random_states)
+        if (folder := self._manifest.deleted_folder) is not None:
+            os.fchdir(folder)  # or a relative path would lead to some other folder's file
+            os.close(folder)
         if lost:
             self._untold = f"nbcancel: trouble on arrival: {reports.with_causes(lost)}.\n"

@@ -34,6 +34,7 @@ for number in {listeners}:  # the user's forked children may hold copies of thes
 for number in map(int, os.listdir("/proc/self/fd")):
     if number > 2 and number not in {kept}:
         os.closerange(number, number + 1)
+os.chdir({folder!r})
 sys.path[:] = {path}
 from nbcancel.kernel.rescue.arrival import main
 main({parcel})
@@ -78,6 +79,8 @@ class Manifest:
     peers: collections.Counter[str] = field(default_factory=collections.Counter)
     shelter: Any = None
     waiter: int | None = None
+    #: A descriptor of the working folder, if that has been deleted.
+    deleted_folder: int | None = None
 
 
 class Departure:
@@ -116,13 +119,18 @@ class Departure:
     def depart(self) -> NoReturn:
         manifest, variables = self.manifest, self._file.fileno()
         manifest.shelter = shelter.export()
-        parcel = self._parcel
+        parcel, folder = self._parcel, _starting_folder()
+        kept = [variables, parcel.fileno(), *shelter.descriptors()]
+        if folder != os.curdir:
+            manifest.deleted_folder = os.open(os.curdir, os.O_PATH)
+            kept.append(manifest.deleted_folder)
         _overwrite(parcel, (manifest, variables))
         listeners = Connections(self._app).numbers(listening=True)
-        kept = [variables, parcel.fileno(), *shelter.descriptors()]
         for number in (*kept, *listeners):
             os.set_inheritable(number, True)
-        boot = _BOOT.format(listeners=listeners, kept=kept, path=_path(), parcel=parcel.fileno())
+        boot = _BOOT.format(
+            listeners=listeners, kept=kept, folder=folder, path=_path(), parcel=parcel.fileno()
+        )
         rewiring.restore_standard_streams(self._app)
         signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT})  # until it can be handled
         os.execve(sys.executable, [*_interpreter(), "-c", boot], os.environ)
@@ -160,6 +168,15 @@ def _path() -> list[str]:
     return [str(folder) for folder in sys.path if folder]
 
 
+def _starting_folder() -> str:
+    """IPython and many libraries cannot start in a folder that has been deleted."""
+    try:
+        os.getcwd()
+    except OSError:
+        return os.sep
+    return os.curdir
+
+
 def _interpreter() -> list[str]:
     """The command and the options that this Python was started with."""
     words = sys.orig_argv[1:]
@@ -175,6 +192,7 @@ def _start_trial(app: Any) -> subprocess.Popen[bytes]:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
+            cwd=_starting_folder(),
             start_new_session=True,
         )
 

@@ -191,7 +191,10 @@ class Rescuer:
             )
         )
         ours, theirs = multiprocessing.Pipe()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        # In the snapshot, the user's signal handlers and finalizers would act on old data.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        collecting = gc.isenabled()
+        gc.disable()
         try:
             with history.at_rest(self.app.shell):
                 pid = forking.fork(threads)
@@ -201,6 +204,8 @@ class Rescuer:
                 self._be_the_snapshot(cell, theirs, kept, threads, cannot_resume)
                 return
         finally:
+            if collecting:
+                gc.enable()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
         cell.snapshot = Snapshot(pid, ours, cannot_resume)
@@ -224,8 +229,6 @@ class Rescuer:
         """Returns only as the kernel."""
         global waiter
         try:
-            collecting = gc.isenabled()
-            gc.disable()  # a finalizer would act a second time
             cut = self._cut_off({*kept, line.fileno()})
             line.send_bytes(b"ready")
             sleeper = Sleeper(line, self._board, self._pid, self._stops.probe)
@@ -240,15 +243,14 @@ class Rescuer:
             bequest.peers = bequest.peers or peers
             waiter = waiter or self._pid
             sleeper.end_kernel(waiter, self._trapdoor)
-            signal.sigtimedwait({signal.SIGINT}, 0)  # one more press is still for the old cell
+            while signal.sigtimedwait(signal.valid_signals(), 0):
+                pass  # each was meant for the old kernel, even one more press of Stop
             if departure and cannot_resume:
                 self._connections.hang_up(listening=False)
                 bequest.requests[:0] = rewiring.waiting_requests(self.app.kernel)
                 self._describe_force(departure, cell, bequest, cannot_resume, True)
                 self._depart(departure, bequest)
             self._resume(cell, cut, bequest, threads)
-            if collecting:
-                gc.enable()
         except BaseException:
             log.exception("nbcancel: the snapshot failed")
             give_up()

@@ -48,7 +48,7 @@ class Bequest:
 
 
 class Sleeper:
-    """SIGINT must be blocked."""
+    """The snapshot's watch over its kernel. All signals must be blocked."""
 
     def __init__(
         self, line: Connection, board: Board, kernel: int, probe: Callable[[], None]
