@@ -49,6 +49,8 @@ class Job:
     foreground: bool
     #: For ``map``: call ``fn`` on each, and finish with the list of results.
     items: list[Any] | None = None
+    #: For a chunk of a map: its first item's index, and how many items share a random stream.
+    position: tuple[int, int] = (0, 1)
     #: It uses what an earlier job left in the device's home worker, or leaves something there.
     needs_home: bool = False
     #: Told if that worker ends, even after the job, for as long as the step has not ended.

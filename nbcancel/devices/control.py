@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import os
 import selectors
 import signal
 import sys
@@ -99,7 +98,7 @@ class Control:
     def tell_imports(self) -> None:
         if self._modules_told != len(sys.modules):
             self._modules_told = len(sys.modules)
-            self.channel.offer(("imported", installed.modules()[0], dict(os.environ)))
+            self.channel.offer(("imported", installed.Report.here()))
 
     def wait_for_leftovers(self) -> None:
         """A cancelled step has not stopped while its native work goes on."""

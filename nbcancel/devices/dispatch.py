@@ -19,6 +19,7 @@ from ..core.errors import DeviceLost, summarize
 from ..core.helpers import spawn
 from ..core.manager import Level, describe_reason
 from ..core.words import list_names
+from ..variables.randomness import Streams
 from .link import Ending, Worker, WorkerGone
 from .pool import Lane, Ticket
 from .trail import Trail
@@ -28,9 +29,14 @@ if TYPE_CHECKING:
 
 
 class Dispatch:
-    """``width`` is given for a chunk of a map: how many of them run side by side."""
+    """``width`` is given for a chunk of a map: how many of them run side by side.
 
-    def __init__(self, device: WorkerDevice, job: Job, width: int = 0) -> None:
+    The chunks share their ``streams``.
+    """
+
+    def __init__(
+        self, device: WorkerDevice, job: Job, width: int = 0, streams: Streams | None = None
+    ) -> None:
         self._device = device
         self._pool = device.pool
         self.job = job
@@ -42,8 +48,9 @@ class Dispatch:
         if job.raw:
             self._call = job.fn, job.args
         else:
-            background = bool(width) or not (job.foreground or job.needs_home)
-            self._call, needed = _pack(job, device.name, background)
+            if not (streams or job.foreground or job.needs_home):
+                streams = Streams()
+            self._call, needed = _pack(job, device.name, streams)
             if holder and needed and needed is not holder:
                 raise ValueError(f"{job.step._title} needs values that live in different workers")
             holder = holder or needed
@@ -234,7 +241,7 @@ class Dispatch:
             job = make_job(step, worker is self._pool.home)
             finish, call = job.finish, (job.fn, job.args)
             if not job.raw:
-                call = _pack(job, device.name, True)[0]
+                call = _pack(job, device.name, None)[0]
             ending = worker.exchange(job, call, self._ticket.share)
         except WorkerGone as gone:
             device.await_death(worker, step if gone.had_job else None)
@@ -277,11 +284,11 @@ class Dispatch:
         return Ending(error=DeviceLost(f"{worker.lost}. {after}"))
 
 
-def _pack(job: Job, device: str, background: bool) -> tuple[Any, Holder | None]:
+def _pack(job: Job, device: str, streams: Streams | None) -> tuple[Any, Holder | None]:
     args = job.args if job.items is None else tuple(job.items)
     try:
-        return variables.pack_call(job.fn, args, background=background, device=device)
+        return variables.pack_call(job.fn, args, streams=streams, device=device)
     except pickle.PicklingError:
         if job.fn is partial.advance and (recipe := args[1]):  # name it as the user passed it
-            variables.pack_call(*recipe, background=False, device=device)
+            variables.pack_call(*recipe, device=device)
         raise

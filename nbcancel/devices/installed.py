@@ -1,32 +1,53 @@
-"""Tells installed packages, which may be imported ahead of time, from the user's own modules."""
+"""Finds the installed packages that a worker has imported, to import them ahead of time."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
-import site
 import sys
-import sysconfig
+from typing import NamedTuple
+
+from ..variables import process
+from ..variables.modules import origins
 
 # Importing these does something that the user would see, or that belongs to one process.
 _NEVER = {"__main__", "__mp_main__", "antigravity", "this", "readline", "rlcompleter"}
 
 
-@functools.cache
-def folders() -> tuple[str, ...]:
-    found = [*site.getsitepackages(), site.getusersitepackages()]
-    found += [sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib")]
-    return tuple(dict.fromkeys(os.path.join(folder, "") for folder in found))
+def search_path() -> list[str]:
+    """``sys.path``, as it reads from any working folder."""
+    with contextlib.suppress(OSError):
+        return [os.path.abspath(entry) for entry in sys.path]
+    return list(sys.path)
 
 
 def last_changes() -> list[int]:
     """Differs after a package has been installed, upgraded or removed."""
-    return [os.stat(folder).st_mtime_ns for folder in folders() if os.path.isdir(folder)]
+    return [os.stat(each).st_mtime_ns for each in origins.site_folders() if os.path.isdir(each)]
 
 
-@functools.lru_cache(maxsize=1 << 16)
-def is_installed(path: str) -> bool:
-    return os.path.join(path, "").startswith(folders())
+def elsewhere(path: list[str], names: set[str]) -> set[tuple[str, int]]:
+    """What the other layers have under these top-level names. It differs once an import would."""
+    found = set()
+    for folder in path:
+        with contextlib.suppress(OSError):
+            entries = () if origins.is_in_site(folder) else os.scandir(folder)
+            found |= {(e.path, e.inode()) for e in entries if origins.package_of(e.name) in names}
+    return found
+
+
+class Report(NamedTuple):
+    """What a worker has imported, and under which conditions."""
+
+    names: list[str]
+    environment: dict[str, str]
+    path: list[str]
+    #: False on another machine, where its path is not that of the process that started it.
+    has_callers_path: bool
+
+    @classmethod
+    def here(cls) -> Report:
+        return cls(modules()[0], dict(os.environ), search_path(), process.follows_caller())
 
 
 def modules() -> tuple[list[str], list[str]]:
@@ -34,12 +55,9 @@ def modules() -> tuple[list[str], list[str]]:
     installed: list[str] = []
     own: list[str] = []
     for name, module in sys.modules.copy().items():
-        try:  # attribute access would make a lazy module load itself
-            path = object.__getattribute__(module, "__dict__").get("__file__")
-        except AttributeError:
-            continue
+        path = origins.file_of(module)
         parts = name.split(".")
         wanted = parts[0] not in _NEVER and parts[-1] != "__main__"
-        if wanted and isinstance(path, str) and os.sep in path:
-            (installed if parts[0] == "nbcancel" or is_installed(path) else own).append(name)
+        if wanted and path:
+            (installed if origins.is_installed(name, path) else own).append(name)
     return installed, own

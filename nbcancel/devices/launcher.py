@@ -1,7 +1,7 @@
 """Starts the worker processes of one device.
 
-Invariant: a worker starts with the environment and the installed packages that a fresh interpreter
-would have now. A template that was made under others is dropped, with all that it had imported.
+Invariant: a worker starts with the modules that its own imports would give it now. A template that
+was made under another environment, search path or set of packages is dropped, with all its imports.
 """
 
 from __future__ import annotations
@@ -41,8 +41,21 @@ class _Template:
         self.set_by_imports: set[tuple[str, str]] = set()
         self.packages = installed.last_changes()
         self.modules: set[str] = set()
+        # This process's search path at those imports, without what they added to it.
+        self.path: list[str] = []
+        self.added_to_path: set[str] = set()
+        self.sought: set[str] = set()
+        self.found_elsewhere: set[tuple[str, int]] = set()
+
+    def path_now(self) -> list[str]:
+        return [entry for entry in installed.search_path() if entry not in self.added_to_path]
 
     def suits(self, environment: Mapping[str, str]) -> bool:
+        if self.modules and (
+            self.path != self.path_now()
+            or self.found_elsewhere != installed.elsewhere(self.path, self.sought)
+        ):
+            return False
         return self.packages == installed.last_changes() and all(
             self.expects(key, environment.get(key)) for key in {*environment, *self.environment}
         )
@@ -68,7 +81,7 @@ class Launcher:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._inherited: list[psutil.Process] = []
         self._log = open_log()
-        self._wanted: tuple[list[str], dict[str, str]] | None = None
+        self._wanted: installed.Report | None = None
         self._unfit: set[str] = set()
         self._successor: Channel | None = None
         self._closed = False
@@ -90,16 +103,16 @@ class Launcher:
                 self._drop()
                 self._current().ask(ends)
 
-    def import_ahead(self, names: list[str], environment: dict[str, str]) -> None:
-        """Have later workers start with these modules, which one imported under ``environment``."""
+    def import_ahead(self, report: installed.Report) -> None:
+        """Have later workers start with the modules that one has imported."""
         has_room = psutil.virtual_memory().available > _SPARE_BYTES
         with self._lock:
             if platform.LINUX and not self._closed and has_room:
-                self._wanted = names, environment
+                self._wanted = report
                 if not self.is_importing:
                     self.is_importing = True
                     spawn("imports", self._import_wanted)
-                self.reported = names
+                self.reported = report.names
 
     def last_words(self) -> str:
         """The last line that a helper process printed, to explain why no worker came."""
@@ -179,17 +192,17 @@ class Launcher:
                     self.is_importing = False
                     return
             with contextlib.suppress(OSError):
-                while culprit := self._try_successor(*wanted):
+                while culprit := self._try_successor(wanted):
                     self._unfit.add(culprit)
 
-    def _try_successor(self, names: list[str], environment: dict[str, str]) -> str | None:
+    def _try_successor(self, wanted: installed.Report) -> str | None:
         """Returns the package that made the successor unfit, if one did."""
         with contextlib.ExitStack() as stack:
             with self._lock:
                 if self._closed:
                     return None
                 template = self._current()
-                names = [name for name in names if name.partition(".")[0] not in self._unfit]
+                names = [name for name in wanted.names if name.partition(".")[0] not in self._unfit]
                 if template.modules.issuperset(names):
                     return None
                 requests, their_requests = blocking_pair()
@@ -201,21 +214,26 @@ class Launcher:
                 channel = self._successor = Channel(report)
                 with their_requests, their_report:
                     template.ask([their_requests.fileno(), their_report.fileno()])
-            channel.send(names)
+            own_path = template.path_now()
+            path = own_path if wanted.has_callers_path else wanted.path
+            channel.send((names, path))
             culprit: str | None
-            culprit, after_imports = channel.receive()
+            culprit, after_imports, added, sought = channel.receive()
             with self._lock:
                 template.set_by_imports |= after_imports.items()
-                # If the worker set a variable for itself, it may have imported something else.
-                same = all(
+                # A worker that set a variable or a path for itself may have imported other code.
+                same = {*wanted.path} <= {*path, *added, *template.added_to_path} and all(
                     template.expects(key, value) or key.endswith("_CACHE_DIR")
-                    for key, value in environment.items()
+                    for key, value in wanted.environment.items()
                 )
                 if culprit is None and same and self._template is template:
                     unused.pop_all()
                     template.dismiss()
                     template.requests = requests
                     template.modules.update(names)
+                    template.path, template.sought = own_path, template.sought | sought
+                    template.added_to_path.update(added)
+                    template.found_elsewhere = installed.elsewhere(own_path, template.sought)
             return culprit
 
 

@@ -89,7 +89,7 @@ class Worker:
         step = job.step
         posted = [self._posted.popleft() for _ in range(len(self._posted))] if self._posted else []
         about = step.id, step.name, step.device, step._patience.grace, step._patience.shield_limit
-        each = job.items is not None
+        each = None if job.items is None else job.position
         try:
             order = Parcel.of((call, job.raw, each, job.is_cleanup, posted, threads, about))
         except Exception as error:

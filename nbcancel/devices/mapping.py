@@ -19,6 +19,7 @@ from ..core.device import Job
 from ..core.helpers import spawn
 from ..core.manager import join
 from ..core.step import Step
+from ..variables import randomness
 from .dispatch import Dispatch
 
 if TYPE_CHECKING:
@@ -40,6 +41,10 @@ class _Map:
         self._results: list[Any] = [None] * len(self._items)
         self._width = min(device.width, len(self._items))
         self._lock = threading.Lock()
+        # Chunks are packed in order, or the random numbers would depend on which lane is quicker.
+        self._packing = threading.Lock()
+        self._streams = randomness.Streams()
+        self._block = randomness.block_size(len(self._items))
         self._next = self._done = 0
         self._error: BaseException | None = None
         # The chunks have a manager of their own, so that an error can stop them but not the step.
@@ -64,10 +69,15 @@ class _Map:
 
     def _work(self) -> None:
         size = 1
-        while chunk := self._take(size):
-            began = time.monotonic()
+        while True:
+            began, chunk = time.monotonic(), range(0)
             try:
-                self._run_chunk(chunk)
+                with self._packing:
+                    if not (chunk := self._take(size)):
+                        return
+                    dispatch = self._pack(chunk)
+                dispatch.start()
+                del dispatch
             except pickle.PicklingError as error:
                 self._fail(self._blame(chunk, error))
             except BaseException as error:
@@ -81,10 +91,11 @@ class _Map:
             if not left or self._error or self._manager.is_cancelled:
                 return range(0)
             start = self._next
-            self._next += min(size, max(1, left // (2 * self._width)))
+            blocks = max(1, min(size, left // (2 * self._width)) // self._block)
+            self._next += min(left, blocks * self._block)
             return range(start, self._next)
 
-    def _run_chunk(self, chunk: range) -> None:
+    def _pack(self, chunk: range) -> Dispatch:
         step = self._job.step
         part = _Part(step, self)
 
@@ -102,16 +113,15 @@ class _Map:
                 step._stop(part.manager._level, part.manager.reason)
 
         items = self._items[chunk.start : chunk.stop]
-        Dispatch(
-            self._device, Job(part, self._job.fn, (), finish, True, items), self._width
-        ).start()
+        job = Job(part, self._job.fn, (), finish, True, items, (chunk.start, self._block))
+        return Dispatch(self._device, job, self._width, self._streams)
 
     def _blame(self, chunk: range, error: Exception) -> Exception:
         """An error from packing counts the arguments of a chunk, which the user never saw."""
         for index in (None, *chunk):
             args = () if index is None else (self._items[index],)
             try:
-                variables.pack_call(self._job.fn, args, background=False, device=self._device.name)
+                variables.pack_call(self._job.fn, args, device=self._device.name)
             except Exception as own:
                 return own if index is None else pickle.PicklingError(f"item {index}: {own}")
         return error

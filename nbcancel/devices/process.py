@@ -26,6 +26,7 @@ from ..core.helpers import call_and_log, spawn
 from ..core.manager import Level
 from ..core.step import Step
 from .channel import Channel, JobChannel, Parcel, keep_from_children
+from .installed import Report
 from .launcher import Launcher, blocking_pair
 from .output import Output
 from .protocol import PROBE, Ends
@@ -282,8 +283,8 @@ class WorkerProcess:
         self.record.control_thread = self._control_thread = control_thread
         self._check_ready()
 
-    def _on_imported(self, names: list[str], environment: dict[str, str]) -> None:
-        self._launcher.import_ahead(names, environment)
+    def _on_imported(self, report: Report) -> None:
+        self._launcher.import_ahead(report)
 
     def _on_shared(self, number: int, threads: int | None) -> None:
         with self._guard:

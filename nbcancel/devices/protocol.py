@@ -40,8 +40,8 @@ class Order(NamedTuple):
     #: A ``Call`` if ``raw``, else what ``variables.pack_call`` made.
     call: Any
     raw: bool
-    #: The arguments are items, and the function is called on each.
-    each: bool
+    #: The arguments are items, and the function is called on each: their ``Job.position``.
+    each: tuple[int, int] | None
     is_cleanup: bool
     #: Calls to make first.
     posted: list[Call]

@@ -76,19 +76,29 @@ def _succeed(requests: int, report: int) -> socket.socket | None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     channel = Channel(socket.socket(fileno=report))
     with contextlib.suppress(ConnectionError):
-        names = channel.receive()
+        names, path = channel.receive()
         _die_with(channel.socket)
-        path = sys.path[:]
-        sys.path[:] = filter(installed.is_installed, path)
+        own_path, sys.path[:] = sys.path[:], path
+        sys.meta_path.append(missed := _Missed())
         culprit = _import_all(names)
-        sys.path[:] = dict.fromkeys([*path, *sys.path])
+        sys.meta_path.remove(missed)
+        added = [entry for entry in installed.search_path() if entry not in path]
+        sys.path[:] = dict.fromkeys([*own_path, *added])
         signal.signal(signal.SIGIO, signal.SIG_IGN)
-        channel.send((culprit, dict(os.environ)))
+        sought = {name for name in (*sys.modules, *missed) if "." not in name}
+        channel.send((culprit, dict(os.environ), added, sought))
         channel.close()
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         if culprit is None:
             return socket.socket(fileno=requests)
     return None
+
+
+class _Missed(set[str]):
+    """The last finder: it notes the modules that a package looked for, and does without."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        self.add(name)
 
 
 def _import_all(names: list[str]) -> str | None:

@@ -22,6 +22,8 @@ from ..core.device import Job
 from ..core.helpers import call_and_log
 from ..core.local import run_here
 from ..core.manager import describe_reason
+from ..variables import randomness
+from ..variables.tracking import tracker
 from . import caller
 from .channel import Channel, JobChannel, Parcel
 from .control import Control, StandIn
@@ -38,6 +40,7 @@ def prepare() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     registry.acquire()
+    tracker.start()
 
 
 def serve(ends: Ends) -> NoReturn:
@@ -87,9 +90,16 @@ class _Turn:
             self._control.begin(step, order.threads)
             caller.channel = self._jobs
             if order.is_cleanup or not step.manager.is_cancelled:
-                fn, args = order.call if raw else variables.unpack_call(order.call)
+                fn, args, seeds = _unpack(order)
                 job = Job(step, fn, args, self._finish, True, is_cleanup=order.is_cleanup)
-                job.items = list(args) if order.each else None
+                if order.each and seeds:
+                    job.items = randomness.SeededItems(args, seeds, *order.each)
+                elif seeds:
+                    seeds.sow()
+                if seeds:
+                    randomness.independence.lose()
+                elif not raw:
+                    randomness.independence.ensure()
                 step.is_unpacked = True
                 run_here(job, may_leave_behind=False)
                 job.fn, job.args, job.items = str, (), None  # a cycle may outlast the job
@@ -128,6 +138,10 @@ class _Turn:
             except BaseException as problem:
                 error = problem
         return parcel(True, variables.pack_error(error))
+
+
+def _unpack(order: Order) -> tuple[Any, Any, randomness.Seeds | None]:
+    return (order.call[0], order.call[1], None) if order.raw else variables.unpack_call(order.call)
 
 
 def _connect(descriptor: int) -> socket.socket:

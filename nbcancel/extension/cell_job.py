@@ -14,8 +14,9 @@ from .. import variables
 from ..core.device import Holder, Job
 from ..core.frames import call_interruptibly
 from ..core.step import Step
-from ..devices.cells import messages, preferences
+from ..devices.cells import messages
 from ..kernel.outputs import CellOutlet
+from ..variables.places import Place
 
 _IPYTHONS_OWN = {"In", "Out", "_dh", "_ih", "_oh", "exit", "get_ipython", "open", "quit"}
 
@@ -33,6 +34,7 @@ class CellJob:
         *,
         background: bool,
         wants_variables: bool = True,
+        own_places: list[Place] | None = None,
     ) -> None:
         self._shell = shell
         self._background = background
@@ -48,22 +50,22 @@ class CellJob:
             background=background,
             hidden=self._is_ipythons_own,
             device=device,
+            own_places=own_places,
         )
-        self._preferences = preferences.read()
         quiet = DisplayHook.semicolon_at_end_of_expression(source)
         self._request: messages.CellRequest | None = messages.CellRequest(
             source,
             filename,
             self._outgoing.request,
             "none" if quiet else shell.ast_node_interactivity,
-            preferences.version(self._preferences),
             wants_variables,
         )
         self._reply: messages.CellReply | None = None
         self._failure: BaseException | None = None
         self.holder: Holder | None = None
-        #: The names that the cell bound, once its reply has been applied.
+        #: What the cell assigned, once its reply has been applied.
         self.bound: list[str] = []
+        self.places: list[Place] = []
 
     def job_for(self, step: Step, then: Callable[[], object] = str) -> Job:
         def finish(
@@ -76,6 +78,8 @@ class CellJob:
             then()
 
         self.step = step
+        for note in self._outgoing.notes():
+            step._note(note)
         request, self._request = self._request, None
         job = Job(step, messages.run_cell, (request,), finish, not self._background, raw=True)
         job.holder, job.on_message = self._outgoing.holder, self._on_message
@@ -96,20 +100,19 @@ class CellJob:
         if self._reply is None or self._reply.variables is None:
             return []
         packed, self._reply.variables = self._reply.variables, None
-        applied = outgoing.apply(packed, self.holder)
-        notes, self.bound = list(applied.notes), packed.bound
+        is_partial = bool(self._reply.error) or self.step.manager.is_cancelled
+        applied = outgoing.apply(packed, self.holder, is_partial=is_partial)
+        notes, self.bound, self.places = list(applied.notes), packed.bound, applied.places
         if applied.withheld:
             self.step.withheld.update(applied.withheld)
             notes.append(
                 f"{self.step._title} keeps its own {', '.join(applied.withheld)}, which would "
                 "replace yours. " + self.step._how_to_take("withheld")
             )
-        if not self._background:
-            preferences.write(self._reply.preferences)
-            if applied.value is not None:
-                self._shell.displayhook.check_for_underscore()
-                self._shell.displayhook.update_user_ns(applied.value)
-                self._shell.displayhook.fill_exec_result(applied.value)
+        if not self._background and applied.value is not None:
+            self._shell.displayhook.check_for_underscore()
+            self._shell.displayhook.update_user_ns(applied.value)
+            self._shell.displayhook.fill_exec_result(applied.value)
         return notes
 
     def _is_ipythons_own(self, name: str) -> bool:
@@ -124,8 +127,6 @@ class CellJob:
         match message:
             case messages.VariableQuestion(question):
                 return self._outgoing.answer(question)
-            case messages.PreferencesQuestion():
-                return self._preferences
             case messages.Prompt(text, secret):
                 return self._ask_user(text, secret)
             case messages.Display(data, metadata, transient, update):

@@ -12,6 +12,7 @@ from IPython.core.error import StdinNotImplementedError, UsageError
 
 from ..adapters.runtimes import live_runtimes
 from ..core import ambient, frames
+from ..core.deadline import Deadline
 from ..core.errors import Cancelled
 from ..devices.reset import ResetReport, begin_hooks
 from ..kernel.rescue import reports
@@ -25,8 +26,9 @@ if TYPE_CHECKING:
 class DeepReset:
     """Making one writes the variables out and gives nothing up. Use it on the main thread."""
 
-    def __init__(self, extension: Extension) -> None:
-        from ..kernel.rescue.departure import CannotMove, Departure
+    def __init__(self, extension: Extension, *, in_cell: bool, asks: bool) -> None:
+        """If it ``asks``, it also finds out what would fail to load."""
+        from ..kernel.rescue.departure import CannotMove
 
         if extension.cells.rescuer is None:
             raise UsageError(
@@ -37,41 +39,46 @@ class DeepReset:
         self._session = extension.session()
         self._runtimes = live_runtimes()
         self._rescuer.drop_snapshot()
+        extension.bring_in_results()  # here, as some settings belong to this thread
         try:
-            self._departure: Departure = Departure(self._rescuer.app, runtimes_go="as data")
+            self._departure: Departure = self._rescuer.pack(
+                "as data", in_cell=in_cell, tries_loading=asks
+            )
         except CannotMove as why:
             raise UsageError(f"nothing was reset, as {why}") from None
-        self._ended = self._rescuer.ended_by_a_move()
 
     @property
     def losses(self) -> str:
-        lost = self._departure.manifest.lost
-        return "; ".join(filter(None, [reports.with_causes(lost), ", ".join(self._ended)]))
+        manifest = self._departure.manifest
+        untried = dict.fromkeys(manifest.untried, "perhaps: there is no memory to try loading it")
+        lost = reports.with_causes(manifest.lost | manifest.will_fail | untried)
+        return "; ".join(filter(None, [lost, ", ".join(self._departure.ended)]))
 
     def abandon(self) -> None:
         self._departure.abandon()
 
-    def go(self, remainder: str = "") -> NoReturn:
+    def go(self, remainder: str = "", deadline: Deadline | None = None) -> NoReturn:
         manifest = self._departure.manifest
+        manifest.deadline = deadline.when if deadline else None
         report = ResetReport()
         begin_hooks(report)  # their second halves would start things in an interpreter that ends
         self._session.cancel_all(force=True)
         what = f"{' and '.join(self._runtimes)} will start afresh" if self._runtimes else "done"
         lines = [f"Deep reset: {what}. The variables have moved to a fresh interpreter."]
-        lines += reports.of_the_move(manifest.lost, manifest.on_host, self._ended)
+        lines += reports.of_the_move(manifest, self._departure.ended)
         manifest.report, manifest.remainder = "\n".join([*lines, *report.problems]), remainder
         self._rescuer.leave(self._departure)
 
 
 def by_magic(extension: Extension, *, confirmed: bool) -> None:
-    extension.cell_step("%reset_devices --deep")
+    cell = extension.cell_step("%reset_devices --deep")
     remainder = _rest_of_the_cell()
-    reset = DeepReset(extension)
+    reset = DeepReset(extension, in_cell=True, asks=not confirmed)
     try:
         if reset.losses and not confirmed:
             _ask(reset.losses)
         ambient.checkpoint()
-        reset.go(remainder)
+        reset.go(remainder, cell._deadline)
     finally:
         reset.abandon()
 
@@ -80,7 +87,11 @@ def by_button(extension: Extension, accepted: str, ask: Callable[[str], None]) -
     """Go ahead if it loses no more than was ``accepted``, and otherwise ``ask``."""
     if extension.cells.current_step is not None:
         raise UsageError("a deep reset needs an idle kernel: stop the running cell first")
-    reset = DeepReset(extension)
+    made: list[DeepReset] = []
+    extension.cells.run_between_cells(
+        "deep reset", lambda: made.append(DeepReset(extension, in_cell=False, asks=True)), None
+    )
+    reset = made.pop()
     try:
         if reset.losses in ("", accepted):
             reset.go()

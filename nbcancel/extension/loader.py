@@ -21,7 +21,6 @@ from ..core.durations import parse_duration, parse_timeout
 from ..core.helpers import call_and_log
 from ..core.step import Step
 from ..devices import hooks
-from ..devices.cells import preferences
 from ..devices.session import Session
 from ..kernel import hidden
 from ..kernel.cells import CellSteps
@@ -29,6 +28,8 @@ from ..kernel.clicks import ClickRouter
 from ..kernel.insides import Unsupported
 from ..kernel.rescue import reports
 from ..kernel.stops import StopListener
+from ..variables.table import settings as notebook_settings
+from ..variables.tracking import tracker
 from . import cell_timeout, leading_comments
 from .magics import NbCancelMagics
 from .settings import NbCancel
@@ -108,12 +109,14 @@ class Extension:
             if name not in ("kernel", "cpu") and ":" not in name:
                 call_and_log(session.disconnect, name)
 
+    def bring_in_results(self) -> None:
+        self.worker_cells.bring_in_results()
+
     def state_to_carry(self) -> dict[str, Any]:
         names = self._settings.trait_names(config=True)
         own_hooks = [key for key in hooks.registered if isinstance(key, tuple)]
         return {
             "settings": {name: getattr(self._settings, name) for name in names},
-            "preferences": preferences.read(),
             "next_step": next(self.session()._ids),
             "setups": self.worker_cells.setups_to_carry(),
             "hooks": [name for module, name in own_hooks if module == "__main__"],
@@ -136,7 +139,9 @@ class Extension:
             self._start_views(undo)
         self.session()
         undo.callback(lambda: self._session.close() if self._session else None)
-        undo.callback(preferences.forget)
+        history = shell.history_manager
+        tracker.start(history.input_hist_raw if history else (), shell.transform_cell)
+        undo.callback(tracker.stop)
         self._settings.observe(lambda change: self._apply_settings())
         if self._kernel:
             self._shelter_children(undo)
@@ -147,9 +152,12 @@ class Extension:
         for transformer in (leading_comments.move_below_the_magic, cell_timeout.rewrite):
             _append(undo, shell.input_transformers_cleanup, transformer)
         self._register_magics(undo)
-        for event in ("pre_run_cell", "post_run_cell"):
-            shell.events.register(event, self._between_cells)
-            undo.callback(shell.events.unregister, event, self._between_cells)
+        for event, hook in (
+            ("pre_run_cell", self._before_cell),
+            ("post_run_cell", self._after_cell),
+        ):
+            shell.events.register(event, hook)
+            undo.callback(shell.events.unregister, event, hook)
         atexit.register(unload)
         undo.callback(atexit.unregister, unload)
 
@@ -188,6 +196,7 @@ class Extension:
         if carried:
             rescuer.waiter = carried["waiter"]
             self._restore(carried)
+            arrival.run_as_step.append(self.cells.run_between_cells)
             arrival.after_unpacking.append(lambda: self._restore_after_variables(carried))
 
     def _restore(self, carried: dict[str, Any]) -> None:
@@ -196,7 +205,6 @@ class Extension:
         self.session()._ids = itertools.count(carried["next_step"])
 
     def _restore_after_variables(self, carried: dict[str, Any]) -> None:
-        preferences.write(carried["preferences"])
         self.worker_cells.restore_setups(carried["setups"])
         for name in carried["hooks"]:
             if callable(hook := self.shell.user_ns.get(name)):
@@ -241,9 +249,20 @@ class Extension:
         if self.views:
             self.views.refresh()
 
-    def _between_cells(self, _: object = None) -> None:
+    def _before_cell(self, info: Any) -> None:
+        tracker.note_cell(info.raw_cell)
         if not self.cells.is_in_statement:  # as when a cell runs another
-            self.worker_cells.bring_in_results()
+            self.bring_in_results()
+
+    def _after_cell(self, _: object = None) -> None:
+        if self.cells.is_in_statement or not interrupts.on_main_thread():
+            return
+        if self.worker_cells.has_results and not self.cells.current_step:
+            seconds = self.session()._timeout
+            self.cells.run_between_cells("bring in results", self.bring_in_results, seconds)
+        else:
+            self.bring_in_results()
+        notebook_settings.remember_this_thread()
 
 
 def _append(undo: contextlib.ExitStack, items: list[Any], item: object) -> None:

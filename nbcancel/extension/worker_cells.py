@@ -21,12 +21,17 @@ from ..core.device import Device, Holder, Job
 from ..core.errors import Cancelled
 from ..core.scope import cancellation
 from ..core.step import Step
+from ..variables import state
+from ..variables.places import Place
 from . import cell_timeout
 from .arguments import read_timeout
 from .cell_job import CellJob
 
 if TYPE_CHECKING:
     from .loader import Extension
+
+#: Of each setup cell: its text, the names that it bound, those reused since, and its own places.
+_Carried = dict[tuple[str, str], tuple[str, list[str], set[str], list[Place]]]
 
 
 @dataclass
@@ -37,6 +42,12 @@ class _Setup:
     #: The identity of each value that it last bound.
     bound: dict[str, int] = field(default_factory=dict)
     reused: set[str] = field(default_factory=set)
+    #: What it first assigned in modules and libraries, each with the identity of its value.
+    places: dict[Place, Any] = field(default_factory=dict)
+
+    def own_places(self) -> list[Place]:
+        """Those that the user has not set since, so that each worker's own replay may decide."""
+        return [place for place, _ in self.places.items() & state.identify(self.places).items()]
 
     def note_bound(self, names: Iterable[str], namespace: dict[str, Any]) -> None:
         self.bound.update({name: id(namespace[name]) for name in names if name in namespace})
@@ -99,22 +110,32 @@ class WorkerCells:
         if setup:
             # An edited cell replaces its earlier self, if the front end says which cell it is.
             key = name or self._extension.cells.current_cell_id or body
-            self._remember_setup(target, key, _Setup(body), job.holder)
+            self._remember_setup(
+                target, key, _Setup(body, places=state.identify(job.places)), job.holder
+            )
             self._setups[target.name, key].note_bound(job.bound, self._shell.user_ns)
         return None
 
-    def setups_to_carry(self) -> dict[tuple[str, str], tuple[str, list[str], set[str]]]:
-        """Each cell's text, the names that it bound, and those of them that the user has reused."""
+    def setups_to_carry(self) -> _Carried:
         self._note_reused()
-        return {key: (s.body, list(s.bound), s.reused) for key, s in self._setups.items()}
+        return {
+            key: (s.body, list(s.bound), s.reused, s.own_places())
+            for key, s in self._setups.items()
+        }
 
-    def restore_setups(self, carried: dict[Any, tuple[str, list[str], set[str]]]) -> None:
+    def restore_setups(self, carried: _Carried) -> None:
         """Call it once the variables are back."""
-        for (device, key), (body, bound, reused) in carried.items():
+        for (device, key), (body, bound, reused, places) in carried.items():
             with contextlib.suppress(ValueError):  # a remote device, which has to be connected anew
                 target = self._extension.session()._device(device)
-                self._remember_setup(target, key, _Setup(body, reused=reused), None)
+                self._remember_setup(
+                    target, key, _Setup(body, {}, reused, state.identify(places)), None
+                )
                 self._setups[device, key].note_bound(bound, self._shell.user_ns)
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self._arrived)
 
     def bring_in_results(self) -> None:
         """Apply the variables of background steps that have ended. Call between cells."""
@@ -172,7 +193,12 @@ class WorkerCells:
     def _remember_setup(self, device: Any, key: str, setup: _Setup, worker: Holder | None) -> None:
         def replay(step: Step, is_home: bool) -> Job:
             cell_job = CellJob(
-                self._shell, setup.body, device.name, background=True, wants_variables=is_home
+                self._shell,
+                setup.body,
+                device.name,
+                background=True,
+                wants_variables=is_home,
+                own_places=setup.own_places(),
             )
             return self._background_job(cell_job, step, setup)
 

@@ -119,6 +119,27 @@ class CellSteps:
         """Once ``error`` is raised, show the frames that it has now, and not the magic's."""
         self._running[threading.get_ident()].remote = error, error.__traceback__
 
+    def run_between_cells(
+        self, name: str, work: Callable[[], object], seconds: float | None
+    ) -> Step:
+        """Do work of ours on the main thread, as a step that Stop and a deadline can reach."""
+        session = self._session()
+        step = session._open_step(Step, name, "kernel", seconds, foreground=True)
+        step._stop_noticed = True  # a second Stop would do no more than the first
+        step._start()
+        scope = Scope(step.manager, step)
+        try:
+            with self._stops.listening(), self._stops.aimed_at(step):
+                scope.open()
+                try:
+                    work()
+                finally:
+                    scope.close()
+        finally:
+            step._end()
+            session._forget(step)
+        return step
+
     async def _run_as_step(self, raw_cell: str, *args: Any, **kwargs: Any) -> ExecutionResult:
         run = functools.partial(self._run_cell_async, raw_cell, *args, **kwargs)
         if step := self.current_step:

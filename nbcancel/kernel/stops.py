@@ -115,6 +115,20 @@ class StopListener:
             if not self._kernel:
                 self._give_signals_back()
 
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """For work on the main thread of a kernel that may be idle, and then ignores Stop."""
+        request, is_idle = self._request, signal.getsignal(signal.SIGINT) is not self._handler
+        if not self._kernel or (request == "execute_request" and not is_idle):
+            yield
+            return
+        replaced = self._take_signals("execute_request")
+        try:
+            yield
+        finally:
+            self._request = request
+            signal.signal(signal.SIGINT, replaced)
+
     def _before_request(self) -> None:
         if self._listening and interrupts.on_main_thread():
             request = self._kernel.get_parent("shell").get("header", {}).get("msg_type", "")

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import mmap
 import os
+import pickle
 import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy
 
+from . import checks
 from .memory import Span
 from .receiver import RECEIVER, Receiver, Reduced
 from .tensors import forbid_resizing
@@ -38,14 +40,15 @@ def is_plain(array: Any) -> bool:
 
 def reduce_array(packer: Packer, array: Any) -> Reduced | Any:
     if not is_plain(array):
-        return NotImplemented
+        return checks.reduce_array(packer, array)
     cls, root = type(array), _root(array)
     if array.dtype.hasobject or array.size == 0 or array.itemsize == 0:
         return _reduce_objects(array, root) if packer.keeps_views else NotImplemented
     layout = (array.shape, array.strides, array.dtype, array.flags.writeable)
     start, end = _bounds(array)
-    if _is_mapped_file(root) and packer.keeps_views:
-        file = (root.filename, root.mode != "r", root.offset, root.nbytes)
+    if packer.keeps_views and _is_mapped_file(root):
+        inode = os.stat(root.filename).st_ino
+        file = (root.filename, inode, root.mode != "r", root.offset, root.nbytes)
         return _view_of_file, (cls, file, address(array) - address(root), *layout)
     if not packer.keeps_views and end - start > 2 * array.nbytes:
         array = root = array.copy()
@@ -85,7 +88,25 @@ def _is_mapped_file(root: Any) -> bool:
         and isinstance(root.filename, str | os.PathLike)
         and root.mode != "c"
         and os.path.exists(root.filename)
+        and _is_still_that_file(root)
     )
+
+
+def _is_still_that_file(root: Any) -> bool:
+    """Saving under a temporary name and renaming leaves the map with the old file's data."""
+    if sys.platform != "linux":
+        with open(root.filename, "rb") as file:
+            file.seek(root.offset)
+            return bool(
+                file.read(min(root.nbytes, _SMALL)) == root.reshape(-1).view("u1")[:_SMALL].data
+            )
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            start, end = (int(word, 16) for word in line.partition(b" ")[0].split(b"-"))
+            if start <= address(root) < end:
+                path = os.fsencode(os.path.realpath(root.filename))
+                return line[:-1].split(maxsplit=5)[-1] == path.replace(b"\n", b"\\012")
+    return False
 
 
 def _reduce_objects(array: Any, root: Any) -> Reduced | Any:
@@ -145,7 +166,9 @@ def _set_attributes(array: Any, attributes: dict[str, Any]) -> None:
 def _view_of_file(
     cls: type, file: Any, first: int, shape: Any, strides: Any, dtype: Any, writeable: bool
 ) -> Any:
-    path, writable, offset, size = file
+    path, inode, writable, offset, size = file
+    if os.stat(path).st_ino != inode:
+        raise pickle.UnpicklingError(f"its file, {path}, was replaced while it was on its way")
     whole = numpy.memmap(path, numpy.uint8, "r+" if writable else "r", offset, (size,))
     view: Any = numpy.ndarray.__new__(cls, shape, dtype, whole, first, strides)
     if isinstance(view, numpy.memmap):

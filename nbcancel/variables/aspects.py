@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from ..adapters import runtimes
-from . import classes, functions, patches, tensors
+from . import classes, functions, patches, stopping, tensors
 from .handles import Unusable
 from .packing import Packer
 from .patches import Patch
-from .reducers import reducer_for
+from .reducers import own_reducer_for
 from .residents import ATOMS
 
 if TYPE_CHECKING:
@@ -60,13 +60,13 @@ def _flat(mapping: dict[Any, Any]) -> list[Any]:
     return [*mapping, *mapping.values()]
 
 
-def _unflat(flat: list[Any]) -> dict[Any, Any]:
+def unflat(flat: list[Any]) -> dict[Any, Any]:
     half = len(flat) // 2
     return dict(zip(flat[:half], flat[half:], strict=True))
 
 
 def _difference(baseline: Baseline, old: list[Any], new: dict[str, Any]) -> Any:
-    before = _unflat(old)
+    before = unflat(old)
     values = {
         name: value
         for name, value in new.items()
@@ -131,7 +131,7 @@ def _patch_through_pickle(baseline: Baseline, value: Any, _: list[Any], old: Any
     head = signer.sign(value)[0]
     if not head:
         return None
-    reduced = _, arguments, state, items, pairs, setter = signer.reduce(value)
+    reduced = _, arguments, state, items, pairs, setter = stopping.call(signer.reduce, value)
     signer.spans.clear()
     is_pure = not any(map(classes.is_native, cls.__mro__[:-1]))
     is_built_alike = head == old[0] and not any(id(part) in baseline.replaced for part in arguments)
@@ -153,7 +153,7 @@ CONTENTS = Aspect(
     _look_at_contents,
     lambda _, value, *old: (patches.set_contents, value, patches.contents_of(value)),
 )
-_ATTRIBUTES = Aspect(
+ATTRIBUTES = Aspect(
     lambda _, value: (_flat(patches.attributes_of(value)), type(value)), _patch_attributes
 )
 TUPLE = Aspect(lambda _, value: (value, None), lambda *_: None)
@@ -165,7 +165,7 @@ _ITEMS = Aspect(
     lambda _, value: ([], xxhash.xxh3_128_digest(value)),
     lambda _, value, *old: (patches.set_items, value, value[:]),
 )
-_TENSOR = Aspect(_look_at_tensor, _patch_tensor)
+TENSOR = Aspect(_look_at_tensor, _patch_tensor)
 _FUNCTION = Aspect(
     lambda _, value: (list(patches.function_parts(value).values()), None),
     lambda _, value, *old: (patches.set_function, value, patches.function_parts(value)),
@@ -174,7 +174,7 @@ _CELL = Aspect(
     lambda _, value: (functions.cell_contents(value), None),
     lambda _, value, *old: (patches.set_cell, value, functions.cell_contents(value)),
 )
-_CLASS = Aspect(
+CLASS = Aspect(
     lambda _, value: (_flat(classes.attributes_of(value)), None),
     lambda baseline, value, old, _: (
         patches.set_class,
@@ -192,7 +192,7 @@ def _aspects_of_type(cls: Any) -> tuple[Aspect, ...]:
         return ()
     if numpy and issubclass(cls, numpy.dtype | numpy.generic) and cls is not numpy.void:
         return ()
-    own = (_ATTRIBUTES,) if cls.__dictoffset__ or hasattr(cls, "__slots__") else ()
+    own = (ATTRIBUTES,) if cls.__dictoffset__ or hasattr(cls, "__slots__") else ()
     if issubclass(cls, patches.CONTAINERS):
         return (CONTENTS, *own)
     if issubclass(cls, tuple | frozenset):
@@ -205,12 +205,10 @@ def _aspects_of_type(cls: Any) -> tuple[Aspect, ...]:
         all(getattr(cls, name, None) is getattr(object, name, None) for name in _PICKLING)
         and not any(map(classes.is_native, cls.__mro__[:-1]))
         and cls not in Packer.dispatch_table
-        and reducer_for(cls) is None
+        and own_reducer_for(cls) is None
     )
     is_member = isinstance(cls, enum.EnumType)
-    return (
-        (_ATTRIBUTES,) if is_ordinary or is_member or cls is types.SimpleNamespace else (PICKLED,)
-    )
+    return (ATTRIBUTES,) if is_ordinary or is_member or cls is types.SimpleNamespace else (PICKLED,)
 
 
 def aspects_of(value: Any) -> tuple[Aspect, ...]:
@@ -219,13 +217,13 @@ def aspects_of(value: Any) -> tuple[Aspect, ...]:
     if not aspects or aspects[0] is not PICKLED:
         return aspects
     if issubclass(cls, type):
-        return (_CLASS,) if classes.goes_by_value(value) else ()
+        return (CLASS,) if classes.goes_by_value(value) else ()
     if cls is types.FunctionType:
-        return () if functions.is_importable(value) else (_FUNCTION, _ATTRIBUTES)
+        return () if functions.is_importable(value) else (_FUNCTION, ATTRIBUTES)
     if (numpy := sys.modules.get("numpy")) and issubclass(cls, numpy.ndarray):
         from .arrays import is_plain
 
         if is_plain(value):
             found = (_ARRAY, _ELEMENTS) if value.dtype.hasobject else (_ARRAY,)
-            return found if cls in (numpy.ndarray, numpy.memmap) else (*found, _ATTRIBUTES)
-    return (_TENSOR,) if tensors.is_plain(value) else aspects
+            return found if cls in (numpy.ndarray, numpy.memmap) else (*found, ATTRIBUTES)
+    return (TENSOR,) if tensors.is_plain(value) else aspects

@@ -6,57 +6,89 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from ..core import ambient
 from ..core.device import Holder
 from ..core.errors import DeviceLost
-from . import process, randomness, residents, simple_calls
+from . import finalizers, process, residents, simple_calls, stopping
 from .borrowing import Borrower
+from .following import follower
 from .handles import Handle
 from .namespace import lent_to_calls, worker_namespace
 from .packing import HoldsRuntime, Packer, Parcel, Unpacker, main_namespace, why_not
+from .randomness import Seeds, Streams
 from .receiver import Receiver
+from .sending import Sender, Sent
+from .tracking import tracker
 
 _MISSING = object()
+#: In place of a call's seeds, which may refer to its arguments.
+_IN_THE_PICKLE = "in the pickle"
 
 
 def pack_call(
-    fn: Callable[..., Any], args: tuple[Any, ...], *, background: bool, device: str | None = None
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    *,
+    streams: Streams | None = None,
+    device: str | None = None,
 ) -> tuple[Any, Holder | None]:
-    """Also returns the worker that the call must run in, if it uses a resident of ``device``."""
+    """Also returns the worker that the call must run in, if it uses a resident of ``device``.
+
+    ``streams`` is for a call that runs beside the caller, who may then change its arguments.
+    """
     namespace = main_namespace()
     state = process.capture_process_state(device)
-    if (simple := simple_calls.pack(fn, args, namespace)) is not None:
-        return (state, background, True, simple), None
+    sender = Sender(namespace, device, seeds=False) if tracker.is_on else None
+    if not sender and (simple := simple_calls.pack(fn, args, namespace)) is not None:
+        return (state, None, streams and streams.seeds_for([]), simple), None
+    while not (packed := _pack(fn, args, namespace, device, sender)):
+        pass
+    packer, borrower, contents = packed
+    sent = None
+    if sender:
+        sent = sender.finish(packer.met, packer.usage)
+        if step := ambient.live().step:
+            for note in sender.notes():
+                step._note(note)
+    packer.dump(streams and streams.seeds_for(packer.generators))
+    # A handle must outlive the packing, or its value could be released before the call.
+    alive = _KeepAlive(borrower.handles) if borrower.handles else None
+    call = (tuple(packer.seal(copy=bool(streams))), *contents, alive)
+    return (state, sent, _IN_THE_PICKLE, call), borrower.holder
+
+
+def _pack(
+    fn: Any, args: Any, namespace: dict[str, Any], device: str | None, sender: Sender | None
+) -> tuple[Packer, Borrower, tuple[Any, ...]] | None:
+    """None if the notebook's state must be packed anew, as it has to come first."""
     borrower = Borrower(device)
     packer = _packer(namespace, borrower)
-    sent: set[str] = set()
-    absent: list[str] = []
+    if (places := sender.dump(packer) if sender else {}) is None:
+        return None
     try:
         packer.dump((fn, args))
-    except DeviceLost:
+    except (DeviceLost, MemoryError):
         raise
     except Exception as error:
         raise _name_the_culprit(fn, args, error, device) from None
-    count = 0
+    seen: set[str] = set()
+    present: list[str] = []
+    absent: list[str] = []
     while True:
         if borrower.handles:
             packer.uses(borrower.usage)
-        if not (names := packer.usage.reads - sent):
+        if not (names := packer.usage.reads - seen):
             break
-        sent |= names
-        for name in names:
+        seen |= names
+        for name in sorted(names):
             if (value := namespace.get(name, _MISSING)) is _MISSING:
                 absent.append(name)
             elif not name.startswith("__"):
                 _dump_global(packer, name, value, fn)
-                count += 1
-    call = (
-        tuple(packer.seal(copy=background)),
-        count,
-        absent,
-        # A handle must outlive the packing, or its value could be released before the call.
-        _KeepAlive(borrower.handles) if borrower.handles else None,
-    )
-    return (state, background, False, call), borrower.holder
+                present.append(name)
+    if sender and sender.needs_more(packer.met, packer.usage):
+        return None
+    return packer, borrower, (list(places), present, absent)
 
 
 class _KeepAlive:
@@ -68,7 +100,9 @@ class _KeepAlive:
 
 
 def _packer(namespace: dict[str, Any], borrower: Borrower) -> Packer:
-    return Packer(namespace, is_outbound=True, keeps_views=False, reduce_handle=borrower.reduce)
+    return Packer(
+        namespace, is_outbound=True, keeps_views=False, reduce_handle=borrower.reduce, copies=2
+    )
 
 
 def _name_of(fn: Any) -> str:
@@ -77,7 +111,7 @@ def _name_of(fn: Any) -> str:
 
 def _dump_global(packer: Packer, name: str, value: Any, fn: Any) -> None:
     try:
-        packer.dump((name, value))
+        packer.dump_checked(value)
     except DeviceLost:
         raise
     except Exception as error:
@@ -113,24 +147,37 @@ def _name_the_culprit(fn: Any, args: Any, error: Exception, device: str | None) 
     )
 
 
-def unpack_call(packed: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    state, background, is_simple, call = packed
+def unpack_call(packed: Any) -> tuple[Callable[..., Any], tuple[Any, ...], Seeds | None]:
+    """The caller sows the seeds."""
+    state, sent, seeds, call = packed
     process.apply_process_state(state)
-    fn, args = simple_calls.unpack(*call) if is_simple else _unpack(*call)
-    randomness.make_independent(afresh=background)
-    return fn, args
+    return _unpack(sent, *call) if seeds == _IN_THE_PICKLE else (*simple_calls.unpack(*call), seeds)
 
 
-def _unpack(parcel: Any, count: int, absent: list[str], _: object) -> tuple[Any, Any]:
+def _unpack(
+    sent: Sent | None,
+    parcel: Any,
+    places: list[Any],
+    present: list[str],
+    absent: list[str],
+    _: object,
+) -> tuple[Any, Any, Seeds | None]:
     namespace = worker_namespace()
+    if sent:
+        follower.begin(sent)
     unpacker = Unpacker(Parcel(*parcel), Receiver(namespace, is_worker=True))
-    fn, args = unpacker.load()
-    for _ in range(count):
-        name, namespace[name] = unpacker.load()
-        lent_to_calls.add(name)
+    try:
+        for place in places:
+            follower.put(place, unpacker.load())
+        fn, args = unpacker.load()
+        for name in present:
+            namespace[name] = unpacker.load()
+            lent_to_calls.add(name)
+    finally:
+        unpacker.disarm_finalizers()
     for name in absent:
         namespace.pop(name, None)
-    return fn, args
+    return fn, args, unpacker.load()
 
 
 def pack_result(value: Any) -> Any:
@@ -157,7 +204,8 @@ def pack_result(value: Any) -> Any:
 
 def _pack_around(value: Any, staying: list[Any]) -> tuple[Any, ...]:
     packer = Packer(worker_namespace(), is_outbound=False, keeps_views=False, twins=staying)
-    packer.dump(value)
+    stopping.call(packer.dump_checked, value)
+    finalizers.disarm(packer.finalizable)
     return tuple(packer.seal())
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from ..adapters import runtimes
@@ -39,19 +39,35 @@ class _Bulk:
             (list(map(len, self._dicts)), list(chain(map(dict.values, self._dicts)))),
         ]
 
-    def changed(self) -> list[Any]:
-        found = {}
-        for containers, (old_lengths, old), (lengths, new) in zip(
-            (self._mutable, self._dicts), self._then, self._look(), strict=True
+    def changed(self) -> list[Look]:
+        now, then = self._look(), self._then
+        if all(a[0] == b[0] and same_objects(a[1], b[1]) for a, b in zip(now, then, strict=True)):
+            return []
+        return [
+            (container, CONTENTS, old, None)
+            for container, old, new in zip(
+                self._mutable, self._each(then), self._each(now), strict=True
+            )
+            if not same_objects(old, new)
+        ]
+
+    def looks(self) -> Iterator[Look]:
+        for container, old in zip(self._mutable, self._each(self._then), strict=True):
+            yield container, CONTENTS, old, None
+        yield from ((each, TUPLE, [*each], None) for each in self.containers if type(each) is tuple)
+
+    def _each(self, look: list[tuple[list[int], list[Any]]]) -> Iterator[list[Any]]:
+        """What each container held, as ``CONTENTS`` would have it."""
+        (lengths, items), values = look[0], iter(look[1][1])
+        for container, end, length in zip(
+            self._mutable, itertools.accumulate(lengths), lengths, strict=True
         ):
-            if old_lengths == lengths and same_objects(old, new):
-                continue
-            was = now = 0
-            for container, old_length, length in zip(containers, old_lengths, lengths, strict=True):
-                if not same_objects(old[was : was + old_length], new[now : now + length]):
-                    found[id(container)] = container
-                was, now = was + old_length, now + length
-        return list(found.values())
+            held = items[end - length : end]
+            yield (
+                [x for key in held for x in (key, next(values))]
+                if type(container) is dict
+                else held
+            )
 
 
 def is_watched(value: Any) -> bool:
@@ -65,8 +81,10 @@ class Baseline:
         twins: Iterable[Any],
         regions: list[Region],
         opaque: Collection[int] = (),
+        *,
+        hashes: bool = True,
     ) -> None:
-        """Twins whose ids are ``opaque`` are not watched."""
+        """Twins whose ids are ``opaque`` are not watched, nor is memory without ``hashes``."""
         self.by_id = {id(twin): twin for twin in twins}
         self.regions = regions
         self.signer = ShallowSigner(namespace, RegionIndex(regions), self.by_id)
@@ -82,7 +100,7 @@ class Baseline:
                 self._looks.append((twin, aspect, *aspect.look(self, twin)))
                 if aspect is PICKLED:
                     self.attributes[key] = patches.attributes_of(twin)
-        for region in regions:
+        for region in regions if hashes else ():
             if region.shared and region.writable and region.digests is None:
                 region.digests = region.hash_chunks()
 
@@ -99,7 +117,7 @@ class Baseline:
         return found
 
     def changed(self) -> list[Look]:
-        found: list[Look] = [(twin, CONTENTS, [], None) for twin in self._bulk.changed()]
+        found = self._bulk.changed()
         for look in self._looks:
             twin, aspect, objects, data = look
             if aspect is not TUPLE:
@@ -107,6 +125,10 @@ class Baseline:
                 if data_now != data or not same_objects(objects, objects_now):
                     found.append(look)
         return found
+
+    def looks(self) -> Iterator[Look]:
+        """All that was remembered."""
+        return itertools.chain(self._bulk.looks(), self._looks)
 
     def patches_for(self, changed: list[Look], replaced: Iterable[int] = ()) -> list[Patch]:
         """In the order to apply them. The twins with ids in ``replaced`` are not patched."""

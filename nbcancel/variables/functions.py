@@ -14,6 +14,8 @@ from types import CellType, CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from . import modules, usage
+from .modules import origins
+from .modules.loaded import registry
 from .receiver import RECEIVER, Receiver, Reduced
 
 if TYPE_CHECKING:
@@ -30,7 +32,8 @@ def is_importable(definition: Any) -> bool:
         return False
     for part in definition.__qualname__.split("."):
         found = getattr(found, part, None)
-    return found is definition
+    loaded = registry.get(str(module)) if registry.is_on and found is definition else None
+    return loaded.defines(definition) if loaded else found is definition
 
 
 def reduce_function(packer: Packer, function: FunctionType) -> Reduced | Any:
@@ -66,7 +69,11 @@ def _module_of(scope: dict[str, Any], packer: Packer) -> str | None:
     if module is None or vars(module) is not scope or modules.goes_by_value(module):
         return None
     # A call's closure need not drag in the script or the test module that made it.
-    return name if packer.keeps_views or not modules.is_users(module) else None
+    goes_along = packer.keeps_views or (packer.is_outbound and registry.is_on)
+    if not goes_along and origins.is_users(name):
+        return None
+    packer.met.add(name)
+    return name
 
 
 @functools.lru_cache(maxsize=4096)

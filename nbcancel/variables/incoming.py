@@ -12,18 +12,23 @@ from typing import Any
 
 from ..adapters import runtimes
 from ..core.errors import summarize
-from ..core.frames import outwards
+from ..core.frames import call_interruptibly, outwards
 from ..core.helpers import HelperThread
 from ..core.interrupts import top_frames
-from . import cache, links, process, randomness, residents, twins
+from . import cache, finalizers, links, process, residents, stopping, twins
 from .changes import Baseline
+from .following import follower
 from .inputs import Unsent
 from .memory import Region, RegionIndex
 from .messages import MemoryKey, NameQuestion, Reply, Request, Shipment
+from .modules import scanning
 from .namespace import lent_to_calls, worker_namespace
 from .packing import HoldsRuntime, Packer, Unpacker, as_sendable, collector_paused, region_of
 from .patches import Patch
+from .places import Name, Place
 from .receiver import Receiver
+from .reducers import LOCKS
+from .returning import ReturnedState
 
 _NOT_VARIABLES = {"__builtins__", "__builtin__", "__warningregistry__", "__getattr__", "__doc__"}
 _MISSING = object()
@@ -35,7 +40,7 @@ _latest: Incoming | None = None
 
 class Incoming:
     @collector_paused
-    def __init__(self, request: Request, ask: Callable[[Any], Any]) -> None:
+    def __init__(self, request: Request, source: str, ask: Callable[[Any], Any]) -> None:
         global _latest
         _latest = None
         self._request = request._replace(shipment=None)  # type: ignore[arg-type]
@@ -55,13 +60,12 @@ class Incoming:
         self._clear_namespace()
         cache.drop_those_in_use(request.shipment.keys.values())
         self._before = dict(self._namespace)
-        self._sent: list[str] = []
-        self._take(request.shipment)
+        self._sent: dict[str, None] = {}
+        self._unsent_places: set[Place] = set()
+        follower.begin(request.shipment.sent)
+        self._take(request.shipment, is_first=True)
         self._namespace["__getattr__"] = self._look_up
-        if request.random_states is None:
-            randomness.make_independent(afresh=True)
-        else:
-            randomness.restore(request.random_states)
+        follower.prepare_for(scanning.scan(source), self._namespace)
 
     def _clear_namespace(self) -> None:
         """The notebook is the truth: what it does not send again could be stale."""
@@ -76,7 +80,7 @@ class Incoming:
             del namespace[name]
         namespace.update(_shells_own)
 
-    def _take(self, shipment: Shipment) -> None:
+    def _take(self, shipment: Shipment, *, is_first: bool = False) -> None:
         targets = []
         for update in shipment.links:
             objects, linked_regions = links.resume(update)
@@ -98,10 +102,30 @@ class Incoming:
         for target in targets:
             function, payload = unpacker.load()
             function(target, payload)
-        values = {name: _load_variable(unpacker, name) for name in shipment.names}
+        values: dict[str, Any] = {}
+        unwatched: set[int] = set()
+        try:
+            for name in shipment.names:
+                value = _load_variable(unpacker, name)
+                if isinstance(name, Place):
+                    follower.put(name, value)
+                    if self._request.own_places is not None:  # a replay must not register twice
+                        unwatched.update(map(id, residents.reachable_from(value)))
+                else:
+                    values[name] = value
+        finally:
+            unpacker.disarm_finalizers()
+        self._unsent_places |= shipment.sent.identities.keys() - shipment.names
+        follower.has_loaded(shipment.sent)
+        if is_first:
+            follower.start_job(has_loaded_values=bool(shipment.names))
+        if self._request.is_background:
+            seeds = unpacker.load()
+            seeds.sow()
+            unwatched |= {id(generator) for generator, _ in seeds.generators}
         self._namespace.update(values)
         self._before.update(values)
-        self._sent += values
+        self._sent |= dict.fromkeys(values)
         found = twins.of_unpacker(unpacker, shipment.twins)
         self._staying |= {id(found[n]): found[n] for n in shipment.borrowed if n in found}
         self._staying |= {id(value): value for value in values.values() if type(value) is Unsent}
@@ -111,14 +135,14 @@ class Incoming:
             if number in found:
                 self._twins[self._count] = found[number]
         old = {key for baseline in self._baselines for key in baseline.by_id}
-        opaque = old | self._staying.keys()
+        opaque = old | self._staying.keys() | unwatched
         self._baselines.append(
             Baseline(self._namespace, self._twins.values(), self._regions, opaque)
         )
 
     def _look_up(self, name: str) -> Any:
         """The module's ``__getattr__``: ``pickle.load`` finds the notebook's classes this way."""
-        may_ask = self._request.random_states is not None and not name.startswith("__")
+        may_ask = not self._request.is_background and not name.startswith("__")
         if (
             may_ask
             and name not in self._before
@@ -126,6 +150,7 @@ class Incoming:
         ):
             shipment = self._ask(NameQuestion(name))
             if shipment is not None:
+                follower.add(shipment.sent)
                 self._take(shipment)
                 return self._namespace[name]
         raise AttributeError(f"module '__main__' has no attribute {name!r}")
@@ -140,7 +165,7 @@ class Incoming:
         self._after = dict(self._namespace)
         self._changed = [baseline.changed() for baseline in self._baselines]
         self._memory = self._baselines[-1].changed_memory()
-        self._random = None if self._request.random_states is None else randomness.capture()
+        self._state = ReturnedState(self._namespace, self._request, self._unsent_places)
         self._process_change = process.change_since_applied()
         started = set(threading.enumerate()) - self._threads
         if not any(_is_users(thread) for thread in started):
@@ -149,7 +174,7 @@ class Incoming:
         _latest = self
         return self._pack({})
 
-    def _pack(self, refused: dict[str, str]) -> Reply:
+    def _pack(self, refused: dict[Name, str]) -> Reply:
         """``refused`` names the variables that the notebook failed to load, and why."""
         names = [
             name
@@ -165,6 +190,11 @@ class Incoming:
                 return self._dump(names, patches, replaced, {})
         return self._pack_with_residents(names, patches, replaced, refused)
 
+    def keep_state(self) -> None:
+        """In place of a reply that nobody wants: it still holds on to what could not travel."""
+        state = ReturnedState(self._namespace, self._request, self._unsent_places)
+        state.keep_what_cannot_travel(residents.Sorter(is_twin=lambda value: False))
+
     def _patches(self, replaced: Any) -> tuple[list[Patch], set[int]]:
         patches: list[Patch] = []
         replaced = set(replaced)
@@ -174,7 +204,7 @@ class Incoming:
         return patches, replaced
 
     def _pack_with_residents(
-        self, names: list[str], patches: list[Patch], replaced: set[int], refused: dict[str, str]
+        self, names: list[str], patches: list[Patch], replaced: set[int], refused: dict[Name, str]
     ) -> Reply:
         twin_ids = self._baselines[-1].by_id
         changed = replaced | {id(patch[1]) for patch in patches}
@@ -184,12 +214,19 @@ class Incoming:
             if key not in changed and (key in self._copied or runtimes.runtime_held_by(twin))
         ]
         sorter = residents.Sorter(
-            [*self._staying.values(), *unchanged], is_twin=lambda value: id(value) in twin_ids
+            [*self._staying.values(), *unchanged],
+            is_twin=lambda value: id(value) in twin_ids,
+            locks=[twin for twin in twin_ids.values() if type(twin) in LOCKS],
         )
-        roots = {name: self._after[name] for name in names} | {"_": self._value}
+        roots: dict[Any, Any] = {name: self._after[name] for name in names} | {"_": self._value}
+        roots |= self._state.values
         for name, why in refused.items():
             cause = HoldsRuntime(f"the notebook cannot load it ({why})")
-            sorter.found[id(roots[name])] = (roots[name], name, cause)
+            if isinstance(name, Place):
+                self._state.keep(name, cause)
+            else:
+                sorter.found[id(roots[name])] = (roots[name], name, cause)
+        self._state.keep_what_cannot_travel(sorter)
         for name in names:
             sorter.sort(self._after[name], name)
         sorter.sort(self._value, "_")
@@ -224,9 +261,13 @@ class Incoming:
             or id(after[name]) in replaced
             or id(after[name]) in found
         ]
-        items = [*patches, *copies.values(), *(after[name] for name in bound), self._value]
+        places = self._state.to_send(replaced)
+        items = [*patches, *copies.values(), *(after[name] for name in bound)]
         may_link = found or self._staying or self._linked_keys
-        if not may_link and all(type(item) in (type(None), bool, int, float) for item in items):
+        if not may_link and all(
+            type(item) in (type(None), bool, int, float)
+            for item in (*items, *places.values(), self._value)
+        ):
             kept = {}  # nothing can refer to them, and there may be millions
         packer = Packer(
             self._namespace,
@@ -235,9 +276,17 @@ class Incoming:
             twins=[*kept.values(), *(value for value, _, _ in found.values())],
             known_regions=RegionIndex(self._regions),
             known_region_count=len(self._regions),
+            copies=2,
         )
         for item in items:
-            packer.dump(item)
+            stopping.call(packer.dump_checked, item)
+        with packer.copying_locks():
+            for item in places.values():
+                stopping.call(packer.dump_checked, item)
+        stopping.call(packer.dump_checked, self._value)
+        if self._state.add_modules(packer.met):
+            return self._dump(names, patches, replaced, found)
+        finalizers.disarm(packer.finalizable)
         numbers = {id(twin): number for number, twin in reversed(kept.items())} if patches else {}
         submodules = [
             value.__name__ for name in bound if isinstance(value := after[name], types.ModuleType)
@@ -267,21 +316,24 @@ class Incoming:
             residents.redescribe(self._staying),
             [name for name in (*self._request.imports, *submodules) if name in sys.modules],
             self._process_change,
-            self._random,
+            self._state.plain(),
+            list(places),
+            list(self._state.kept),
+            self._state.notes,
             link,
         )
 
-    def _names_reaching(self, number: int) -> list[str]:
+    def _names_reaching(self, number: int) -> list[Name]:
         target = self._twins[number]
+        roots: dict[Any, Any] = {n: self._after[n] for n in self._sent if n in self._after}
         return [
             name
-            for name in self._sent
-            if name in self._after
-            and any(part is target for part in residents.reachable_from(self._after[name]))
+            for name, value in (roots | self._state.values).items()
+            if any(part is target for part in residents.reachable_from(value))
         ]
 
 
-def reply_again(token: str, failures: list[tuple[str | int, str]]) -> Reply | None:
+def reply_again(token: str, failures: list[tuple[Name | int, str]]) -> Reply | None:
     """Keep here the variables, given by name or by a twin's number, that failed to load."""
     incoming = _latest
     if incoming is None or incoming._request.token != token:
@@ -289,17 +341,18 @@ def reply_again(token: str, failures: list[tuple[str | int, str]]) -> Reply | No
     refused = {
         name: why
         for what, why in failures
-        for name in ([what] if isinstance(what, str) else incoming._names_reaching(what))
+        for name in (incoming._names_reaching(what) if isinstance(what, int) else [what])
     }
     return incoming._pack(refused)
 
 
-def _load_variable(unpacker: Unpacker, name: str) -> Any:
+def _load_variable(unpacker: Unpacker, name: Name) -> Any:
     try:
-        return unpacker.load()[1]
+        return call_interruptibly(unpacker.load)
     except Exception as error:
+        what = name if isinstance(name, Place) else f"the variable {name!r}"
         raise pickle.UnpicklingError(
-            f"the variable {name!r} cannot be loaded in the worker ({summarize(error)})"
+            f"{what} cannot be loaded in the worker ({summarize(error)})"
         ) from None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import pickle
 import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,7 +17,12 @@ from .handles import Handle, Unusable
 from .links import Link
 from .memory import Region, RegionIndex
 from .messages import MemoryKey, Shipment
+from .modules import origins
 from .packing import Packer, why_not
+from .paths import ABSENT
+from .places import Name
+from .randomness import Streams
+from .sending import Sender
 from .usage import Usage
 
 _HISTORY = re.compile(r"_{1,3}|_i{1,3}|_i?\d+")
@@ -55,7 +61,12 @@ class Inputs:
         self.namespace = namespace
         self.borrower = Borrower(device)
         #: Each name's value when it was sent.
-        self.values: dict[str, Any] = {}
+        self.values: dict[Name, Any] = {}
+        #: Those of them that stayed here.
+        self.left_behind: list[str] = []
+        self.libraries: set[str] = set()
+        self.sender = Sender(namespace, device, seeds=not background)
+        self.streams = Streams() if background else None
         self.twins: dict[int, Any] = {}
         self.regions: list[Region] = []
         self.on_request: dict[MemoryKey, Region] = {}
@@ -65,16 +76,31 @@ class Inputs:
         self.linked = (0, 0)
         self._hidden = hidden
         self._background = background
+        self._is_first = True
+
+    def current(self, name: Name) -> Any:
+        """What a variable or a module's attribute holds now."""
+        if isinstance(name, str):
+            return self.namespace.get(name, ABSENT)
+        return name.read() if name.module in sys.modules else ABSENT
 
     def ship(self, usage: Usage) -> Shipment:
         """Raises if a name that is ``certain`` to be read cannot be sent."""
         failures: dict[str, Exception] = {}
+        # A guess that saves starting again, which is what finding a module costs later.
+        values = [self.namespace[name] for name in usage.reads if self._exists(name)]
+        self.sender.needs_more([type(value).__module__ for value in values], usage)
         while not isinstance(attempt := self._attempt(usage, failures), Shipment):
             if attempt is None:
                 continue
             name, error = attempt
-            if not isinstance(error, DeviceLost):
-                kind = type(self.namespace.get(name)).__name__
+            kind = type(self.namespace.get(name)).__name__
+            if isinstance(error, MemoryError):
+                error = MemoryError(
+                    f"the variable {name!r} ({kind}) cannot be sent to a worker: {why_not(error)}. "
+                    "Your variables are unchanged."
+                )
+            elif not isinstance(error, DeviceLost):
                 error = pickle.PicklingError(
                     f"the variable {name!r} ({kind}) cannot be sent to a worker: {why_not(error)}. "
                     "Make it in a %%step cell, and it will stay there."
@@ -96,10 +122,10 @@ class Inputs:
     def _attempt(
         self, usage: Usage, failures: dict[str, Exception]
     ) -> Shipment | tuple[str, Exception] | None:
-        """The caller starts again after a failure, which spoils the pickle, or a new link."""
+        """The caller starts again after a failure, a new link, or a new module."""
         borrower = self.borrower
         borrower.handles.clear()
-        is_first = not self.values
+        is_first, sender = self._is_first, self.sender
         updates = [link.update(copy=self._background) for link in self.links] if is_first else []
         if is_first:
             self.twins = dict(enumerate((twin for _, some, _ in updates for twin in some), 1))
@@ -114,21 +140,26 @@ class Inputs:
             known_regions=RegionIndex(self.regions) if self.regions else None,
             known_region_count=len(self.regions),
             reduce_handle=borrower.reduce,
+            copies=2,  # the worker holds the pickle, and what it makes of that
         )
         packer.uses(usage)
         for link, (_, _, patches) in zip(self.links, updates, strict=False):
             packer.uses(link.usage)
             _dump_patches(packer, link, patches)
-        values: dict[str, Any] = {}
+        if (places := sender.dump(packer)) is None:
+            return None
+        values: dict[Name, Any] = {**places}  # type: ignore[dict-item]
+        left_behind: list[str] = []
         unsent: dict[int, tuple[Unsent, Any]] = {}
 
         def leave_behind(name: str, error: Exception) -> None:
             values[name] = self.namespace[name]
             stand_in = Unsent(error)
             unsent[id(stand_in)] = (stand_in, values[name])
-            packer.dump((name, stand_in))
+            left_behind.append(name)
+            packer.dump(stand_in)
 
-        seen = set(self.values)
+        seen = {name for name in self.values if isinstance(name, str)}
         while names := self._wanted(packer.usage) - seen:
             seen |= names
             for name in sorted(filter(self._exists, names)):
@@ -139,7 +170,7 @@ class Inputs:
                     continue
                 values[name] = value = self.namespace[name]
                 try:
-                    call_interruptibly(packer.dump, (name, value))
+                    call_interruptibly(packer.dump_checked, value)
                 except Exception as error:
                     return name, error
                 for text in _texts_in(value):
@@ -151,18 +182,26 @@ class Inputs:
             if is_first and (new := links - {None, *self.links}):
                 self.links += new
                 return None
+        if sender.needs_more(packer.met, packer.usage):
+            return None
         for name in sorted(filter(self._exists, packer.usage.binds - seen)):
             leave_behind(
                 name, NameError(f"{name!r} was not sent to the worker: name it in the cell")
             )
+        if self.streams:
+            packer.dump(self.streams.seeds_for(packer.generators))
+        self._is_first = False
+        self.libraries |= {*filter(origins.is_library, packer.met), *sender.imports}
+        self.left_behind += left_behind
         self.usage.add(packer.usage)
         self.values |= values
         shipment = self._finish(packer, list(values), len(earlier), unsent)
         return shipment._replace(links=[update for update, _, _ in updates])
 
     def _finish(
-        self, packer: Packer, names: list[str], earlier: int, unsent: dict[int, tuple[Unsent, Any]]
+        self, packer: Packer, names: list[Name], earlier: int, unsent: dict[int, tuple[Unsent, Any]]
     ) -> Shipment:
+        sent = self.sender.finish(packer.met, packer.usage)
         found = twins.of_packer(packer, earlier + 1)
         parcel = packer.seal(copy=self._background)
         keys = {}
@@ -180,7 +219,7 @@ class Inputs:
             # Numbered afresh, in the same way on both sides.
             self.twins[len(self.twins) + 1] = unsent[id(twin)][1] if id(twin) in unsent else twin
         self.regions += packer.regions
-        return Shipment([], parcel, names, list(found), keys, borrowed, copied)
+        return Shipment([], parcel, names, sent, list(found), keys, borrowed, copied)
 
 
 def _dump_patches(packer: Packer, link: Link, patches: list[Any]) -> None:

@@ -43,7 +43,7 @@ def offer(
 
     old, new = linked(twins), linked(packed)
     index = RegionIndex(regions)
-    found = (index.find(span) for span in _spans(reached.values())) if regions else ()
+    found = (index.find(span) for span in spans_of(reached.values())) if regions else ()
     used = sorted({place[0] for place in found if place})
     if not (old or new or used):
         return None
@@ -52,8 +52,10 @@ def offer(
     return LinkOffer(token, list(old), list(new), used)
 
 
-def _spans(values: Iterable[Any]) -> list[Any]:
+def spans_of(values: Iterable[Any]) -> list[Any]:
+    """The memory of those that are arrays or tensors."""
     probe = Packer(worker_namespace(), is_outbound=True, keeps_views=True)
+    probe.is_for_sending = False
     for value in values:
         is_array = hasattr(type(value), "__array_finalize__") or tensors.is_plain(value)
         if is_array and (reducer := reducer_for(type(value))):  # type: ignore[arg-type]

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from .handles import Resident
 from .packing import Parcel
+from .places import Name, Place
 from .process import Change
-from .randomness import States
+from .sending import Sent
+from .state import State
 from .usage import Usage
 
 #: A region's address and size in the notebook.
@@ -34,9 +36,11 @@ class LinkUpdate(NamedTuple):
 
 class Shipment(NamedTuple):
     links: list[LinkUpdate]
-    #: The links' patches, then a ``(name, value)`` for each name.
+    #: The links' patches, the value of each name, and for a background step its ``Seeds``.
     parcel: Parcel
-    names: list[str]
+    #: The places first.
+    names: list[Name]
+    sent: Sent
     #: The numbers of the sender's twins.
     twins: list[int]
     #: For the blocks without data, by index.
@@ -49,12 +53,15 @@ class Shipment(NamedTuple):
 class Request(NamedTuple):
     token: str
     process_state: Any
-    #: None asks for fresh seeds.
-    random_states: States | None
+    is_background: bool
+    #: For a setup cell that is run again: the places in which each worker has its own value.
+    own_places: list[Place] | None
     shipment: Shipment
     #: Names that the cell mentions and the notebook lacks.
     absent: list[str]
     is_everything: bool
+    #: The modules whose settings the cell may change, besides those that it imports.
+    libraries: list[str]
     imports: list[str]
 
 
@@ -72,7 +79,7 @@ class NameQuestion(NamedTuple):
 
 
 class Reply(NamedTuple):
-    #: The patches, then a copy of each replaced twin, each bound value, and the result.
+    #: The patches, a copy of each replaced twin, each name's and place's value, and the result.
     parcel: Parcel
     #: The numbers of the twins that its memo starts with. The new residents follow them.
     twins: list[int]
@@ -88,5 +95,10 @@ class Reply(NamedTuple):
     descriptions: dict[int, tuple[str, Usage]]
     imports: list[str]
     process_change: Change | None
-    random_states: States | None
+    #: The plain settings that changed, and the modules that the step was the first to load.
+    state: State
+    places: list[Place]
+    #: The places whose new values stay in the worker.
+    kept: list[Place]
+    notes: list[str]
     link: LinkOffer | None

@@ -8,13 +8,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
+import sys
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from ..core.blocks import shield
 from ..core.device import Holder
-from . import cache, modules, patches, process, randomness, usage
+from . import cache, merging, modules, patches, process, state, stopping, usage
 from .conflicts import Conflicts
 from .handles import Handle
 from .incoming import reply_again
@@ -23,7 +25,11 @@ from .links import Link
 from .memory import Region, differing_runs, swap
 from .messages import MemoryKey, MemoryQuestion, NameQuestion, Reply, Request
 from .packing import Unpacker, as_sendable, collector_paused, why_not
+from .paths import ABSENT
+from .places import Name, Place
 from .receiver import Receiver
+from .settings.library import Reach
+from .table import Reading, settings
 from .twins import of_unpacker
 from .usage import Usage
 
@@ -39,11 +45,13 @@ class Applied(NamedTuple):
     notes: list[str]
     #: What a background step made of variables that the user has changed since.
     withheld: dict[str, Any]
+    #: The settings and the attributes of modules that the step assigned.
+    places: list[Place]
 
 
 class _Loaded(NamedTuple):
     copies: list[Any]
-    bound: dict[str, Any]
+    bound: dict[Name, Any]
     value: Any
     #: What a new link is made of: objects by position, regions, and handles.
     linked: dict[int, Any]
@@ -53,6 +61,10 @@ class _Loaded(NamedTuple):
 
 class _LoadError(Exception):
     """Its arguments are a name or a twin's number, and the cause."""
+
+
+class _Clash(Exception):
+    """A part of the reply must go to private copies, so it has to be loaded again."""
 
 
 class Outgoing:
@@ -65,11 +77,15 @@ class Outgoing:
         background: bool,
         hidden: Callable[[str], bool],
         device: str | None = None,
+        own_places: list[Place] | None = None,
     ) -> None:
-        """Raises ``PicklingError`` or ``DeviceLost`` if the cell needs what cannot be sent."""
+        """Raises ``PicklingError`` or ``DeviceLost`` if the cell needs what cannot be sent.
+
+        ``own_places`` marks the replay of a setup cell, which leaves modules and settings alone.
+        """
         self._namespace = user_ns
         self._inputs = inputs = Inputs(user_ns, hidden, device, background=background)
-        used = usage.of_source(python_source)
+        self._used = used = usage.of_source(python_source)
         shipment = inputs.ship(used)
         self._conflicts = Conflicts(inputs, shipment) if background else None
         self._token = uuid.uuid4().hex
@@ -78,12 +94,18 @@ class Outgoing:
         self.request: Any = Request(
             self._token,
             process.capture_process_state(device),
-            None if background else randomness.capture(),
+            background,
+            own_places,
             shipment,
             [name for name in inputs.usage.names() | inputs.usage.binds if name not in user_ns],
             inputs.usage.everything,
+            sorted(inputs.libraries),
             sorted(used.imports),
         )
+
+    def notes(self) -> list[str]:
+        """What the user must know before the step runs."""
+        return self._inputs.sender.notes()
 
     def answer(self, question: MemoryQuestion | NameQuestion) -> Any:
         if isinstance(question, NameQuestion):
@@ -98,28 +120,41 @@ class Outgoing:
         return [(start, as_sendable(region.view()[start:end])) for start, end in runs]
 
     @collector_paused
-    def apply(self, reply: Reply, holder: Holder) -> Applied:
+    def apply(self, reply: Reply, holder: Holder, *, is_partial: bool = False) -> Applied:
+        """``is_partial`` if the step did not finish."""
         self.request = None
-        conflicts, withheld = self._conflicts, {}
-        held_back: set[str] = set()
-        if conflicts:
-            held_back = {
-                name
-                for name in (*reply.bound, *reply.deleted)
-                if conflicts.is_rebound(name) or conflicts.is_changed(name)
-            }
-            rebound = filter(conflicts.is_rebound, conflicts.changed_by_step(reply))
-            withheld = {name: self._inputs.values[name] for name in rebound}
-            withheld |= conflicts.divert(reply)
+        with contextlib.ExitStack() as stack:
+            if self._conflicts:
+                stack.enter_context(self._conflicts.applying(is_partial=is_partial))
+                self._conflicts.compare(reply)
+            return self._apply(reply, holder)
+
+    def _apply(self, reply: Reply, holder: Holder) -> Applied:
+        conflicts, inputs = self._conflicts, self._inputs
         if reply.process_change:
             process.apply_change(reply.process_change)  # imports below may depend on it
-        reply, loaded = self._load_or_leave_resident(reply, holder)
+        outdated = self._outdated(reply)
+        skipped = set(outdated)
+        with self._settings_and_modules(reply, skipped) as notes:
+            reply, loaded = self._load_or_leave_resident(reply, holder)
         modules.import_quietly(reply.imports)
-        notes = self._rebind(reply, loaded, held_back | withheld.keys())
-        withheld |= {name: loaded.bound[name] for name in reply.bound if name in held_back}
-        withheld |= {name: loaded.bound[name] for name in reply.bound if name in withheld}
-        if spared := sorted(held_back | withheld.keys()):
+        withheld: dict[Name, Any] = {}
+        held_back: set[Name] = set()
+        if conflicts:
+            conflicts.merge_frames()
+            changed = conflicts.changed_by_step(filter(conflicts.is_rebound, inputs.values))
+            withheld = {name: inputs.values[name] for name in changed} | conflicts.copies
+            names = (*loaded.bound, *reply.deleted)
+            held_back = {n for n in names if conflicts.is_rebound(n) or conflicts.is_changed(n)}
+            withheld |= {n: v for n, v in loaded.bound.items() if n in held_back or n in withheld}
+        notes += reply.notes + self._rebind(reply, loaded, {*held_back, *withheld, *skipped})
+        trivial = {name for name in held_back if self._is_trivial(name, loaded)}
+        withheld = {name: value for name, value in withheld.items() if name not in trivial}
+        if spared := sorted(map(str, {*held_back, *withheld, *outdated} - trivial)):
             notes.append(f"not overwritten, as changed since the step began: {', '.join(spared)}")
+        inputs.sender.note_kept(reply.kept)
+        if inputs.streams:
+            inputs.streams.note_return()
         for handle in self._inputs.borrower.handles:
             if handle._holder is holder and (new := reply.descriptions.get(handle._resident.key)):
                 handle._resident = handle._resident._replace(description=new[0], usage=new[1])
@@ -130,10 +165,53 @@ class Outgoing:
             )
         elif reply.link and not withheld:
             self._link(reply.link.token, loaded, holder)
-        if reply.random_states is not None:
-            randomness.restore(reply.random_states)
         self._watch_cached_regions(holder)
-        return Applied(loaded.value, notes, withheld)
+        offered = {name: value for name, value in withheld.items() if isinstance(name, str)}
+        return Applied(
+            loaded.value, notes, offered, [*reply.places, *Reading(reply.state.table).places()]
+        )
+
+    def _is_trivial(self, name: Name, loaded: _Loaded) -> bool:
+        """Whether it is of no interest that both sides have bound the name."""
+        is_alike = merging.is_same(loaded.bound.get(name, ABSENT), self._inputs.current(name))
+        is_input = name in self._inputs.values and name not in self._inputs.left_behind
+        return name in self._used.scratch or (is_alike and not is_input)
+
+    def _outdated(self, reply: Reply) -> set[Place]:
+        """The settings that a background step changed, and the notebook too in another way."""
+        theirs, then = Reading(reply.state.table), self._inputs.sender.reading
+        places = [*theirs.places(), *(place for place in reply.places if place.library)]
+        if not (self._conflicts and places):
+            return set()
+        now = settings.read(Reach.NEAR)
+        ours = now.changes_since(then)
+        both = {*ours.places(), *ours.objects}.intersection(places)
+        # A library that has been imported since has changed nothing by that.
+        return {p for p in both if p.group in then.table and now.get(p) != theirs.get(p)}
+
+    @contextlib.contextmanager
+    def _settings_and_modules(self, reply: Reply, skipped: set[Place]) -> Iterator[list[str]]:
+        """Puts them in place for the values to be loaded, and the settings back if that fails."""
+        table = {
+            group: {key: value for key, value in keys.items() if Place(*group, key) not in skipped}
+            for group, keys in reply.state.table.items()
+        }
+        before = settings.read(Reach.MOVE) if table or reply.state.modules else Reading()
+        # The worker's copy of a module that was not sent for this step is not the notebook's.
+        sent = self._inputs.sender.modules
+        own = {m.code.name for m in reply.state.modules if m.code.name in sys.modules} - sent
+        new = [module for module in reply.state.modules if module.code.name not in own]
+        skipped.update(place for place in reply.places if place.module in own)
+        try:
+            settings.write(table)
+            notes = state.install_modules(reply.state._replace(modules=new))
+            if notes is not None:
+                settings.write(before.table)
+                settings.write(table)
+            yield notes or []
+        except BaseException:
+            settings.write(before.table)
+            raise
 
     def _link(self, token: str, loaded: _Loaded, holder: Holder) -> None:
         inputs = self._inputs
@@ -143,19 +221,22 @@ class Outgoing:
         Link(token, holder, self._namespace, loaded.linked, loaded.regions, handles)
 
     def _load_or_leave_resident(self, reply: Reply, holder: Holder) -> tuple[Reply, _Loaded]:
-        failures: list[tuple[str | int, str]] = []
+        failures: list[tuple[Name | int, str]] = []
         while True:
             try:
                 return reply, self._load(reply, holder)
+            except _Clash:
+                continue
             except _LoadError as error:
                 failure: Any = error.args
             again = None
             # A background step's worker has moved on to other work.
             if not self._conflicts and failure not in failures and len(failures) < _MOST_RETRIES:
                 failures.append(failure)
-                again = holder.call("keep variables", reply_again, self._token, failures)
+                with shield():  # it may be a Stop that has made the loading fail
+                    again = holder.call("keep variables", reply_again, self._token, failures)
             if again is None:
-                what = repr(failure[0]) if isinstance(failure[0], str) else "a changed value"
+                what = "a changed value" if type(failure[0]) is int else repr(str(failure[0]))
                 raise pickle.UnpicklingError(
                     f"the step ran, but {what} cannot be loaded in the notebook ({failure[1]}). "
                     "Your notebook's variables are unchanged."
@@ -163,37 +244,42 @@ class Outgoing:
             reply = again
 
     def _load(self, reply: Reply, holder: Holder) -> _Loaded:
-        inputs = self._inputs
+        inputs, conflicts = self._inputs, self._conflicts
         receiver = Receiver(self._namespace, is_worker=False, regions=list(inputs.regions))
         twins = [inputs.twins[number] for number in reply.twins]
         handles = [Handle(resident, holder) for resident in reply.residents]
         receiver.keeps_regions = reply.link is not None
         # The first twins and regions are the linked ones.
-        spared = inputs.linked if self._conflicts and self._conflicts.spares_links else (0, 0)
-        at: str | int = "_"
+        spared = inputs.linked if conflicts and conflicts.spares_links else (0, 0)
+        at: Any = "_"
         try:
             for index, offset, data in reply.memory:
                 if index >= spared[1] and not inputs.regions[index].has_moved():
-                    new = memoryview(data).cast("B")
+                    merged = conflicts.merge_memory(index, offset, data) if conflicts else data
+                    new = memoryview(merged).cast("B")
                     old = inputs.regions[index].view()[offset : offset + len(new)]
                     swap(old, new)
                     receiver.undo.append(functools.partial(swap, old, new))
             unpacker = Unpacker(reply.parcel, receiver, [*twins, *handles])
             for number in reply.patched:
                 at = number
-                patch = unpacker.load()
-                if number > spared[0]:
+                patch = stopping.call(unpacker.load)
+                if number > spared[0] and (patch := conflicts.merge(patch) if conflicts else patch):
                     patches.apply(patch, receiver)
+            if conflicts and conflicts.has_new_clashes:
+                raise _Clash
             copies, bound = [], {}
             for at in reply.replaced:  # noqa: B007
-                copies.append(unpacker.load())
-            for at in reply.bound:
-                bound[at] = unpacker.load()
+                copies.append(stopping.call(unpacker.load))
+            for at in (*reply.bound, *reply.places):
+                bound[at] = stopping.call(unpacker.load)
             at = "_"
-            value = unpacker.load()
+            value = stopping.call(unpacker.load)
         except BaseException as error:
             patches.roll_back(receiver)
-            if isinstance(error, Exception):
+            if conflicts and isinstance(error, _Clash):
+                conflicts.divert()
+            elif isinstance(error, Exception):
                 raise _LoadError(at, why_not(error)) from None
             raise
         linked, regions = {}, []
@@ -206,7 +292,7 @@ class Outgoing:
             regions = [receiver.regions[index] for index in link.regions]
         return _Loaded(copies, bound, value, linked, regions, handles)
 
-    def _rebind(self, reply: Reply, loaded: _Loaded, spared: set[str]) -> list[str]:
+    def _rebind(self, reply: Reply, loaded: _Loaded, spared: set[Name]) -> list[str]:
         namespace, inputs = self._namespace, self._inputs
         notes = []
         originals = [inputs.twins[number] for number in reply.replaced]
@@ -225,7 +311,11 @@ class Outgoing:
             ]
             namespace.update(aliases)
         for name, value in loaded.bound.items():
-            if name not in spared:
+            if name in spared:
+                continue
+            if isinstance(name, Place):
+                settings.put(name, value)
+            else:
                 namespace[name] = value
         for name in reply.deleted:
             if name not in spared:

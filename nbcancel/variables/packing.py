@@ -8,22 +8,25 @@ copy them. Number 0 is always the ``Receiver``.
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import gc
 import io
 import linecache
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 import cloudpickle
 
 from ..adapters import runtimes
-from . import functions, modules
+from ..core.frames import transparent
+from . import finalizers, functions, modules, references
 from .handles import Handle
 from .receiver import RECEIVER, Receiver, Reduced
 from .reducers import reducer_for
+from .streams import Sink, Source
 from .usage import Usage
 
 if TYPE_CHECKING:
@@ -62,9 +65,14 @@ class Parcel(NamedTuple):
     places: list[tuple[int, int]]
     sources: dict[str, Any]
     submodules: list[str]
+    #: Whether an object in it has a ``__del__`` of the user's.
+    has_finalizers: bool
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    #: False if the pickle is only looked at.
+    is_for_sending = True
+
     def __init__(
         self,
         namespace: dict[str, Any],
@@ -75,9 +83,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         known_regions: RegionIndex | None = None,
         known_region_count: int = 0,
         reduce_handle: Callable[[Handle], Reduced] | None = None,
+        copies: int = 0,
     ) -> None:
-        """Only what is outbound, from a notebook to a worker, may hold a runtime."""
-        self.file = io.BytesIO()
+        """Only what is outbound, from a notebook to a worker, may hold a runtime.
+
+        ``copies`` is how many more times the pickle's size must fit in memory.
+        """
+        self.file = Sink(copies)
         self.buffers: list[pickle.PickleBuffer] = []
         super().__init__(self.file, 5, self.buffers.append)
         self.namespace = namespace
@@ -87,6 +99,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.usage = Usage()
         self.filenames: set[str] = set()
         self.modules: list[Any] = []
+        #: The names of the modules that the other side will need.
+        self.met: set[Any] = set()
+        self.generators: list[Any] = []
+        self.finalizable: list[Any] = []
+        self.copies_locks = False
         self.private_scopes: dict[int, dict[str, Any]] = {}
         self.spans: list[Span] = []
         self.regions: list[Region] = []
@@ -101,14 +118,33 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             shared = [twin if first[id(twin)] == n else object() for n, twin in enumerate(shared)]
         self.memo = dict(enumerate(enumerate(shared)))
 
+    @transparent
     def reducer_override(self, value: Any) -> Any:
         cls: Any = type(value)
         if cls is Handle and self._reduce_handle is not None:
             return self._reduce_handle(value)
+        if id(value) in references.known and (reference := references.to(value)):
+            self.met.add(reference.module)
+            return reference.__reduce__()
         if not self.is_outbound and (runtime := runtimes.runtime_held_by(value)):
             raise HoldsRuntime(f"it holds {runtime.name}'s runtime")
         reducer = reducer_for(cls)
         return NotImplemented if reducer is None else reducer(self, value)
+
+    @transparent
+    def dump_checked(self, value: Any) -> None:
+        """For a variable's value, which may be huge, or a library's own dict."""
+        self.file.expect(value)
+        self.dump((type(value) is dict and references.to(value)) or value)
+
+    @contextlib.contextmanager
+    def copying_locks(self) -> Iterator[None]:
+        """In a module's state, a lock must not keep back the registry that it guards."""
+        self.copies_locks = True
+        try:
+            yield
+        finally:
+            self.copies_locks = False
 
     def reduce_as_cloudpickle(self, value: Any) -> Any:
         return super().reducer_override(value)
@@ -152,6 +188,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             places,
             functions.sources_of(self.filenames),
             modules.submodules(self.modules, self.usage.attributes) if self.modules else [],
+            bool(self.finalizable),
         )
 
 
@@ -185,13 +222,23 @@ class Unpacker(pickle.Unpickler):
         # Assigning to `memo` has no effect, so a pickle fills it: each twin is fetched as a
         # persistent object, memoized, and popped.
         primer = b"\x80\x05" + b"NQ\x940" * (len(twins) + 1) + b"N."
-        super().__init__(io.BytesIO(primer + parcel.pickles), buffers=parcel.buffers)
+        if type(parcel.pickles) is bytes and len(parcel.pickles) < _OUT_OF_BAND:
+            file: Any = io.BytesIO(primer + parcel.pickles)
+        else:
+            file = io.BufferedReader(Source(primer, parcel.pickles), _OUT_OF_BAND)
+        super().__init__(file, buffers=parcel.buffers)
+        self._has_finalizers = parcel.has_finalizers
         self._next_twin = functools.partial(next, iter([receiver, *twins]))
         self.load()
         del self._next_twin
 
     def persistent_load(self, key: Any) -> Any:
         return self._next_twin()
+
+    def disarm_finalizers(self) -> None:
+        """For values that are only copies of the notebook's."""
+        if self._has_finalizers:
+            finalizers.disarm(self.memo.copy().values())
 
 
 def region_of(block: Block) -> Region:

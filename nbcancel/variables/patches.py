@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from . import classes, functions, tensors
+from . import classes, functions, stopping, tensors
 from .receiver import Receiver
 
 Patch = tuple[Callable[[Any, Any], Any], Any, Any]
@@ -176,9 +176,9 @@ def set_class(cls: type, change: tuple[dict[str, Any], list[str]]) -> Any:
 
 def _set_state(target: Any, state: Any, setter: Any) -> None:
     if setter is not None:
-        setter(target, state)
+        stopping.call(setter, target, state)
     elif hasattr(type(target), "__setstate__"):
-        target.__setstate__(state)
+        stopping.call(target.__setstate__, state)
     else:
         for part in state if isinstance(state, tuple) else (state,):
             set_attributes(target, (part or {}, []))
@@ -201,7 +201,7 @@ def restate(target: Any, change: tuple[Any, Any, list[str], list[str]]) -> Any:
 def transplant(target: Any, reduced: tuple[Any, ...]) -> None:
     """Build a copy, and take over its attributes."""
     build, arguments, state, _, _, setter = reduced
-    fresh = build(*arguments)
+    fresh = stopping.call(build, *arguments)
     if state is not None:
         _set_state(fresh, state, setter)
     if fresh is not target:

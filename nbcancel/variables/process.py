@@ -9,7 +9,8 @@ import pickle
 import sys
 from typing import Any, NamedTuple
 
-from . import modules
+from .modules import installing
+from .modules.loaded import registry
 
 
 class State(NamedTuple):
@@ -41,6 +42,10 @@ def keep_own_process_state() -> None:
     """In a worker on another machine, where the notebook's folders and settings mean nothing."""
     global _follows
     _follows = False
+
+
+def follows_caller() -> bool:
+    return _follows
 
 
 def _folder() -> str | None:
@@ -76,19 +81,28 @@ _captured: _Mark | None = None
 _applied: _Mark | None = None
 
 
-def capture_process_state(device: str | None = None) -> tuple[bytes, modules.Reloads]:
+_reloaded = installing.Reloads()
+
+
+def is_far(device: str | None) -> bool:
+    return bool(far_devices and device and device.partition(":")[0] in far_devices)
+
+
+def capture_process_state(device: str | None = None) -> tuple[bytes, list[installing.Code]]:
+    """With it go a script's reloaded modules. A notebook sends its modules whole."""
     global _captured
-    if far_devices and device and device.partition(":")[0] in far_devices:
-        return b"", modules.capture_reloads()
+    reloaded = [] if registry.is_on else _reloaded()
+    if is_far(device):
+        return b"", reloaded
     mark = _captured
     if mark is None or not mark.still_holds():
         mark = _captured = _Mark(pickle.dumps(current()))
-    return mark.packed, modules.capture_reloads()
+    return mark.packed, reloaded
 
 
-def apply_process_state(captured: tuple[bytes, modules.Reloads]) -> None:
+def apply_process_state(captured: tuple[bytes, list[installing.Code]]) -> None:
     global _applied
-    packed, reloads = captured
+    packed, reloaded = captured
     follows = _follows and packed
     if follows and (_applied is None or _applied.packed != packed or not _applied.still_holds()):
         wanted = pickle.loads(packed)
@@ -98,7 +112,20 @@ def apply_process_state(captured: tuple[bytes, modules.Reloads]) -> None:
         _shared_variables.update(wanted.environment)
         apply_change(change)
         _applied = _Mark(packed)
-    modules.follow_reloads(reloads)
+    if reloaded:
+        installing.install([code for code in reloaded if code.name in sys.modules])
+
+
+def apply_again() -> None:
+    """After a module's top level has run, which the notebook may have overruled since."""
+    if _applied is not None:
+        apply_process_state((_applied.packed, []))
+
+
+def restore(state: State) -> None:
+    """The same, in the interpreter that has taken the notebook's place."""
+    change = _difference(current(), state)
+    apply_change(change._replace(environment={k: v for k, v in change.environment.items() if v}))
 
 
 def change_since_applied() -> Change | None:

@@ -1,94 +1,166 @@
-"""The global random generators of Python, NumPy and PyTorch."""
+"""Random numbers for work that runs beside the notebook: background steps, and parts of a map.
+
+Each gets streams that follow from the notebook's and differ from all others, whichever finishes
+first. The global generators are seeded anew. A generator among the inputs goes as it is the first
+time, as it may have been made for this very work, and is seeded anew every later time.
+"""
 
 from __future__ import annotations
 
-import os
+import contextlib
+import functools
 import pickle
 import random
 import sys
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from ..adapters.imports import ImportWatcher
+from ..adapters.imports import is_imported
+from .places import Group, Place
+from .settings import LIBRARIES
+from .settings.seeds import STATE, derive
+from .table import settings
 
-#: By module. Bytes, so that passing a state on imports nothing.
-States = dict[str, bytes]
+#: A map is seeded anew this often at most, which costs too much to do for millions of items.
+_MOST_BLOCKS = 1024
 
-
-def _get_numpy(module: Any) -> bytes:
-    return pickle.dumps((type(module.get_bit_generator()), module.get_state(legacy=False)))
-
-
-def _set_numpy(module: Any, packed: bytes) -> None:
-    kind, state = pickle.loads(packed)
-    if type(module.get_bit_generator()) is not kind:
-        module.set_bit_generator(kind())
-    module.set_state(state)
+_GLOBAL = {(each.module, name): each for name, each in LIBRARIES.items() if each.spawn}
 
 
-def _get_torch(torch: Any) -> bytes:
-    return bytes(torch.get_rng_state().numpy())
+@functools.lru_cache(maxsize=2048)
+def is_generator(cls: type) -> bool:
+    numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+    kinds = (numpy.BitGenerator, numpy.Generator, numpy.RandomState) if numpy else ()
+    return issubclass(cls, (random.Random, *kinds, *([getattr(torch, "Generator", ())])))
 
 
-def _set_torch(torch: Any, packed: bytes) -> None:
-    seed = torch.initial_seed()
-    torch.set_rng_state(torch.frombuffer(bytearray(packed), dtype=torch.uint8))
-    if torch.initial_seed() != seed:  # `manual_seed` was called, which also seeds the GPUs
-        torch.cuda.manual_seed_all(torch.initial_seed())
+def _reseed(generator: Any, seed: int) -> None:
+    generator = getattr(generator, "bit_generator", generator)
+    if hasattr(generator, "manual_seed"):
+        generator.manual_seed(seed)
+    elif hasattr(generator, "random_raw"):
+        generator.__init__(seed)  # also renews what it spawns from
+    else:
+        with contextlib.suppress(TypeError):  # a RandomState on another kind of bit generator
+            generator.seed(seed if isinstance(generator, random.Random) else seed % (1 << 32))
 
 
-_GENERATORS: dict[str, tuple[Callable[[Any], bytes], Callable[[Any, bytes], None]]] = {
-    "random": (
-        lambda module: pickle.dumps(module.getstate()),
-        lambda module, packed: module.setstate(pickle.loads(packed)),
-    ),
-    "numpy.random": (_get_numpy, _set_numpy),
-    "torch": (_get_torch, _set_torch),
-}
+@dataclass
+class _Loans:
+    """How often a generator has been given out."""
 
-#: States for libraries that this process has not imported yet.
-_waiting: States = {}
-_watcher = ImportWatcher()
-_independent_in: int | None = None
+    generator: Any
+    origin: int
+    #: The states that do not show a change by the notebook.
+    states: set[int]
+    count: int = 0
 
 
-def capture() -> States:
-    states = dict(_waiting)
-    for name, (get, _) in _GENERATORS.items():
-        if module := sys.modules.get(name):
-            states[name] = get(module)
-    return states
+_loans: dict[int, _Loans] = {}
+_lock = threading.Lock()
 
 
-def restore(states: States) -> None:
-    global _independent_in
-    _independent_in = None
-    for name, packed in states.items():
-        if module := sys.modules.get(name):
-            _GENERATORS[name][1](module, packed)
-        else:
-            if name not in _waiting:
-                _watcher.after_import(name, lambda name=name: _catch_up(name))  # type: ignore[misc]
-            _waiting[name] = packed
+def _lend(generator: Any) -> tuple[int, int]:
+    """What its streams follow from, and how often it has been given out before."""
+    state = derive(pickle.dumps(generator))
+    with _lock:
+        loans = _loans.setdefault(id(generator), _Loans(generator, state, {state}))
+        if state not in loans.states:
+            loans.origin, loans.states = state, {state}
+        loans.count += 1
+        if len(_loans).bit_count() == 1:  # generators cannot be referred to weakly
+            for key in [key for key in _loans if sys.getrefcount(_loans[key].generator) <= 2]:
+                del _loans[key]
+        return loans.origin, loans.count - 1
 
 
-def _catch_up(name: str) -> None:
-    if (packed := _waiting.pop(name, None)) is not None:
-        _GENERATORS[name][1](sys.modules[name], packed)
-    if not _waiting:
-        _watcher.clear()
+class Seeds(NamedTuple):
+    """For one job. ``generators`` must be pickled with its inputs."""
+
+    of_libraries: dict[Group, int | None]
+    generators: list[tuple[Any, int]]
+
+    def sow(self, block: int = 0) -> None:
+        """In the worker. A library that the notebook has no state for gets a random seed."""
+        for group, library in _GLOBAL.items():
+            if group in self.of_libraries:
+                seed = self.of_libraries[group]
+                settings.put(Place(*group, STATE), seed and derive(seed, block), is_frozen=True)
+            elif not block and is_imported(library.module):
+                is_optional = library.module in ("tensorflow", "keras")  # they can be unseeded
+                seed = None if is_optional else random.SystemRandom().getrandbits(63)
+                settings.put(Place(*group, STATE), seed)
+        for generator, seed in self.generators:
+            _reseed(generator, derive(seed, block))
 
 
-def make_independent(*, afresh: bool = False) -> None:
-    """Make sure that no other process draws the same numbers as this one."""
-    global _independent_in
-    if _independent_in == os.getpid() and not afresh:
-        return
-    _waiting.clear()
-    _watcher.clear()
-    random.seed()
-    if module := sys.modules.get("numpy.random"):
-        module.seed()
-    if torch := sys.modules.get("torch"):
-        torch.seed()
-    _independent_in = None if afresh else os.getpid()
+class Streams:
+    """The notebook's side, for one background step or one map."""
+
+    def __init__(self) -> None:
+        self._of_libraries: dict[Group, int | None] = {}
+        for group, library in _GLOBAL.items():
+            if library.spawn and is_imported(library.module):
+                self._of_libraries[group] = library.spawn(sys.modules[library.module])
+            elif waiting := settings.waiting.table.get(group, {}).get(STATE):
+                self._of_libraries[group] = derive(*_lend(waiting))
+        self._lent: dict[int, tuple[Any, int]] = {}
+
+    def seeds_for(self, generators: Sequence[Any]) -> Seeds:
+        """For a job whose inputs hold these."""
+        seeded = []
+        for generator in generators:
+            is_first = False
+            if id(generator) not in self._lent:
+                origin, count = _lend(generator)
+                self._lent[id(generator)], is_first = (generator, derive(origin, count)), not count
+            if not is_first:
+                seeded.append(self._lent[id(generator)])
+        return Seeds(self._of_libraries, seeded)
+
+    def note_return(self) -> None:
+        """The step has moved its generators on. That must not change what later steps get."""
+        for key, (generator, _) in self._lent.items():
+            if loans := _loans.get(key):
+                loans.states.add(derive(pickle.dumps(generator)))
+
+
+class Independence:
+    """In a worker: calls that bring no seeds must not repeat the numbers of any other process."""
+
+    def __init__(self) -> None:
+        self._is_due = True
+
+    def lose(self) -> None:
+        self._is_due = True
+
+    def ensure(self) -> None:
+        if self._is_due:
+            self._is_due = False
+            for group in _GLOBAL:
+                settings.waiting.table.pop(group, None)
+            Seeds({}, []).sow()
+
+
+independence = Independence()
+
+
+def block_size(items: int) -> int:
+    """How many items of a map share a stream. A chunk must hold whole blocks."""
+    return -(-items // _MOST_BLOCKS)
+
+
+class SeededItems(list[Any]):
+    """A chunk of a map, which seeds the generators before each block."""
+
+    def __init__(self, items: Sequence[Any], seeds: Seeds, first: int, size: int) -> None:
+        super().__init__(items)
+        self._seeds, self._first, self._size = seeds, first, size
+
+    def __iter__(self) -> Iterator[Any]:
+        for index, item in enumerate(super().__iter__(), self._first):
+            if index % self._size == 0:
+                self._seeds.sow(1 + index // self._size)
+            yield item

@@ -6,17 +6,21 @@ import contextlib
 import enum
 import functools
 import io
+import logging
 import os
 import pickle
 import sys
+import threading
 import types
 import typing
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from . import classes, functions, modules
+from ..core.frames import transparent
+from . import checks, classes, finalizers, functions, modules, randomness, references
 from .receiver import Reduced
+from .settings import logs
 
 if TYPE_CHECKING:
     from .packing import Packer
@@ -26,6 +30,30 @@ Reducer = Callable[["Packer", Any], Any]
 
 @functools.lru_cache(maxsize=2048)
 def reducer_for(cls: Any) -> Reducer | None:
+    """The type's own reducer, after a note of what else the transfer must know of the value."""
+    reducer = own_reducer_for(cls)
+    is_callable = any("__call__" in vars(base) for base in cls.__mro__)
+    is_generator, is_finalizable = randomness.is_generator(cls), finalizers.has_users_finalizer(cls)
+    if not (is_callable or is_generator or is_finalizable):
+        return reducer
+
+    @transparent
+    def note_and_reduce(packer: Packer, value: Any) -> Any:
+        if is_generator:
+            packer.generators.append(value)
+        if is_finalizable:
+            packer.finalizable.append(value)
+        if is_callable:  # as every class is, so this covers instances too
+            packer.met.add(module if type(module := getattr(value, "__module__", 0)) is str else 0)
+            if reducer is None and (original := references.to_displaced(value)):
+                return original.__reduce__()
+        return NotImplemented if reducer is None else reducer(packer, value)
+
+    return note_and_reduce
+
+
+@functools.lru_cache(maxsize=2048)
+def own_reducer_for(cls: Any) -> Reducer | None:
     if (reducer := _BY_TYPE.get(cls)) is not None:
         return reducer
     for base, reducer in _BY_BASE:
@@ -49,6 +77,10 @@ def reducer_for(cls: Any) -> Reducer | None:
             return tensors.reduce_tensor
         if issubclass(cls, sys.modules["torch"].optim.Optimizer):
             return tensors.reduce_optimizer
+    if "keras" in packages and hasattr(cls, "variables") and hasattr(cls, "get_config"):
+        return checks.reduce_keras
+    if checks.is_array(cls):
+        return checks.reduce_array
     return None
 
 
@@ -56,7 +88,7 @@ def _module(packer: Packer, module: types.ModuleType) -> Any:
     if vars(module) is packer.namespace:
         return __import__, ("__main__",)
     packer.modules.append(module)
-    name = module.__name__
+    packer.met.add(name := module.__name__)
     if sys.modules.get(name, module) is not module:
         name = next((key for key, value in sys.modules.items() if value is module), name)
     if name in sys.modules and not modules.goes_by_value(module):
@@ -158,6 +190,7 @@ def _new_type(packer: Packer, new_type: Any) -> Any:
     return typing.NewType, (new_type.__name__, new_type.__supertype__), dict(vars(new_type))
 
 
+@transparent
 def _notebook_instance(packer: Packer, value: Any) -> Any:
     """A sentinel reduces to its global name, which the other side does not have yet."""
     if type(value) in packer.dispatch_table:
@@ -180,6 +213,18 @@ def _make_type_parameter(cls: Any, name: str) -> Any:
     return parameter
 
 
+def _lock(packer: Packer, lock: Any) -> Any:
+    if not packer.copies_locks:
+        return NotImplemented
+    if isinstance(lock, threading.Condition):  # a thread may be waiting on the other side's own
+        raise pickle.PicklingError("it is used by threads")
+    return _new_lock, (not isinstance(lock, LOCKS[0]),)
+
+
+def _new_lock(is_reentrant: bool) -> Any:
+    return threading.RLock() if is_reentrant else threading.Lock()
+
+
 def _method(packer: Packer, method: types.MethodType) -> Reduced:
     return _bind, (method.__func__, method.__self__)
 
@@ -188,7 +233,10 @@ def _bind(function: Any, instance: Any) -> Any:
     return types.MethodType(function, instance)
 
 
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
+
 _BY_TYPE: dict[Any, Reducer] = {
+    **dict.fromkeys((*LOCKS, threading.Condition), _lock),
     types.FunctionType: functions.reduce_function,
     types.CodeType: functions.reduce_code,
     types.CellType: functions.reduce_cell,
@@ -212,4 +260,5 @@ _BY_BASE: list[tuple[type, Reducer]] = [
     (types.ModuleType, _module),
     (BaseException, _exception),
     (io.TextIOBase, _stream),
+    (logging.Handler, logs.reduce_handler),
 ]

@@ -13,8 +13,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..adapters import runtimes
-from . import classes, tensors, usage
+from ..core.frames import transparent
+from . import classes, stopping, tensors, usage
 from .handles import Resident
+from .modules import origins
 from .namespace import worker_namespace
 from .packing import HoldsRuntime, Packer, Unpacker, main_namespace, why_not
 from .receiver import Receiver
@@ -105,14 +107,23 @@ def globals_needed_by(value: Any) -> usage.Usage:
     for found in reachable_from(value):
         if type(found) is types.FunctionType and found.__globals__ is namespace:
             needed.add(usage.of_function(found.__code__))
+        elif origins.was_written_by_user(found):  # mentioning its module brings that along
+            needed.attributes.add(str(found.__module__))
     return needed
 
 
 class Sorter:
     """Finds what cannot travel. In a plain list, tuple or dict, that is only the leaves."""
 
-    def __init__(self, staying: Sequence[Any] = (), *, is_twin: Callable[[Any], bool]) -> None:
-        """``staying`` are in the notebook already, as handles or otherwise."""
+    def __init__(
+        self,
+        staying: Sequence[Any] = (),
+        *,
+        is_twin: Callable[[Any], bool],
+        locks: Sequence[Any] = (),
+    ) -> None:
+        """``staying`` and ``locks`` are in the notebook already, as handles or otherwise."""
+        self._locks = locks
         #: By id: the value, its name, and the error that packing it gave.
         self.found: dict[int, tuple[Any, str, BaseException]] = {}
         #: The ids of the plain containers that lead to them.
@@ -128,7 +139,10 @@ class Sorter:
             return
         if (error := self.obstacle(value, tolerant=self._is_twin(value))) is None:
             return
-        if type(value) in _PLAIN and not isinstance(error.__cause__, RecursionError):
+        is_about_its_size = isinstance(error, stopping.Stopped | MemoryError)
+        if type(value) in _PLAIN and not (
+            is_about_its_size or isinstance(error.__cause__, RecursionError)
+        ):
             is_dict = type(value) is dict
             if not is_dict or self.obstacle(list(value), tolerant=True) is None:
                 self.containers.add(id(value))
@@ -137,12 +151,15 @@ class Sorter:
                 return
         self.found[id(value)] = (value, name, error)
 
-    def obstacle(self, value: Any, *, tolerant: bool) -> BaseException | None:
+    def obstacle(
+        self, value: Any, *, tolerant: bool, copies_locks: bool = False
+    ) -> BaseException | None:
         """A new object made of residents is one too; one that came with handles in it is not."""
         if (trial := self._trials.get(tolerant)) is None:
-            trial = self._trials[tolerant] = _Trial(self._staying, tolerant)
+            trial = self._trials[tolerant] = _Trial(self._staying, tolerant, self._locks)
+        trial.copies_locks = copies_locks
         try:
-            trial.dump(value)
+            stopping.call(trial.dump_checked, value)
         except Exception as error:
             del self._trials[tolerant]  # its memo now vouches for objects that failed
             return error.with_traceback(None)
@@ -151,11 +168,14 @@ class Sorter:
 
 
 class _Trial(Packer):
-    def __init__(self, staying: dict[int, Any], tolerant: bool) -> None:
-        twins = list(staying.values()) if tolerant else []
-        super().__init__(worker_namespace(), is_outbound=False, keeps_views=True, twins=twins)
+    def __init__(self, staying: dict[int, Any], tolerant: bool, locks: Sequence[Any]) -> None:
+        twins = [*(staying.values() if tolerant else ()), *locks]
+        super().__init__(
+            worker_namespace(), is_outbound=False, keeps_views=True, twins=twins, copies=2
+        )
         self._staying = staying
 
+    @transparent
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._staying and not runtimes.runtime_held_by(value):
             raise HoldsRuntime("it is made of values that stay there")
@@ -165,6 +185,8 @@ class _Trial(Packer):
 def reason_for(error: BaseException) -> str:
     if isinstance(error, HoldsRuntime):
         return str(error)
+    if isinstance(error, stopping.Stopped):
+        return "pickling it was stopped"
     return f"it cannot be pickled ({why_not(error)})"
 
 

@@ -8,12 +8,16 @@ from typing import Any
 import xxhash
 
 from ..adapters import runtimes
+from ..core.frames import transparent
+from . import stopping
 from .memory import RegionIndex, bytes_at, hash_chunks
 from .packing import Packer
 from .receiver import Reduced
 
 
 class Signer(Packer):
+    is_for_sending = False
+
     def __init__(self, namespace: dict[str, Any], regions: RegionIndex | None = None) -> None:
         """The contents of ``regions`` are left out."""
         super().__init__(
@@ -23,8 +27,9 @@ class Signer(Packer):
             known_regions=regions,
             reduce_handle=lambda handle: (int, (id(handle),)),
         )
-        self.leaves_views_behind = False
+        self.leaves_views_behind, self.copies_locks = False, True
 
+    @transparent
     def reducer_override(self, value: Any) -> Any:
         if runtime := runtimes.runtime_held_by(value):
             state = runtime.state(value)
@@ -39,12 +44,13 @@ class Signer(Packer):
         self.spans.clear()
         self.buffers.clear()
         self.private_scopes.clear()
-        self.dump(value)
+        stopping.call(self.dump, value)
         hasher = xxhash.xxh3_128(self.file.getvalue())
         for data in (*map(bytes_at, self.spans), *(buffer.raw() for buffer in self.buffers)):
             hasher.update(b"".join(hash_chunks(data)))
         return hasher.digest()
 
+    @transparent
     def reduce(self, value: Any) -> Reduced:
         """Callable, arguments, state, list items, dict items and state setter."""
         reduced = self.reducer_override(value)
@@ -67,6 +73,7 @@ class ShallowSigner(Signer):
         self._twins = twins
         self._met: list[int] = []
 
+    @transparent
     def persistent_id(self, value: Any) -> int | None:
         if id(value) in self._twins:
             self._met.append(id(value))
@@ -77,7 +84,7 @@ class ShallowSigner(Signer):
         """Digests of how it is built and of how it is filled, and the ids of the twins in it."""
         self._met = []
         try:
-            build, arguments, state, items, pairs, _ = self.reduce(value)
+            build, arguments, state, items, pairs, _ = stopping.call(self.reduce, value)
             # Reducing an array has placed its memory already.
             memory = [hash_chunks(bytes_at(span)) for span in self.spans]
             head = self.digest((build, arguments, items, pairs, memory))

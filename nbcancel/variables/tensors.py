@@ -6,6 +6,7 @@ import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
+from . import checks
 from .memory import CHUNK, Region, Span
 from .receiver import RECEIVER, Receiver, Reduced
 
@@ -27,7 +28,7 @@ def is_plain(value: Any) -> bool:
 
 def reduce_tensor(packer: Packer, tensor: Any) -> Reduced | Any:
     if not is_plain(tensor):
-        return NotImplemented
+        return checks.reduce_array(packer, tensor)
     arguments = (type(tensor), reduce_data(packer, tensor), tensor.requires_grad, tensor.is_leaf)
     return _tensor, (RECEIVER, *arguments), extras(tensor), None, None, set_extras
 

@@ -24,6 +24,7 @@ def of_packer(packer: Packer, first: int = 1) -> dict[int, Any]:
         if number >= first and (type(value) is not str or len(value) > _SHORT_TEXT)
     }
     packer.clear_memo()
+    packer.generators.clear()
     packer.merge_spans()
     held = collections.Counter(id(root) for region in packer.regions for root in region.roots)
     _drop_temporaries(objects, held)

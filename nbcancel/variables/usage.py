@@ -39,6 +39,10 @@ class Usage:
     certain: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
+    #: The modules that it imports in any way, also in its functions.
+    packages: set[str] = field(default_factory=set)
+    #: The names that its loops and ``with`` blocks bind.
+    scratch: set[str] = field(default_factory=set)
     #: The words of its texts, which matter if it ``evaluates``.
     words: set[str] = field(default_factory=set)
     evaluates: bool = False
@@ -49,6 +53,7 @@ class Usage:
         self.reads |= other.reads
         self.binds |= other.binds
         self.attributes |= other.attributes
+        self.packages |= other.packages
         self.words |= other.words
         self.evaluates |= other.evaluates
         self.everything |= other.everything
@@ -75,6 +80,10 @@ def of_source(source: str) -> Usage:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             usage.imports.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.For | ast.AsyncFor | ast.withitem):
+            target = node.optional_vars if isinstance(node, ast.withitem) else node.target
+            parts = ast.walk(target) if target else ()
+            usage.scratch.update(part.id for part in parts if isinstance(part, ast.Name))
         elif isinstance(node, ast.Call):
             _scan_call(node, usage)
     return usage
@@ -110,6 +119,8 @@ def _scan(code: CodeType, usage: Usage, *, top_level: bool) -> None:
                 bound.add(name)
         elif operation in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "IMPORT_NAME"):
             usage.attributes.add(name)
+            if operation == "IMPORT_NAME":
+                usage.packages.add(name)
         elif operation == "SETUP_ANNOTATIONS":
             usage.evaluates = True  # a forward reference in quotes
     # `model.eval()` and `model.evaluate(x)` are common, but only matter beside a telling text.
@@ -155,4 +166,5 @@ def _scan_embedded(text: str, usage: Usage) -> None:
     embedded = of_source(text.strip())
     usage.add(embedded)
     usage.imports |= embedded.imports
+    usage.scratch |= embedded.scratch
     usage.attributes.update(_WORD.findall(text))

@@ -14,7 +14,6 @@ class CellRequest:
     variables: Any
     #: Which of the last statements show their value, as in ``ast_node_interactivity``.
     interactivity: str
-    preferences_version: str
     #: False when a spare worker replays a ``--setup`` cell only for its effects.
     wants_variables: bool
 
@@ -23,7 +22,6 @@ class CellRequest:
 class CellReply:
     variables: Any
     error: Any
-    preferences: dict[str, bytes]
     #: The variables that stay in the worker only because the kernel has no memory for them.
     too_large: tuple[str, ...] = ()
 
@@ -60,10 +58,6 @@ class Prompt:
 @dataclass
 class VariableQuestion:
     question: Any
-
-
-class PreferencesQuestion:
-    pass
 
 
 def run_cell(request: CellRequest) -> CellReply:

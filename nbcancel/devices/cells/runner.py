@@ -21,18 +21,16 @@ from ...core import ambient, family
 from ...core.frames import call_interruptibly, transparent, without_our_frames
 from ...core.manager import CancellationManager
 from ...core.scope import Scope
-from ...variables import tensors
+from ...variables import randomness, tensors
 from ...variables.incoming import reply_again
 from ...variables.residents import reachable_from
 from .. import caller
-from . import preferences
-from .messages import CellReply, CellRequest, PreferencesQuestion, Prompt, VariableQuestion
+from .messages import CellReply, CellRequest, Prompt, VariableQuestion
 from .shell import WorkerShell
 
 _LARGE_BYTES = 8 << 20
 _NO_ROOM = "it has no memory left for it"
 
-_preferences_version = ""
 # Of the last cell: its token, the names that it bound, and its reply without the variables.
 _last: tuple[str, list[str], CellReply] | None = None
 
@@ -43,13 +41,12 @@ def _shell() -> WorkerShell:
 
 
 def run(request: CellRequest) -> CellReply:
-    global _preferences_version, _last
+    global _last
     shell, _last = _shell(), None
-    incoming = variables.Incoming(request.variables, lambda q: caller.ask(VariableQuestion(q)))
-    if request.preferences_version != _preferences_version:
-        preferences.write(caller.ask(PreferencesQuestion()))
-        _preferences_version = request.preferences_version
-    before = preferences.read()
+    randomness.independence.lose()
+    incoming = variables.Incoming(
+        request.variables, request.source, lambda question: caller.ask(VariableQuestion(question))
+    )
     # A scope of its own, so that its threads have stopped before the variables are packed.
     scope = Scope(ambient.owner() or CancellationManager())
     scope.open()
@@ -59,16 +56,13 @@ def run(request: CellRequest) -> CellReply:
         scope.close()
     if scope.manager.is_cancelled:
         family.settle(scope)
-    changed = {
-        name: state for name, state in preferences.read().items() if before.get(name) != state
-    }
-    if changed:
-        _preferences_version = ""
     packed_error = error and variables.pack_error(without_our_frames(_explained(error)))
-    reply = incoming.reply(value, None) if request.wants_variables else None
-    if reply:
-        _last = request.variables.token, reply.bound, CellReply(None, packed_error, changed)
-    return CellReply(reply, packed_error, changed)
+    if not request.wants_variables:
+        incoming.keep_state()
+        return CellReply(None, packed_error)
+    reply = incoming.reply(value, None)
+    _last = request.variables.token, reply.bound, CellReply(None, packed_error)
+    return CellReply(reply, packed_error)
 
 
 def reply_without_large_values() -> CellReply | None:
@@ -81,7 +75,7 @@ def reply_without_large_values() -> CellReply | None:
     if not large:
         return None
     reply = reply_again(token, [(name, _NO_ROOM) for name in large])
-    return CellReply(reply, rest.error, rest.preferences, tuple(large))
+    return CellReply(reply, rest.error, tuple(large))
 
 
 def _is_large(value: object) -> bool:

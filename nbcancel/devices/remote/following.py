@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ... import variables
-from .. import installed
+from ...variables.modules import origins
 
 _added_folders: list[str] = []
 _replaced: dict[str, str | None] = {}
@@ -33,7 +33,7 @@ def capture(at_connect: Mapping[str, str]) -> Surroundings:
     folder = None
     with contextlib.suppress(OSError):
         folder = os.getcwd()
-    path = [entry for entry in map(str, sys.path) if not installed.is_installed(entry)]
+    path = [entry for entry in map(str, sys.path) if not origins.is_in_site(entry)]
     now = dict(os.environ)
     changed = {k: now.get(k) for k in {*now, *at_connect} if now.get(k) != at_connect.get(k)}
     return Surroundings(folder, path, changed)

@@ -18,7 +18,8 @@ from distributed import WorkerPlugin
 
 from ...core.errors import summarize
 from ...core.helpers import call_and_log, spawn
-from .. import installed, sizes
+from ...variables.modules import origins
+from .. import sizes
 from ..launcher import Launcher
 from .hosted import Hosted
 from .hub import HOST_OPERATION
@@ -168,4 +169,4 @@ class Context:
 def _own_folders() -> str:
     """Where this Dask worker finds modules that are not installed, such as uploaded ones."""
     folders = (os.path.abspath(entry) for entry in sys.path)
-    return os.pathsep.join(folder for folder in folders if not installed.is_installed(folder))
+    return os.pathsep.join(folder for folder in folders if not origins.is_in_site(folder))

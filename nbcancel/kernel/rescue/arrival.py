@@ -5,11 +5,11 @@ Invariant: no cell runs before the variables are back.
 
 from __future__ import annotations
 
-import linecache
 import os
 import pickle
 import signal
 import sys
+import time
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -18,16 +18,20 @@ import psutil
 from ...adapters import shelter
 from ...adapters.broods import reap_later
 from ...adapters.patches import Patches
-from ...core.errors import summarize
+from ...core.errors import Cancelled, summarize
 from ...core.helpers import call_and_log
-from ...variables import modules, randomness
-from . import luggage, native, reports, rewiring
+from ...core.step import Step
+from ...variables.archive import Loader
+from ...variables.table import settings
+from . import native, reports, rewiring
 from .connections import Connections
 from .departure import Manifest
 
 #: What the extension left for itself. It takes this when it is loaded.
 extension_state: dict[str, Any] = {}
 after_unpacking: list[Callable[[], object]] = []
+#: The extension puts ``CellSteps.run_between_cells`` here.
+run_as_step: list[Callable[[str, Callable[[], object], float | None], Step]] = []
 
 
 def main(parcel: int) -> None:
@@ -38,7 +42,7 @@ def main(parcel: int) -> None:
     for child in psutil.Process().children():
         reap_later(child.pid)  # whatever would have waited for it has gone
     sys.argv[1:] = manifest.arguments
-    linecache.cache.update(manifest.sources)
+    manifest.shared.adopt()
     app = manifest.app_class.instance()
     manifest.extension_state["report"] = "" if manifest.request else manifest.report
     extension_state.update(manifest.extension_state, waiter=manifest.waiter)
@@ -86,8 +90,10 @@ class _Arrival:
         if answering and manifest.error is not None:
             # Importing the user's libraries can take long, and the cell's answer need not wait.
             self._kernel.io_loop.call_later(0.1, self._unpack)
+            print(manifest.report, file=sys.stderr)
             return self._fail(manifest.error)
-        self._unpack()
+        stop = self._unpack()
+        settings.restore_this_thread()  # the unpacking may have had a context of its own
         if kwargs.get("silent") and not answering:  # a front end's own query, which nobody reads
             return await self._do_execute(*args, **kwargs)
         self._patches.undo()
@@ -95,10 +101,11 @@ class _Arrival:
             print(manifest.report)
             kwargs.update(code=manifest.remainder, store_history=False)
         print(self._untold, end="", file=sys.stderr)
+        if stop:
+            return self._fail(stop)
         return await self._do_execute(*args, **kwargs)
 
     def _fail(self, error: BaseException) -> dict[str, Any]:
-        print(self._manifest.report, file=sys.stderr)
         self._shell.showtraceback((type(error), error, None))
         return {
             "status": "error",
@@ -110,32 +117,45 @@ class _Arrival:
             "payload": [],
         }
 
-    def _unpack(self) -> None:
+    def _unpack(self) -> BaseException | None:
+        """Returns the error for the cell that waits, if the loading was stopped."""
+        if self._variables is None:
+            return None
+        when = self._manifest.deadline
+        seconds = when and max(when - time.monotonic(), 1e-3)
+        step = run_as_step.pop()("load the variables", self._load, seconds)
+        while after_unpacking:
+            call_and_log(after_unpacking.pop())
+        settings.remember_this_thread()
+        if (folder := self._manifest.deleted_folder) is not None:
+            os.fchdir(folder)  # or a relative path would lead to some other folder's file
+            os.close(folder)
+        if step.state == "timed_out":
+            return step.exception()
+        return Cancelled(str(step.manager.reason)) if step.manager.is_cancelled else None
+
+    def _load(self) -> None:
+        manifest, troubles, notes = self._manifest, dict[str, str](), list[str]()
         file, self._variables = self._variables, None
-        if file is None:
-            return
-        namespace = self._shell.user_ns
-        lost: dict[str, str] = {}
-        sys.path[:] = self._manifest.path
+        assert file is not None
+        try:
+            with file:
+                file.seek(0)
+                loader = Loader(file, self._shell.user_ns)
+                troubles, notes = loader.troubles, loader.notes
+                with loader.with_state():
+                    self._load_extensions(troubles)
+                    for index, group in enumerate(loader.groups()):
+                        if index not in manifest.fatal:
+                            loader.load(group)
+        except (MemoryError, OSError) as error:  # the cell must still be answered
+            troubles["the variables that are now missing"] = f"lost: {summarize(error)}"
+        if parts := [*filter(None, [reports.with_causes(troubles)]), *notes]:
+            self._untold = f"nbcancel: trouble on arrival: {'; '.join(parts)}.\n"
+
+    def _load_extensions(self, troubles: dict[str, str]) -> None:
         for extension in self._manifest.extensions:
             try:
                 self._shell.extension_manager.load_extension(extension)
             except Exception as error:
-                lost[f"the extension {extension}"] = summarize(error)
-        with file:
-            file.seek(0)
-            try:
-                for group in luggage.read(file):
-                    lost.update(luggage.unpack(group, namespace))
-            except (MemoryError, OSError) as error:  # the cell must still be answered
-                lost["the variables that are now missing"] = f"lost: {summarize(error)}"
-        submodules = self._manifest.submodules
-        modules.import_quietly(name for name in submodules if name.split(".")[0] in sys.modules)
-        while after_unpacking:
-            call_and_log(after_unpacking.pop())
-        randomness.restore(self._manifest.random_states)
-        if (folder := self._manifest.deleted_folder) is not None:
-            os.fchdir(folder)  # or a relative path would lead to some other folder's file
-            os.close(folder)
-        if lost:
-            self._untold = f"nbcancel: trouble on arrival: {reports.with_causes(lost)}.\n"
+                troubles[f"the extension {extension}"] = summarize(error)

@@ -1,31 +1,30 @@
 """Leaves this interpreter for a fresh one under the same pid.
 
 Invariant: until ``depart``, nothing has been given up. By then the variables are written out in
-full, and a fresh interpreter has been seen to start.
+full, and a fresh interpreter has been seen to start and, if anybody can be asked, to load them.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import linecache
 import os
 import pickle
-import re
 import signal
-import subprocess
 import sys
 from dataclasses import dataclass, field
 from typing import IO, Any, NoReturn
 
 from ...adapters import shelter
-from ...adapters.ownership import unowned
+from ...core import memory
 from ...core.errors import summarize
-from ...variables import randomness
+from ...variables import archive
+from ...variables.archive.writing import RuntimesGo
 from ..hidden import is_ipythons_own
-from . import descriptors, luggage, rewiring
+from . import descriptors, hangs, pools, rewiring
 from .connections import Connections
 from .rewiring import Request
+from .trial import CannotStart, Trial
 
 _BOOT = """# nbcancel kernel
 import os, socket, sys
@@ -39,11 +38,8 @@ sys.path[:] = {path}
 from nbcancel.kernel.rescue.arrival import main
 main({parcel})
 """
-_TRIAL = "import sys; sys.path[:] = {path}; import {app}, nbcancel.kernel.rescue.arrival"
-_TRIAL_SECONDS = 60
 # Room in the manifest's file for what is added at the last moment, such as queued requests.
 _LATE_BYTES = 1 << 20
-_DOTTED = re.compile(r"\w+(?:\.\w+)+")
 
 
 class CannotMove(Exception):
@@ -56,15 +52,18 @@ class Manifest:
 
     app_class: type
     arguments: list[str]
-    path: list[str]
     inputs: tuple[list[str], list[str]]
-    sources: dict[str, Any]
-    random_states: Any
     extensions: list[str]
-    #: Those that cells have imported, as ``import a.b`` leaves only ``a`` among the variables.
-    submodules: list[str]
     lost: dict[str, str]
     on_host: list[str]
+    new_versions: str
+    #: What a trial failed to load, and why, and what there was no memory to try.
+    will_fail: dict[str, str] = field(default_factory=dict)
+    untried: list[str] = field(default_factory=list)
+    #: The archive's groups that must not be loaded.
+    fatal: set[int] = field(default_factory=set)
+    #: When the deadline of the cell that is being served is over.
+    deadline: float | None = None
     #: Whatever the extension wants back.
     extension_state: dict[str, Any] = field(default_factory=dict)
     #: That of the cell that is being served, or else of the next one.
@@ -78,6 +77,7 @@ class Manifest:
     requests: list[Request] = field(default_factory=list)
     peers: collections.Counter[str] = field(default_factory=collections.Counter)
     shelter: Any = None
+    shared: pools.Shared | None = None
     waiter: int | None = None
     #: A descriptor of the working folder, if that has been deleted.
     deleted_folder: int | None = None
@@ -86,31 +86,73 @@ class Manifest:
 class Departure:
     """Making one packs and writes the variables. Raises ``CannotMove``."""
 
-    def __init__(self, app: Any, *, runtimes_go: str) -> None:
+    def __init__(
+        self, app: Any, runtimes_go: RuntimesGo, *, in_cell: bool, tries_loading: bool = False
+    ) -> None:
+        """``in_cell`` as for ``archive.pack``. ``tries_loading`` adds what fails to the losses."""
         self._app = app
-        shell = app.shell
+        #: The steps and threads that end with this interpreter.
+        self.ended: list[str] = []
+        self._files = contextlib.ExitStack()
         if not os.path.exists(app.abs_connection_file):
             raise CannotMove("the kernel's connection file is gone")
+        try:
+            start = _interpreter(), _path(), _starting_folder(), type(app).__module__
+            with contextlib.ExitStack() as stack:
+                stack.callback((trial := Trial(*start)).close)
+                doubtful = self._write(runtimes_go, in_cell)
+                trial.wait_for_start()
+                if tries_loading:
+                    self._try_loading(trial, doubtful)
+        except BaseException as error:
+            self.abandon()
+            if isinstance(error, MemoryError):
+                raise CannotMove(
+                    f"there is not enough memory to move {str(error) or 'the variables'}"
+                ) from None
+            if isinstance(error, OSError | CannotStart):
+                raise CannotMove(
+                    summarize(error) if isinstance(error, OSError) else error
+                ) from None
+            raise
+
+    def _write(self, runtimes_go: RuntimesGo, in_cell: bool) -> dict[int, tuple[list[str], int]]:
+        """Returns the names and the size of each group that might not load."""
+        shell, history = self._app.shell, self._app.shell.history_manager
         names = [name for name in shell.user_ns.copy() if not is_ipythons_own(shell, name)]
+        packed = archive.pack(shell.user_ns, names, runtimes_go, hangs.unless_it_hangs, in_cell)
+        self.manifest = Manifest(
+            app_class=type(self._app),
+            arguments=list(self._app.argv),
+            inputs=(list(history.input_hist_parsed), list(history.input_hist_raw)),
+            extensions=sorted(shell.extension_manager.loaded),
+            lost=packed.lost,
+            on_host=packed.on_host,
+            new_versions=packed.new_versions,
+        )
         try:
-            with _start_trial(app) as trial:
-                packed = luggage.pack(shell.user_ns, names, runtimes_go=runtimes_go)
-                _check(trial)
-            self.manifest = _manifest(app, packed)
-        except MemoryError as error:
-            what = str(error) or "the variables"
-            raise CannotMove(f"there is not enough memory to move {what}") from None
-        except OSError as error:
-            raise CannotMove(summarize(error)) from None
-        self._files = contextlib.ExitStack()
-        try:
-            self._file = self._files.enter_context(luggage.open_private_file(packed))
-            luggage.write(packed, self._file)
+            has_room = sum(group.size for group in packed.groups) < memory.spare()
+            file = descriptors.file_in_memory() if has_room else descriptors.file_on_disk()
+            self._file = self._files.enter_context(file)
+            packed.write(file)
             self._parcel = self._files.enter_context(descriptors.file_in_memory())
             _overwrite(self._parcel, (self.manifest, bytes(_LATE_BYTES)))
         except (OSError, MemoryError) as error:
-            self.abandon()
             raise CannotMove(f"the variables could not be written ({summarize(error)})") from None
+        groups = enumerate(packed.groups)
+        return {at: ([*map(str, g.names)], g.size) for at, g in groups if not g.is_plain}
+
+    def _try_loading(self, trial: Trial, doubtful: dict[int, tuple[list[str], int]]) -> None:
+        manifest, tried, room = self.manifest, set(), memory.spare()
+        for index, (names, size) in sorted(doubtful.items(), key=lambda group: group[1][1]):
+            if (room := room - 2 * size) > 0:
+                tried.add(index)
+            else:
+                manifest.untried += names
+        if tried:
+            manifest.will_fail, manifest.fatal = trial.load(self._file, tried)
+            names = [name for index in manifest.fatal for name in doubtful[index][0]]
+            manifest.lost |= dict.fromkeys(names, "loading it ends the interpreter")
 
     def abandon(self) -> None:
         with contextlib.suppress(OSError):  # the disk is still full
@@ -118,9 +160,9 @@ class Departure:
 
     def depart(self) -> NoReturn:
         manifest, variables = self.manifest, self._file.fileno()
-        manifest.shelter = shelter.export()
+        manifest.shelter, manifest.shared = shelter.export(), pools.Shared.here()
         parcel, folder = self._parcel, _starting_folder()
-        kept = [variables, parcel.fileno(), *shelter.descriptors()]
+        kept = [variables, parcel.fileno(), *shelter.descriptors(), *manifest.shared.descriptors()]
         if folder != os.curdir:
             manifest.deleted_folder = os.open(os.curdir, os.O_PATH)
             kept.append(manifest.deleted_folder)
@@ -134,27 +176,6 @@ class Departure:
         rewiring.restore_standard_streams(self._app)
         signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT})  # until it can be handled
         os.execve(sys.executable, [*_interpreter(), "-c", boot], os.environ)
-
-
-def _manifest(app: Any, packed: luggage.Luggage) -> Manifest:
-    shell, history = app.shell, app.shell.history_manager
-    return Manifest(
-        app_class=type(app),
-        arguments=list(app.argv),
-        path=list(sys.path),
-        inputs=(list(history.input_hist_parsed), list(history.input_hist_raw)),
-        sources={k: v for k, v in linecache.cache.copy().items() if len(v) == 4 and v[1] is None},
-        random_states=randomness.capture(),
-        extensions=sorted(shell.extension_manager.loaded),
-        submodules=_imported_by(history.input_hist_parsed),
-        lost=packed.lost,
-        on_host=packed.on_host,
-    )
-
-
-def _imported_by(cells: list[str]) -> list[str]:
-    names = {name for cell in cells if "import" in cell for name in _DOTTED.findall(cell)}
-    return sorted(names & sys.modules.keys())
 
 
 def _overwrite(file: IO[bytes], value: object) -> None:
@@ -182,27 +203,3 @@ def _interpreter() -> list[str]:
     words = sys.orig_argv[1:]
     end = next((at for at, word in enumerate(words) if word in ("-m", "-c")), 0)
     return [sys.executable, *(word for word in words[:end] if word != "-P"), "-P"]
-
-
-def _start_trial(app: Any) -> subprocess.Popen[bytes]:
-    program = _TRIAL.format(path=_path(), app=type(app).__module__)
-    with unowned():
-        return subprocess.Popen(
-            [*_interpreter(), "-c", f"{program}; import os; os._exit(0)"],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            cwd=_starting_folder(),
-            start_new_session=True,
-        )
-
-
-def _check(trial: subprocess.Popen[bytes]) -> None:
-    try:
-        complaint = trial.communicate(timeout=_TRIAL_SECONDS)[1]
-    except subprocess.TimeoutExpired:
-        trial.kill()
-        raise CannotMove("a fresh interpreter did not start in time") from None
-    if trial.returncode:
-        lines = complaint.decode(errors="replace").strip().splitlines() or ["it gave no reason"]
-        raise CannotMove(f"a fresh interpreter does not start ({lines[-1]})")

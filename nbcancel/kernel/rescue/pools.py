@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import importlib
+import multiprocessing
 import os
 import queue
 import signal
@@ -17,7 +19,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -42,6 +44,27 @@ def tracker_descriptors() -> set[int]:
     """Closing the last of these would make a resource tracker unlink shared memory in use."""
     trackers = (getattr(sys.modules.get(name), "_resource_tracker", None) for name in _TRACKERS)
     return {number for tracker in trackers if (number := getattr(tracker, "_fd", None))}
+
+
+class Shared(NamedTuple):
+    """What another interpreter needs to go on with this one's shared memory and Manager proxies."""
+
+    tracker: int | None
+    authkey: bytes
+
+    @classmethod
+    def here(cls) -> Shared:
+        tracker = getattr(sys.modules.get(_TRACKERS[0]), "_resource_tracker", None)
+        return cls(getattr(tracker, "_fd", None), bytes(multiprocessing.current_process().authkey))
+
+    def descriptors(self) -> list[int]:
+        return [self.tracker] if self.tracker else []
+
+    def adopt(self) -> None:
+        multiprocessing.current_process().authkey = self.authkey
+        if self.tracker:
+            os.set_inheritable(self.tracker, False)
+            importlib.import_module(_TRACKERS[0])._resource_tracker._fd = self.tracker
 
 
 def kinds() -> list[type]:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from ...core import activity
 from ...core.step import Step
 from ...core.words import list_names
+
+if TYPE_CHECKING:
+    from .departure import Manifest
 
 _MOST_NAMES = 12
 _GPU_RUNTIMES = {"PyTorch", "CuPy"}
@@ -85,12 +89,14 @@ def after_carrying(title: str, why: str, rolled_back: bool) -> str:
     )
 
 
-def of_the_move(lost: dict[str, str], on_host: list[str], ended: list[str]) -> list[str]:
+def of_the_move(manifest: Manifest, ended: list[str]) -> list[str]:
     lines = []
-    if on_host:
-        lines.append(f"Kept as host copies, for .fetch(): {', '.join(on_host)}.")
-    if lost:
-        lines.append(f"Lost: {with_causes(lost)}.")
+    if manifest.on_host:
+        lines.append(f"Kept as host copies, for .fetch(): {', '.join(manifest.on_host)}.")
+    if manifest.lost:
+        lines.append(f"Lost: {with_causes(manifest.lost)}.")
     if ended:
         lines.append(f"Did not survive: {listed(ended)}.")
-    return [*lines, "What libraries keep inside, such as the setup of logging, starts afresh."]
+    if manifest.new_versions:
+        lines.append(f"Now in the version that is on disk: {manifest.new_versions}.")
+    return lines

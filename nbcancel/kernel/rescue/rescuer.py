@@ -29,6 +29,7 @@ from ...core.frames import transparent
 from ...core.helpers import log, spawn
 from ...core.scope import Scope
 from ...core.step import Step
+from ...variables.archive.writing import RuntimesGo
 from ..clicks import ClickRouter
 from ..insides import Unsupported
 from ..stops import StopListener
@@ -36,6 +37,7 @@ from . import (
     descriptors,
     forking,
     handover,
+    hangs,
     history,
     native,
     pools,
@@ -140,7 +142,20 @@ class Rescuer:
         requests += handover.hang_up(self.app, self._router)
         self._depart(departure, Bequest(requests=requests, peers=peers))
 
-    def ended_by_a_move(self) -> list[str]:
+    def pack(
+        self, runtimes_go: RuntimesGo, *, in_cell: bool, tries_loading: bool = False
+    ) -> Departure:
+        """Write the notebook out, with the results of the background steps that have finished."""
+        running = self._ended_by_a_move()  # first, as one may finish in between
+        try:
+            hangs.unless_it_hangs(int, self._host.bring_in_results)
+        except TimeoutError:
+            running.append("the results of the background steps that had finished")
+        departure = Departure(self.app, runtimes_go, in_cell=in_cell, tries_loading=tries_loading)
+        departure.ended = running
+        return departure
+
+    def _ended_by_a_move(self) -> list[str]:
         session = self._host.session()
         steps = [step._title for step in session._unfinished() if step._background]
         threads = (thread.name for thread in forking.users_threads() if runs_the_notebook(thread))
@@ -269,7 +284,7 @@ class Rescuer:
 
     def _pack_snapshot(self) -> Departure:
         on_gpu = reports.uses_gpu(live_runtimes())
-        return Departure(self.app, runtimes_go="not" if on_gpu else "whole")
+        return self.pack("not" if on_gpu else "whole", in_cell=True)
 
     def _resume(
         self,
@@ -326,7 +341,7 @@ class Rescuer:
                 return
             self.drop_snapshot()
         try:
-            departure = Departure(self.app, runtimes_go="whole")
+            departure = self.pack("whole", in_cell=False)
         except Exception as error:
             cause = error if isinstance(error, CannotMove) else summarize(error)
             cell.step._note(
@@ -347,7 +362,7 @@ class Rescuer:
         manifest, title, reason = departure.manifest, cell.step._title, bequest.reason
         late = isinstance(reason, Expired)
         manifest.error = DeadlineExceeded(f"{title} {reason}") if late else Cancelled(str(reason))
-        lines = bequest.stuck_at + reports.of_the_move(manifest.lost, [], self.ended_by_a_move())
+        lines = bequest.stuck_at + reports.of_the_move(manifest, departure.ended)
         manifest.report = "\n".join([reports.after_carrying(title, why, rolled_back), *lines])
 
     def _depart(self, departure: Departure, bequest: Bequest) -> NoReturn:

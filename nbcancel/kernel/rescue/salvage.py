@@ -1,7 +1,7 @@
 """Saves what an abandoned cell had bound or changed, before its process ends.
 
-Invariant: it takes a second at most, small values go first, and nothing is loaded until it is
-asked for, as loading may import a library.
+Invariant: it takes a second at most and leaves the snapshot its memory, small values go first, and
+nothing is loaded until it is asked for, as loading may import a library.
 """
 
 from __future__ import annotations
@@ -12,19 +12,22 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import xxhash
 
+from ...core import memory
 from ...core.helpers import spawn
 from ...variables import usage
-from ...variables.packing import Packer, Unpacker
+from ...variables.packing import Packer, Parcel, Unpacker
 from ...variables.receiver import Receiver
 
 _SECONDS = 0.9
 # Roughly how fast bytes get to the snapshot, to tell beforehand what will not make it.
 _BYTES_PER_SECOND = 400e6
+# Of a value's pickle: one more here, and two as the snapshot receives it.
+_COPIES = 3
 # The newest salvage is always kept, and older ones up to this much in all.
 _OLDER_BYTES = 16 * 2**20
 
@@ -34,6 +37,7 @@ class Baseline:
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
+        self._attributes: set[str] = set()
         values = namespace.copy()
         self._identities = dict(zip(values, map(id, values.values()), strict=True))
         # Both processes have these, so a salvaged instance keeps its class.
@@ -44,10 +48,11 @@ class Baseline:
         values = {
             name: value
             for name, value in self.namespace.copy().items()
-            if name not in hidden and not name.startswith("__") and type(value) is not ModuleType
+            if name not in hidden and not name.startswith("__")
         }
         names = set(filter(self.is_rebound, values))
         used = usage.of_source(source)
+        self._attributes = {part for name in used.imports for part in name.split(".")}
         mentioned, seen = [*used.names(), *used.binds], set()
         while mentioned:
             if (name := mentioned.pop()) in values and name not in seen:
@@ -63,14 +68,18 @@ class Baseline:
         return self._identities.get(name) != id(self.namespace.get(name))
 
     def pack(self, name: str) -> Any:
-        packer = Packer(self.namespace, is_outbound=True, keeps_views=False, twins=self._classes)
-        packer.dump(self.namespace[name])
+        packer = Packer(
+            self.namespace, is_outbound=True, keeps_views=False, twins=self._classes, copies=_COPIES
+        )
+        if self.is_rebound(name):  # so that `import a.b` brings `b` along
+            packer.usage.attributes |= self._attributes
+        packer.dump_checked(self.namespace[name])
         return packer.seal()
 
     def digest(self, name: str) -> bytes | None:
         """A snapshot may lack the thread that would release a lock which packing needs."""
         packed = _in_time(self.pack, name, _SECONDS / 2)
-        return _measure(packed)[0] if packed else None
+        return _measure(packed)[0] if isinstance(packed, Parcel) else None
 
     def unpack(self, packed: bytes) -> Any:
         receiver = Receiver(self.namespace, is_worker=False)
@@ -87,12 +96,16 @@ def save(
     end, missed = time.monotonic() + _SECONDS, []
     for name in names:
         packed = _in_time(baseline.pack, name, min(end - time.monotonic(), _SECONDS / 2))
-        digest, size = _measure(packed) if packed else (None, 0)
-        if packed is None and not baseline.is_rebound(name) and time.monotonic() < end:
-            continue  # it cannot be pickled, so a change cannot be seen
-        if packed is not None and baseline.existed(name) and digest == old_digest(name):
+        if not isinstance(packed, Parcel):
+            # If it cannot be pickled at all, a change cannot be seen.
+            if isinstance(packed, TimeoutError | MemoryError) or baseline.is_rebound(name):
+                missed.append(name)
             continue
-        if packed is None or time.monotonic() + size / _BYTES_PER_SECOND > end:
+        digest, size = _measure(packed)
+        if baseline.existed(name) and digest == old_digest(name):
+            continue
+        is_late = time.monotonic() + size / _BYTES_PER_SECOND > end
+        if is_late or memory.would_be_fatal((_COPIES + 1) * size):
             missed.append(name)
         else:
             send(name, pickle.dumps(packed, 5))
@@ -135,12 +148,14 @@ class Salvaged(Mapping[str, Any]):
 _kept: list[weakref.ref[Salvaged]] = []
 
 
-def _in_time(pack: Callable[[str], Any], name: str, seconds: float) -> Any:
-    outcome: list[Any] = [None]
+def _in_time(pack: Callable[[str], Any], name: str, seconds: float) -> Parcel | Exception:
+    outcome: list[Parcel | Exception] = [TimeoutError()]
 
     def work() -> None:
-        with contextlib.suppress(Exception):
+        try:
             outcome[0] = pack(name)
+        except Exception as error:
+            outcome[0] = error.with_traceback(None)
 
     if seconds > 0:
         spawn("salvage", work).join(seconds)

@@ -1,0 +1,15 @@
+"""A notebook in a file: its variables, its own modules, and its settings.
+
+Invariant: a value that fails or hangs costs only itself. Each is packed alone first. Those that
+share objects or memory are then packed together, so that aliases and views survive, and every such
+group is loaded apart from the others.
+
+The file is a pickled ``Header``, a pickled ``Group`` for each group, and a pickled None. It is for
+an interpreter of the same Python on the same machine, and is never stored.
+"""
+
+from .contents import Archive, Header
+from .loading import Loader
+from .writing import pack
+
+__all__ = ["Archive", "Header", "Loader", "pack"]

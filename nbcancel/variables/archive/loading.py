@@ -1,0 +1,125 @@
+"""Makes this interpreter the notebook that an archive holds."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import linecache
+import pickle
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from ...core.blocks import timeout
+from ...core.errors import summarize
+from ...core.frames import call_interruptibly
+from ...core.scope import scope_here
+from .. import modules, process, state, stopping
+from ..modules import origins
+from ..packing import Parcel, Unpacker, collector_paused
+from ..places import Name, Place
+from ..receiver import Receiver
+from ..table import settings
+from ..tracking import tracker
+from .contents import Group, Header, NotLoaded
+
+# Nobody may be there to press Stop.
+_LOAD_SECONDS = 90.0
+
+
+class Loader:
+    """Reads the file from where it stands. A cancel of the current scope hurries it."""
+
+    def __init__(self, file: IO[bytes], namespace: dict[str, Any]) -> None:
+        self._file, self._namespace = file, namespace
+        self.header: Header = pickle.load(file)
+        #: What is missing or different, and why.
+        self.troubles: dict[str, str] = {}
+        self.notes: list[str] = []
+        #: Given each unpacker that is about to be used.
+        self.on_unpacker: Callable[[Unpacker], object] = id
+
+    def groups(self) -> Iterator[Group]:
+        while group := pickle.load(self._file):
+            yield group
+
+    @contextlib.contextmanager
+    def with_state(self) -> Iterator[None]:
+        """Load the groups inside this. Settings hold from its start, and are renewed at its end."""
+        header = self.header
+        report, settings.on_failure = settings.on_failure, self.notes.append
+        try:
+            linecache.cache.update(header.sources)
+            process.restore(header.process)
+            tracker.imported_already = header.state.packages
+            settings.write(header.state.table)
+            try:
+                self.notes += state.install_modules(header.state) or ()
+            except BaseException as error:
+                self.troubles["some of your modules"] = f"not imported: {summarize(error)}"
+                stopping.hurry()
+            process.restore(header.process)
+            settings.write(header.state.table)
+            for place, value in header.atoms.items():
+                settings.put(place, value)
+            yield
+            submodules = (
+                name for name in header.submodules if origins.is_library(origins.package_of(name))
+            )
+            modules.import_quietly(submodules)
+            settings.write(header.state.table)  # loading may have drawn random numbers
+        finally:
+            settings.on_failure, self.notes[:] = report, dict.fromkeys(self.notes)
+
+    def load(self, group: Group) -> None:
+        """Bind its names. If that is stopped, bind handles that can do it later."""
+        scope = scope_here()
+        if not (scope and scope.manager.is_forced):
+            modules.import_quietly(group.needs)  # a library that is stopped halfway stays broken
+        if scope and scope.is_cancelled:
+            stopping.hurry()
+        unloaded, error = self._load(group.names, group.parcel, group.is_plain)
+        for name in unloaded:
+            spare = group.spares.get(name) if name != unloaded[0] else None
+            failed, own_error = self._load([name], spare, False) if spare else ([name], error)
+            if not failed:
+                self.troubles[str(name)] = "now a copy that shares nothing"
+            elif isinstance(own_error, stopping.Stopped) and isinstance(name, str):
+                self._namespace[name] = NotLoaded(name, self._later(group))
+                self.troubles[name] = f"loading it was stopped; {name} = {name}.fetch() loads it"
+            else:
+                self.troubles[str(name)] = f"lost: {summarize(own_error or Exception())}"
+
+    @collector_paused
+    def _load(
+        self, names: list[Name], parcel: Parcel, is_plain: bool
+    ) -> tuple[list[Name], BaseException | None]:
+        """After a failure the later names stay unbound, as their objects may be half made."""
+        remaining, scope = list(names), scope_here()
+        is_hurried = is_plain or (scope and scope.is_cancelled)
+        try:
+            with contextlib.nullcontext() if is_hurried else timeout(_LOAD_SECONDS):
+                unpacker = Unpacker(parcel, Receiver(self._namespace, is_worker=False))
+                self.on_unpacker(unpacker)
+                while remaining:
+                    value = unpacker.load() if is_plain else stopping.call(unpacker.load)
+                    if isinstance(name := remaining.pop(0), Place):
+                        settings.put(name, value)
+                    else:
+                        self._namespace[name] = value
+        except BaseException as error:
+            was_stopped = isinstance(error, KeyboardInterrupt | TimeoutError)
+            return remaining, stopping.Stopped("it was stopped") if was_stopped else error
+        return [], None
+
+    def _later(self, group: Group) -> Callable[[], dict[Name, Any]]:
+        """One for the whole group, so that its values still share what they shared."""
+        if (later := vars(group).get("later")) is None:
+            later = vars(group)["later"] = functools.cache(
+                functools.partial(_load_all, group.names, group.parcel, self._namespace)
+            )
+        return later
+
+
+def _load_all(names: list[Name], parcel: Parcel, namespace: dict[str, Any]) -> dict[Name, Any]:
+    unpacker = Unpacker(parcel, Receiver(namespace, is_worker=False))
+    return {name: call_interruptibly(unpacker.load) for name in names}

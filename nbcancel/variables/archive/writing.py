@@ -1,0 +1,204 @@
+"""Packs a notebook into an archive."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import mmap
+import pickle
+import sys
+from collections.abc import Callable, Iterable
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, Literal
+
+from ...adapters import runtimes
+from ...core import memory
+from .. import functions, process, state
+from ..handles import Handle
+from ..modules import origins, versions
+from ..modules.loaded import registry
+from ..packing import HoldsRuntime, Packer, why_not
+from ..places import Name, Place, show
+from ..receiver import RECEIVER
+from ..residents import ATOMS, HostCopy, describe
+from ..settings.library import Reach
+from ..tracking import tracker
+from .contents import Archive, Group, Header, KeptOnHost, size_of
+
+_SPARE_BYTES = 64 * 2**20
+_NEVER_SHARED = (str, bytes, int, float, complex, tuple, frozenset, type, ModuleType, CodeType)
+_PLAIN_PACKAGES = {"builtins", "collections", "copyreg", "datetime", "nbcancel", "numpy", "pandas"}
+
+#: How a framework's values travel.
+RuntimesGo = Literal["whole", "as data", "not"]
+#: ``guard(progress, work, *args)`` calls ``work(*args)``, and raises if that hangs.
+Guard = Callable[..., Any]
+
+
+def pack(
+    namespace: dict[str, Any],
+    names: list[str],
+    runtimes_go: RuntimesGo,
+    guard: Guard,
+    in_cell: bool,
+) -> Archive:
+    """``in_cell`` says whether this is the thread and the context that cells run in.
+
+    Raises ``MemoryError`` with a name: a shortage can be mended, so it must not cost a value.
+    """
+    selection = state.Selection(state.read_settings(namespace, Reach.MOVE, in_cell=in_cell))
+    selection.add_modules(registry.names())
+    header = Header(
+        process.current(),
+        selection.take(),
+        {place: value for place, value in selection.values.items() if type(value) in ATOMS},
+        {k: v for k, v in linecache.cache.copy().items() if len(v) == 4 and v[1] is None},
+        sorted(tracker.cells_scan().modules & sys.modules.keys()),
+    )
+    changed = tracker.versions.changed()
+    archive = Archive(header, lost=dict(tracker.not_kept), new_versions=versions.describe(changed))
+    values: dict[Name, Any] = {p: v for p, v in selection.values.items() if p not in header.atoms}
+    values |= {name: namespace[name] for name in names if name in namespace}
+    _Packing(archive, namespace, runtimes_go, guard).add(values)
+    if archive.groups:
+        _check_room_to_load(max(archive.groups, key=_overhead))
+    return archive
+
+
+class _Packing:
+    def __init__(
+        self,
+        archive: Archive,
+        namespace: dict[str, Any],
+        runtimes_go: RuntimesGo,
+        guard: Guard,
+    ) -> None:
+        self._archive, self._namespace = archive, namespace
+        self._runtimes_go, self._guard = runtimes_go, guard
+        self._values: dict[Name, Any] = {}
+        self._packers: dict[Name, Packer] = {}
+
+    def add(self, values: dict[Name, Any]) -> None:
+        self._values = values
+        for name in values:
+            with self._or_lose([name]):
+                self._packers[name] = self._pack_alone(name)
+        groups, kinds = _groups(self._packers)
+        for names in groups:
+            with self._or_lose(names):
+                self._archive.groups.append(self._group(names, kinds))
+            for name in names:
+                del self._packers[name]
+
+    @contextlib.contextmanager
+    def _or_lose(self, names: list[Name]) -> Any:
+        try:
+            yield
+        except MemoryError:
+            raise MemoryError(str(names[0])) from None
+        except Exception as error:
+            for name in names:
+                was = f"was {show(self._values[name])}, now as after a fresh import: "
+                self._archive.lost[str(name)] = was * isinstance(name, Place) + why_not(error)
+
+    def _pack_alone(self, name: Name) -> Packer:
+        if type(value := self._values[name]) is Handle:
+            raise pickle.PicklingError("it lives in a worker, which ends too")
+        try:
+            return self._pack([name])
+        except HoldsRuntime:
+            if self._runtimes_go != "as data":
+                raise pickle.PicklingError("its GPU memory could not be read") from None
+            if isinstance(name, Place):
+                raise
+        self._values[name] = self._guard(int, _host_copy, name, value)
+        packer = self._pack([name])
+        self._archive.on_host.append(name)
+        return packer
+
+    def _pack(self, names: list[Name]) -> Packer:
+        packer = Packer(self._namespace, is_outbound=self._runtimes_go == "whole", keeps_views=True)
+        for name in names:
+            packer.copies_locks = isinstance(name, Place)
+            if type(value := self._values[name]) in ATOMS:  # which cannot hang
+                packer.dump_checked(value)
+            else:
+                self._guard(packer.file.tell, packer.dump_checked, value)
+        return packer
+
+    def _group(self, names: list[Name], kinds: dict[Name, set[type]]) -> Group:
+        alone = len(names) == 1
+        packer = self._packers[names[0]] if alone else self._pack(names)
+        spares = {} if alone else {name: self._packers[name].seal() for name in names}
+        spares = {name: spare for name, spare in spares.items() if size_of(spare) < _SPARE_BYTES}
+        makers = {kind.__module__ for name in names for kind in kinds[name]}
+        packages = {*map(origins.package_of, makers | packer.met - {"__main__", 0})}
+        needs = sorted(filter(origins.is_library, packer.met))
+        is_import = alone and issubclass(type(self._values[names[0]]), ModuleType) and bool(needs)
+        is_plain = (is_import or packages <= _PLAIN_PACKAGES) and not self._archive.new_versions
+        return Group(names, packer.seal(), spares, needs, is_plain)
+
+
+def _overhead(group: Group) -> int:
+    """What loading needs for a moment, beyond all that packing has needed."""
+    return memoryview(group.parcel.pickles).nbytes + sum(map(size_of, group.spares.values()))
+
+
+def _check_room_to_load(group: Group) -> None:
+    """The fresh interpreter is under the same limits, and there it would be too late."""
+    size = _overhead(group) + 1
+    with contextlib.suppress(OSError), mmap.mmap(-1, size, mmap.MAP_PRIVATE):
+        if not memory.would_be_fatal(size):
+            return
+    raise MemoryError(str(group.names[0]))
+
+
+def _host_copy(name: str, value: Any) -> KeptOnHost:
+    runtime = runtimes.runtime_held_by(value)
+    if runtime and runtimes.to_host(value) is NotImplemented:
+        raise pickle.PicklingError(f"it needs {runtime.name}, and has no data to keep")
+    return KeptOnHost(name, describe(value), HostCopy(value, name))
+
+
+def _groups(packers: dict[Name, Packer]) -> tuple[Iterable[list[Name]], dict[Name, set[type]]]:
+    """The names, in sets that share no memory and no object that could change, and their types."""
+    leader = {name: name for name in packers}
+
+    def find(name: Name) -> Name:
+        while leader[name] != name:
+            name = leader[name]
+        return name
+
+    first_user: dict[int, Name] = {}
+    spans, kinds = [], {}
+    for name, packer in packers.items():
+        if memory.would_be_fatal(8 * sys.getsizeof(packer)):  # the copy of its memo
+            raise MemoryError(str(name))
+        seen = kinds[name] = set[type]()
+        for identity, (_, value) in packer.memo.copy().items():
+            seen.add(type(value))
+            if _may_be_shared(value) and (other := first_user.setdefault(identity, name)) != name:
+                leader[find(name)] = find(other)
+        spans += [(span.start, span.end, name) for span in packer.spans]
+    reach, holder = 0, spans[0][2] if spans else ""
+    for start, end, name in sorted(spans, key=lambda span: span[:2]):
+        if start < reach:
+            leader[find(name)] = find(holder)
+        if end > reach:
+            reach, holder = end, name
+    groups: dict[Name, list[Name]] = {}
+    for name in packers:
+        groups.setdefault(find(name), []).append(name)
+    return groups.values(), kinds
+
+
+def _may_be_shared(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, (*_NEVER_SHARED, BuiltinFunctionType)) or value is RECEIVER:
+        return False
+    if kind is FunctionType:  # one that can be imported is found by its name, a method by its class
+        is_method = value.__qualname__.rpartition(".")[0][-1:] not in ("", ">")
+        return not is_method and not functions.is_importable(value)
+    with contextlib.suppress(AttributeError):
+        return not kind.__module__.startswith("numpy.dtypes")
+    return True

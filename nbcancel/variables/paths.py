@@ -1,0 +1,65 @@
+"""The way from a module to something in it, such as ``Model.layers`` or ``CONFIG["rate"]``."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from typing import Any
+
+#: Each step is an attribute's name, an item's key in a tuple, or ``CONTENTS``.
+Path = tuple[Any, ...]
+#: As a last step: what a list or a set holds, which is then replaced in place.
+CONTENTS = ()
+
+
+class Marker(enum.Enum):
+    """What a path has in place of a value."""
+
+    ABSENT = "not set"
+    AS_DEFINED = "as its file defines it"
+
+    def __repr__(self) -> str:
+        return self.value
+
+
+ABSENT = Marker.ABSENT
+
+
+def get(owner: Any, path: Path) -> Any:
+    try:
+        for step in path:
+            owner = _step(owner, step)
+    except (AttributeError, LookupError, TypeError, ValueError):  # the last is an empty cell's
+        return ABSENT
+    return owner
+
+
+def _step(owner: Any, step: Any) -> Any:
+    if step == CONTENTS:
+        return (frozenset if isinstance(owner, set) else tuple)(owner)
+    if type(step) is tuple:
+        if isinstance(owner, dict) and step[0] not in owner:  # a defaultdict would add it
+            raise KeyError(step[0])
+        return owner[step[0]]
+    return vars(owner)[step] if isinstance(owner, type) else getattr(owner, step)
+
+
+def put(root: Any, path: Path, value: Any) -> None:
+    owner, step = get(root, path[:-1]), path[-1]
+    if value is ABSENT:
+        with contextlib.suppress(AttributeError, LookupError, TypeError):
+            owner.__delitem__(step[0]) if type(step) is tuple else delattr(owner, step)
+    elif owner is ABSENT:
+        raise AttributeError(f"there is no {describe('', path[:-1])[1:]}")
+    elif step == CONTENTS:
+        owner.clear()
+        (owner.update if isinstance(owner, set) else owner.extend)(value)
+    elif type(step) is tuple:
+        owner[step[0]] = value
+    else:
+        setattr(owner, step, value)
+
+
+def describe(root: str, path: Path) -> str:
+    steps = (f".{step}" if type(step) is str else f"[{step[0]!r}]" for step in path if step)
+    return root + "".join(steps)

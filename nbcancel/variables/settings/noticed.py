@@ -1,0 +1,213 @@
+"""Notices settings of libraries that we do not know, as plain values that differ from the import.
+
+Right after a library is imported, we remember the plain values in its modules, and in the classes,
+small containers and objects that those hold. Whatever differs later was changed by the notebook or
+by the library itself, and ``intent`` tells which. Of every library we also remember which
+attributes its main classes had, as that is where extensions and accessors are added.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from ..modules import origins
+from ..paths import ABSENT, CONTENTS, Path
+from ..references import Reference
+from . import intent
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_FOR_SETTINGS = re.compile(r"conf|setting|option|default|param|pref|flag|context|state|path", re.I)
+_SMALL, _DEPTH = 100, 3
+_IMMUTABLE_TYPE = 1 << 8
+
+
+class Change(NamedTuple):
+    where: Reference
+    old: Any
+    new: Any
+    verdict: intent.Verdict
+
+
+class _Holder(NamedTuple):
+    """A dict, list or set in a library, and what it held."""
+
+    module: str
+    path: Path
+    owner: Any
+    now: Any
+    then: Any
+    #: For a dict whose keys can be added to.
+    keys: frozenset[Any] | None = None
+
+    def is_unchanged(self) -> bool:
+        try:
+            if type(self.then) is not dict:
+                return bool(self.now == self.then)
+            grown = self.keys is not None and len(self.keys) != len(self.now)
+            return not grown and bool(self.then.items() <= self.now.items())
+        except Exception:  # an array has taken a number's place
+            return False
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is immutable, and means the same in every process."""
+    kind = type(value)
+    return kind in _ATOMS or (kind in (tuple, frozenset) and all(map(is_plain, value)))  # type: ignore[call-overload]
+
+
+class Noticer:
+    def __init__(self, known: Iterable[str]) -> None:
+        """The values in the ``known`` packages are not looked at, as their settings are listed."""
+        self._known = set(known)
+        self._holders: dict[str, list[_Holder]] = {}
+        self._unseen_from_the_start: dict[str, list[int]] = {}
+
+    def remember(self, name: str, *, is_late: bool = False) -> None:
+        """``is_late`` if the module has been in use since its import."""
+        package, module = origins.package_of(name), sys.modules.get(name)
+        scope, holders = origins.globals_of(module), self._holders.setdefault(package, [])
+        if name == package:
+            for key, value in [(None, module), *scope.copy().items()]:
+                is_class = issubclass(type(value), type) and not value.__flags__ & _IMMUTABLE_TYPE  # type: ignore[union-attr]
+                if key is None or (is_class and origins.package_of(value.__module__) == package):
+                    now = vars(value) if is_class else scope
+                    keys = frozenset(k for k, v in now.copy().items() if not _holds_users_code(v))
+                    holders.append(_Holder(name, (key,) if key else (), value, now, {}, keys))
+        if package not in self._known:
+            first = len(holders)
+            holders += _holders_in(name, (), module, scope, set())
+            if is_late:
+                self._unseen_from_the_start.setdefault(package, []).extend(
+                    range(first, len(holders))
+                )
+
+    def changes(self, packages: Iterable[str]) -> Iterator[Change]:
+        """What has changed in those packages since the last time."""
+        for package in packages:
+            holders = self._holders.get(package, [])
+            for index in self._unseen_from_the_start.pop(package, ()):
+                _go_back_to_the_source(holders[index])
+            for index, holder in enumerate(holders):
+                if not holder.is_unchanged():
+                    yield from _changes_in(holder)
+                    holders[index] = _as_it_is_now(holder)
+
+
+def _holders_in(module: str, path: Path, owner: Any, now: Any, seen: set[int]) -> Iterator[_Holder]:
+    is_dict, then = owner is now, {}
+    for key, value in list(now.items()):
+        if type(key) is not str or key.startswith("__"):
+            continue
+        kind = type(value)
+        if kind in _ATOMS or (kind is tuple and len(value) <= _SMALL and is_plain(value)):
+            then[key] = value
+        elif len(path) < _DEPTH and id(value) not in seen:
+            inner = (*path, (key,) if is_dict else key)
+            if (held := _inside(module, inner, value)) is None:
+                continue
+            seen.add(id(value))
+            if kind in (list, set):
+                yield _Holder(module, (*inner, CONTENTS), value, value, value.copy())
+            else:
+                yield from _holders_in(module, inner, value, held, seen)
+            if not issubclass(kind, type):
+                then[key] = value
+    if then or is_dict:
+        yield _Holder(module, path, owner, now, then, frozenset(now) if is_dict else None)
+
+
+def _inside(module: str, path: Path, value: Any) -> Any:
+    """The dict, list or set that a value keeps its settings in, if it could have any."""
+    kind = type(value)
+    if issubclass(kind, type):
+        return vars(value) if len(path) == 1 and vars(value).get("__module__") == module else None
+    if kind in (list, set):
+        is_wanted = len(value) <= _SMALL and (path[-1][0][0] != "_" or _is_for_settings(path))
+        return (
+            value
+            if is_wanted and "cache" not in str(path).lower() and all(map(is_plain, value))
+            else None
+        )
+    if kind is dict:
+        held = value
+    elif kind is SimpleNamespace or origins.package_of(kind.__module__) == origins.package_of(
+        module
+    ):
+        if issubclass(kind, ModuleType) or not kind.__dictoffset__:
+            return None
+        held = value if issubclass(kind, dict) else object.__getattribute__(value, "__dict__")
+    else:
+        return None
+    return held if len(held) <= _SMALL or _is_for_settings((*path, kind.__name__)) else None
+
+
+def _is_for_settings(path: Path) -> bool:
+    return bool(_FOR_SETTINGS.search(str(path)))
+
+
+def _changes_in(holder: _Holder) -> Iterator[Change]:
+    module, path, owner, now, then, keys = holder
+    if type(then) is not dict:
+        if all(map(is_plain, now)):
+            yield Change(Reference(module, path), then, now, intent.Verdict.SETTING)
+        return
+    is_dict = owner is now
+    for key, new in {**dict.fromkeys(then, ABSENT), **now}.items():
+        old = then.get(key, ABSENT)
+        if type(key) is not str or key.startswith("__") or old is new:
+            continue
+        if old is ABSENT and (keys is None or key in keys or not _is_addition(holder, key, new)):
+            continue
+        if is_plain(old) and is_plain(new) and old == new:
+            continue
+        homes = (module, type(owner).__module__)
+        is_users = old is ABSENT or _holds_users_code(new)
+        verdict = intent.Verdict.SETTING if is_users else intent.judge(key, homes, is_plain(new))
+        yield Change(Reference(module, (*path, (key,) if is_dict else key)), old, new, verdict)
+
+
+def _is_addition(holder: _Holder, key: str, value: Any) -> bool:
+    """Whether a new key is the notebook's doing, and no cache or late import of the library's."""
+    if holder.owner is holder.now:
+        is_cache = "cache" in str(holder.path).lower() or "memo" in str(holder.path).lower()
+        is_wanted = _is_for_settings(holder.path) if is_plain(value) else _holds_users_code(value)
+        return is_wanted and not is_cache
+    if _holds_users_code(value):
+        return True
+    # As `tqdm.pandas()` adds methods to pandas' classes.
+    maker = origins.package_of(getattr(value, "__module__", None) or holder.module)
+    is_foreign = maker not in (holder.module, *sys.stdlib_module_names)
+    return isinstance(holder.owner, type) and callable(value) and is_foreign and key[0] != "_"
+
+
+def _holds_users_code(value: Any) -> bool:
+    parts = [value]
+    if not issubclass(type(value), type | ModuleType):
+        with contextlib.suppress(AttributeError, TypeError):
+            parts += object.__getattribute__(value, "__dict__").values()
+    if type(value) in (property, staticmethod, classmethod):
+        parts.append(value.fget if type(value) is property else value.__func__)
+    return any(map(origins.was_written_by_user, parts))
+
+
+def _as_it_is_now(holder: _Holder) -> _Holder:
+    if type(holder.then) is not dict:
+        return holder._replace(then=holder.now.copy())
+    now = dict(holder.now)
+    then = {key: now[key] for key in holder.then if key in now}
+    return holder._replace(then=then, keys=None if holder.keys is None else frozenset(now))
+
+
+def _go_back_to_the_source(holder: _Holder) -> None:
+    """For a module that was imported unobserved: its file tells what its literals were."""
+    if type(holder.then) is dict and (not holder.path or _is_for_settings(holder.path[:1])):
+        then = intent.literals_of(holder.module)
+        for step in holder.path:
+            then = then.get(step if type(step) is str else step[0]) if type(then) is dict else None  # type: ignore[assignment]
+        if type(then) is dict:
+            holder.then.update({k: then[k] for k in holder.then.keys() & then if is_plain(then[k])})
