@@ -2,6 +2,7 @@
 
 LONG = [
     "tests/spawned/test_like_stock.py",
+    "tests/state/",
     "tests/notebooks/",
     "tests/remote/",
     "tests/browser/",

@@ -177,6 +177,8 @@ def _unpack(
         unpacker.disarm_finalizers()
     for name in absent:
         namespace.pop(name, None)
+    if sent:
+        follower.has_loaded(sent)
     return fn, args, unpacker.load()
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from . import process, state
 from .modules import origins, scanning
 from .modules.loaded import Loaded, registry
-from .paths import ABSENT, Marker
+from .paths import ABSENT, OVERLOADS, Marker
 from .places import Place
 from .sending import Sent
 from .settings import LIBRARIES, seeds
@@ -32,13 +32,14 @@ class Follower:
         #: As in ``Sent``.
         self._identities: dict[Place, Any] = {}
         self._kept: dict[Place, Any] = {}
+        self._held_back: dict[Place, Any] = {}
         #: What each place held before a job first changed it, and whether that is frozen.
         self._originals: dict[Place, tuple[Any, bool]] = {}
 
     def begin(self, sent: Sent) -> None:
         """Call it before the job's pickle is loaded."""
         wanted, self._reach, self._identities = sent
-        self._modules = {}
+        self._modules, self._held_back = {}, {}
         self._wanted, settings.waiting = Reading(wanted.table), Reading()
         tracker.imported_already, tracker.on_import = wanted.packages, str
         self._kept = {p: was for p, was in self._kept.items() if self._in_notebook(p) == was}
@@ -64,12 +65,22 @@ class Follower:
                 settings.on_failure(note)
 
     def put(self, place: Place, value: Any) -> None:
-        if place not in self._kept:
-            if not state.is_module_state(place):
-                self._note_original(place, self._before)
-            settings.put(place, value)
+        if place in self._kept:
+            return
+        if state.must_wait_for_variables(place):
+            self._held_back[place] = value
+        else:
+            self._put(place, value)
+
+    def _put(self, place: Place, value: Any) -> None:
+        if not state.is_module_state(place):
+            self._note_original(place, self._before)
+        settings.put(place, value)
 
     def has_loaded(self, sent: Sent) -> None:
+        """Call it once the variables are bound."""
+        while self._held_back:
+            self._put(*self._held_back.popitem())
         for module in sent.state.modules:
             if loaded := registry.get(module.code.name):
                 self._modules[loaded.name] = loaded, loaded.contents()
@@ -104,7 +115,8 @@ class Follower:
                 changes.objects |= {
                     Place(name, "", path): value
                     for path, value in now.items()
-                    if before.get(path, ABSENT) is not value and not _is_implied(path, value, now)
+                    if not _is_unchanged(path, before.get(path, ABSENT), value)
+                    and not _is_implied(path, value, now)
                 }
         return changes
 
@@ -163,6 +175,10 @@ class Follower:
         before.table |= now.table
         before.objects = {p: v for p, v in before.objects.items() if p.module not in modules}
         before.objects |= now.objects
+
+
+def _is_unchanged(path: Any, old: Any, new: Any) -> bool:
+    return old is new or (path[-1] == OVERLOADS and old == new)
 
 
 def _is_implied(path: Any, value: Any, contents: dict[Any, Any]) -> bool:

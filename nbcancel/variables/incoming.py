@@ -116,6 +116,7 @@ class Incoming:
         finally:
             unpacker.disarm_finalizers()
         self._unsent_places |= shipment.sent.identities.keys() - shipment.names
+        self._namespace.update(values)
         follower.has_loaded(shipment.sent)
         if is_first:
             follower.start_job(has_loaded_values=bool(shipment.names))
@@ -123,7 +124,6 @@ class Incoming:
             seeds = unpacker.load()
             seeds.sow()
             unwatched |= {id(generator) for generator, _ in seeds.generators}
-        self._namespace.update(values)
         self._before.update(values)
         self._sent |= dict.fromkeys(values)
         found = twins.of_unpacker(unpacker, shipment.twins)

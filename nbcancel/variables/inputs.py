@@ -172,7 +172,7 @@ class Inputs:
                 try:
                     call_interruptibly(packer.dump_checked, value)
                 except Exception as error:
-                    return name, error
+                    return name, error.with_traceback(None)  # which would keep the pickle alive
                 for text in _texts_in(value):
                     packer.usage.add_text(text)
             packer.uses(borrower.usage)

@@ -14,7 +14,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..core.blocks import shield
 from ..core.device import Holder
 from . import cache, merging, modules, patches, process, state, stopping, usage
 from .conflicts import Conflicts
@@ -233,8 +232,8 @@ class Outgoing:
             # A background step's worker has moved on to other work.
             if not self._conflicts and failure not in failures and len(failures) < _MOST_RETRIES:
                 failures.append(failure)
-                with shield():  # it may be a Stop that has made the loading fail
-                    again = holder.call("keep variables", reply_again, self._token, failures)
+                stopping.go_on_as_clean_up()  # it may be a Stop that has made the loading fail
+                again = holder.call("keep variables", reply_again, self._token, failures)
             if again is None:
                 what = "a changed value" if type(failure[0]) is int else repr(str(failure[0]))
                 raise pickle.UnpicklingError(

@@ -6,10 +6,12 @@ import contextlib
 import enum
 from typing import Any
 
-#: Each step is an attribute's name, an item's key in a tuple, or ``CONTENTS``.
+#: Each step is an attribute's name, an item's key in a tuple, or one of the two below.
 Path = tuple[Any, ...]
 #: As a last step: what a list or a set holds, which is then replaced in place.
 CONTENTS = ()
+#: As a last step: what has been registered with a ``functools.singledispatch`` function.
+OVERLOADS = "registry.items()"
 
 
 class Marker(enum.Enum):
@@ -37,6 +39,8 @@ def get(owner: Any, path: Path) -> Any:
 def _step(owner: Any, step: Any) -> Any:
     if step == CONTENTS:
         return (frozenset if isinstance(owner, set) else tuple)(owner)
+    if step == OVERLOADS:
+        return {cls: each for cls, each in owner.registry.items() if cls is not object}
     if type(step) is tuple:
         if isinstance(owner, dict) and step[0] not in owner:  # a defaultdict would add it
             raise KeyError(step[0])
@@ -54,6 +58,9 @@ def put(root: Any, path: Path, value: Any) -> None:
     elif step == CONTENTS:
         owner.clear()
         (owner.update if isinstance(owner, set) else owner.extend)(value)
+    elif step == OVERLOADS:
+        for cls, function in value.items():
+            owner.register(cls, function)
     elif type(step) is tuple:
         owner[step[0]] = value
     else:

@@ -6,6 +6,8 @@ The receiver puts them in place in this order, before it loads any variable:
 2. the user's modules, from their source, and the plain settings again, which that may have reset;
 3. the values of *places*, that is the modules' state and the settings that are objects. These are
    in one pickle with the variables, so that both can refer to the same objects.
+
+Of the last, a patch or a formatter is held back until the variables that it may use are there.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ from .modules.installing import Code
 from .modules.loaded import Loaded, registry
 from .paths import Marker, Path
 from .places import Place
+from .settings import LIBRARIES
 from .settings.interpreter import autoreload_is_on
 from .settings.library import Reach
 from .table import Reading, Table, settings
@@ -141,6 +144,12 @@ def identify(places: Iterable[Place]) -> dict[Place, Any]:
         is_object = is_module_state(place) or place in now.objects
         found[place] = id(value) if is_object else value
     return found
+
+
+def must_wait_for_variables(place: Place) -> bool:
+    """Whether its value may be a function of the notebook that a library would call too soon."""
+    is_needed = bool(place.library) and LIBRARIES[place.library].is_needed_to_load
+    return not (is_needed or is_module_state(place))
 
 
 def is_module_state(place: Place) -> bool:

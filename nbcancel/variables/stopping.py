@@ -32,6 +32,12 @@ def hurry() -> None:
         _have_stopped.update(each for each in scope.enclosing() if each.is_cancelled)
 
 
+def go_on_as_clean_up() -> None:
+    """Work that starts from now on is reached by a force, but not by the cancel that has come."""
+    if (scope := scope_here()) and scope.is_cancelled:
+        scope.count_as_delivered()
+
+
 def call(fn: Callable[..., Any], *args: Any) -> Any:
     if (scope := scope_here()) is None:
         return fn(*args)

@@ -45,6 +45,7 @@ class Sink(io.BytesIO):
     def _check(self, size: int) -> None:
         total = self.tell() + size
         if memory.would_be_fatal(size + self._copies * total + _MARGIN_BYTES):
+            self.truncate(0)
             raise MemoryError(
                 f"there is not enough memory to pickle more than {format_bytes(total)}"
             )

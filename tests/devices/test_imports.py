@@ -42,6 +42,24 @@ def test_what_a_worker_imported_under_its_own_settings_is_not_imported_ahead(ses
     assert not session.run(work.is_imported, "tqdm", device="cpu")
 
 
+def test_a_package_imported_ahead_finds_what_other_layers_have(session, tmp_path, monkeypatch):
+    site, layer = tmp_path / "site-packages", tmp_path / "layer" / "site-packages"
+    for folder in (site, layer):
+        folder.mkdir(parents=True)
+        monkeypatch.syspath_prepend(folder)
+    (site / "arrow.py").write_text("try: import extra\nexcept ImportError: extra = None")
+    has_extra = "__import__('arrow').extra is not None"
+    assert not session.run(eval, has_extra, {}, device="cpu")
+    wait_for_imports(session, "arrow")
+    (layer / "extra.py").touch()
+    replace_worker(session)
+    assert session.run(eval, has_extra, {}, device="cpu")
+    wait_for_imports(session, "extra")
+    replace_worker(session)
+    assert session.run(work.is_imported, "arrow", device="cpu")
+    assert session.run(eval, has_extra, {}, device="cpu")
+
+
 def test_forks_of_one_template_draw_different_numbers(session):
     draw = "__import__('numpy.random').random.rand()"
     session.run(eval, draw, {}, device="cpu")

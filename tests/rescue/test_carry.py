@@ -126,7 +126,7 @@ def test_tensorflow_is_carried_and_reset_deeply(kernel, force):
 def test_a_deep_reset_asks_before_it_loses_anything(each_kernel):
     kernel = each_kernel
     kernel.run(
-        "import nbcancel, sys; sys.stale = True; rows = (n for n in range(3)); kept = 1\n"
+        "import nbcancel, sys; sys.mine = True; rows = (n for n in range(3)); kept = 1\n"
         "@nbcancel.on_reset\ndef note(): open('resets', 'a').write('x')"
     )
     kernel.run("%%step --setup\nimport sys; sys.prepared = True")
@@ -138,9 +138,9 @@ def test_a_deep_reset_asks_before_it_loses_anything(each_kernel):
     assert kernel.value("next(rows)") == 0
     cell, queued = (
         kernel.start("%reset_devices --deep"),
-        kernel.start("kept, hasattr(sys, 'stale')"),
+        kernel.start("kept, sys.mine"),
     )
-    assert (cell.wait().status, queued.wait().result) == ("ok", "(1, False)")
+    assert (cell.wait().status, queued.wait().result) == ("ok", "(1, True)")
     assert "Lost: rows" in cell.stdout
     assert kernel.run("%%step\nsys.prepared").result == "True"
     kernel.run("%reset_devices")

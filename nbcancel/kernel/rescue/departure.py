@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -106,15 +107,15 @@ class Departure:
                     self._try_loading(trial, doubtful)
         except BaseException as error:
             self.abandon()
+            if not isinstance(error, MemoryError | OSError | CannotStart | CannotMove):
+                raise
+            why = summarize(error) if isinstance(error, OSError) else str(error)
             if isinstance(error, MemoryError):
-                raise CannotMove(
-                    f"there is not enough memory to move {str(error) or 'the variables'}"
-                ) from None
-            if isinstance(error, OSError | CannotStart):
-                raise CannotMove(
-                    summarize(error) if isinstance(error, OSError) else error
-                ) from None
-            raise
+                why = f"there is not enough memory to move {why or 'the variables'}"
+        else:
+            return
+        gc.collect()  # the pickles must not outlive the attempt, as they would in a traceback
+        raise CannotMove(why)
 
     def _write(self, runtimes_go: RuntimesGo, in_cell: bool) -> dict[int, tuple[list[str], int]]:
         """Returns the names and the size of each group that might not load."""

@@ -35,6 +35,7 @@ class Loader:
         #: What is missing or different, and why.
         self.troubles: dict[str, str] = {}
         self.notes: list[str] = []
+        self._held_back: dict[Place, Any] = {}
         #: Given each unpacker that is about to be used.
         self.on_unpacker: Callable[[Unpacker], object] = id
 
@@ -67,6 +68,8 @@ class Loader:
             )
             modules.import_quietly(submodules)
             settings.write(header.state.table)  # loading may have drawn random numbers
+            for place, value in self._held_back.items():
+                settings.put(place, value)
         finally:
             settings.on_failure, self.notes[:] = report, dict.fromkeys(self.notes)
 
@@ -102,10 +105,12 @@ class Loader:
                 self.on_unpacker(unpacker)
                 while remaining:
                     value = unpacker.load() if is_plain else stopping.call(unpacker.load)
-                    if isinstance(name := remaining.pop(0), Place):
-                        settings.put(name, value)
-                    else:
+                    if not isinstance(name := remaining.pop(0), Place):
                         self._namespace[name] = value
+                    elif state.must_wait_for_variables(name):
+                        self._held_back[name] = value
+                    else:
+                        settings.put(name, value)
         except BaseException as error:
             was_stopped = isinstance(error, KeyboardInterrupt | TimeoutError)
             return remaining, stopping.Stopped("it was stopped") if was_stopped else error

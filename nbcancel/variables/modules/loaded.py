@@ -29,6 +29,7 @@ from . import origins, scanning
 # Their objects are part of the code, and are often compared by identity.
 _PART_OF_THE_CODE = {"__future__", "typing", "typing_extensions", "collections.abc", "logging"}
 _DATA = (type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set, frozenset)
+_DISPATCHER = getattr(functools.singledispatch(len), "__code__", None)
 _SOURCE = "nbcancel_source"
 
 _order = itertools.count()
@@ -48,8 +49,13 @@ class Loaded:
         for path, value in self._walk((), module, lambda path, _: path in self.made):
             if self._may_be_definition(path, value):
                 self.made[path] = value
-                if type(value) is object:
-                    references.known[id(value)] = references.Reference(name, path)
+            parts: dict[Path, Any] = {path: value}
+            if path[-1] in ("__defaults__", "__kwdefaults__"):
+                items = value.items() if type(value) is dict else enumerate(value)
+                parts = {(*path, (key,)): item for key, item in items}
+            for at, part in parts.items():
+                if _is_marker(part) and not references.to(part):
+                    references.known[id(part)] = references.Reference(name, at)
 
     @functools.cached_property
     def _codes(self) -> set[CodeType]:
@@ -119,6 +125,8 @@ class Loaded:
                 continue
             if type(value) in (staticmethod, classmethod):
                 inner, value = (*inner, "__func__"), value.__func__
+            if type(value) is FunctionType and value.__code__ is _DISPATCHER:
+                yield (*inner, paths.OVERLOADS), paths.get(value, (paths.OVERLOADS,))
             if issubclass(type(value), type):
                 is_ours = value.__module__ == self.name and value.__qualname__.split(".") == [
                     *inner
@@ -131,8 +139,6 @@ class Loaded:
 
     def _may_be_definition(self, path: Path, value: Any) -> bool:
         kind = type(value)
-        if path[-1] in ("__defaults__", "__kwdefaults__"):
-            return any(map(_is_marker, value.values() if kind is dict else value))
         if kind in _DATA:
             return False
         if (

@@ -169,5 +169,7 @@ LIBRARIES = {
         _write_keras_state,
         is_per_thread=True,
     ),
-    "keras custom object": Library("keras", _read_custom_objects, _write_custom_object),
+    "keras custom object": Library(
+        "keras", _read_custom_objects, _write_custom_object, is_needed_to_load=True
+    ),
 }

@@ -28,6 +28,8 @@ class Library(NamedTuple):
     reach: Reach = Reach.FAR
     #: Only the thread and the context that cells run in can see it.
     is_per_thread: bool = False
+    #: Even the values that are objects must be in place before the variables are loaded.
+    is_needed_to_load: bool = False
     #: For the state of a random generator: gives a new seed each time, and draws no number.
     spawn: Callable[[Any], int | None] | None = None
 

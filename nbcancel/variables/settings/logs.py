@@ -125,8 +125,9 @@ def _append_from_now_on(handler: logging.FileHandler) -> None:
     elif handler.stream is not None and sys.platform != "win32":
         import fcntl
 
-        flags = fcntl.fcntl(handler.stream, fcntl.F_GETFL)
-        fcntl.fcntl(handler.stream, fcntl.F_SETFL, flags | os.O_APPEND)
+        with contextlib.suppress(OSError):  # a snapshot has let go of the file, and never writes
+            flags = fcntl.fcntl(handler.stream, fcntl.F_GETFL)
+            fcntl.fcntl(handler.stream, fcntl.F_SETFL, flags | os.O_APPEND)
 
 
 def _handler(cls: Any) -> Any:
