@@ -38,7 +38,7 @@ def pack_call(
     """
     namespace = main_namespace()
     state = process.capture_process_state(device)
-    sender = Sender(namespace, device, seeds=False) if tracker.is_on else None
+    sender = Sender(namespace, device, seeds=False, is_call=True) if tracker.is_on else None
     if not sender and (simple := simple_calls.pack(fn, args, namespace)) is not None:
         return (state, None, streams and streams.seeds_for([]), simple), None
     while not (packed := _pack(fn, args, namespace, device, sender)):
@@ -86,7 +86,7 @@ def _pack(
             elif not name.startswith("__"):
                 _dump_global(packer, name, value, fn)
                 present.append(name)
-    if sender and sender.needs_more(packer.met, packer.usage):
+    if sender and sender.needs_more(packer.met, packer.usage, bool(borrower.handles)):
         return None
     return packer, borrower, (list(places), present, absent)
 
@@ -164,7 +164,7 @@ def _unpack(
 ) -> tuple[Any, Any, Seeds | None]:
     namespace = worker_namespace()
     if sent:
-        follower.begin(sent)
+        follower.begin_call(sent)
     unpacker = Unpacker(Parcel(*parcel), Receiver(namespace, is_worker=True))
     try:
         for place in places:
@@ -178,7 +178,7 @@ def _unpack(
     for name in absent:
         namespace.pop(name, None)
     if sent:
-        follower.has_loaded(sent)
+        follower.put_the_rest()
     return fn, args, unpacker.load()
 
 

@@ -1,32 +1,45 @@
 """A worker's side of the notebook's modules and settings: takes them on, and finds what changed.
 
 Invariant: a job starts from the notebook's state, whatever earlier jobs left. The exception is a
-value that a step made and could not send back, such as a connection in a module: the worker *keeps*
-it for as long as the notebook's value in that place stays the same.
+value that could not go back, such as a connection that a step opened in a module. The worker
+*keeps* that for as long as the notebook's value in its place stays the same. Nothing goes back
+from a function call, so a row of calls keeps all that they change, on the same terms.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable
-from typing import Any
+import sys
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 from . import process, state
 from .modules import origins, scanning
 from .modules.loaded import Loaded, registry
+from .namespace import worker_namespace
 from .paths import ABSENT, OVERLOADS, Marker
 from .places import Place
-from .sending import Sent
+from .sending import BARE, Sent
 from .settings import LIBRARIES, seeds
 from .settings.library import Reach
-from .table import Reading, settings
+from .table import Reading, Table, settings
 from .tracking import tracker
+
+
+class _Given(NamedTuple):
+    table: Table
+    identities: dict[Place, Any]
+    sources: dict[str, bytes]
 
 
 class Follower:
     def __init__(self) -> None:
         self._reach = Reach.NEAR
-        self._before = Reading()
+        self._scope: Collection[str] = ()
+        #: What the calls since the last step were sent, and what of that the present one leaves.
+        self._for_calls: _Given | None = None
+        self._is_left: Callable[[Place], bool] = self._is_kept
+        self._before, self._module_count = Reading(), 0
         self._wanted = Reading()
         self._modules: dict[str, tuple[Loaded, dict[Any, Any]]] = {}
         #: As in ``Sent``.
@@ -38,26 +51,66 @@ class Follower:
 
     def begin(self, sent: Sent) -> None:
         """Call it before the job's pickle is loaded."""
-        wanted, self._reach, self._identities = sent
-        self._modules, self._held_back = {}, {}
-        self._wanted, settings.waiting = Reading(wanted.table), Reading()
+        wanted, self._reach, self._identities, is_bare = sent
+        if self._for_calls and not is_bare:  # notes what they changed, so that it is undone below
+            self._for_calls, self._scope = None, ()
+            self.changes(worker_namespace(), None, seeds=False)
+        self._scope = BARE if is_bare else ()
+        self._modules, self._held_back, self._is_left = {}, {}, self._is_kept
+        self._wanted = Reading(wanted.table)
         tracker.imported_already, tracker.on_import = wanted.packages, str
-        self._kept = {p: was for p, was in self._kept.items() if self._in_notebook(p) == was}
-        for place in self._kept:
-            wanted.table.get(place.group, {}).pop(place.key, None)
+        if not is_bare:
+            later = {g: dict(keys) for g, keys in wanted.table.items() if g[0] not in sys.modules}
+            settings.waiting = Reading({group: keys for group, keys in later.items() if group[1]})
+        for place, was in list(self._kept.items()):
+            if self._is_sent(place) and self._in_notebook(place) != was:
+                del self._kept[place]
         for place, (value, is_frozen) in list(self._originals.items()):
-            if place.key not in wanted.table.get(place.group, ()) and place not in self._kept:
+            is_written = place.key in wanted.table.get(place.group, ())
+            if self._is_sent(place) and not is_written and place not in self._kept:
                 settings.put(place, value, is_frozen=is_frozen)
                 del self._originals[place]
         self._write_table()
         self.add(sent)
+
+    def begin_call(self, sent: Sent) -> None:
+        last, table = self._for_calls, sent.state.table
+        sources = {module.code.name: module.code.source for module in sent.state.modules}
+        objects = {place for place in sent.identities if place.module not in sources}
+        if sent.is_bare:
+            self.begin(sent)
+        elif last is None or not objects >= {
+            p for p in last.identities if p.module not in last.sources
+        }:
+            self.begin(sent)
+            self._for_calls = _Given(table, sent.identities, sources)
+        else:
+            self._identities, self._wanted = sent.identities, Reading(table)
+            settings.write(self._wanted.changes_since(Reading(last.table)).table)
+            same = {name for name, source in sources.items() if last.sources.get(name) == source}
+            self._is_left = lambda place: (
+                (place.module in same or place in objects)
+                and last.identities.get(place) == sent.identities.get(place)
+            )
+            self.add(sent)
+            others = {p: was for p, was in last.identities.items() if p.module not in sources}
+            self._for_calls = _Given(table, others | sent.identities, last.sources | sources)
+
+    def _is_sent(self, place: Place) -> bool:
+        """Whether this job has been told what the notebook has there."""
+        if state.is_module_state(place):
+            return place in self._identities
+        return not self._scope or place.module in self._scope
+
+    def _is_kept(self, place: Place) -> bool:
+        return place in self._kept
 
     def add(self, sent: Sent) -> None:
         """For modules that come with a later pickle of the same job."""
         self._identities |= sent.identities
         if (
             sent.state.modules
-            and (notes := state.install_modules(sent.state, self._kept)) is not None
+            and (notes := state.install_modules(sent.state, self._is_left)) is not None
         ):
             process.apply_again()
             self._write_table()
@@ -65,7 +118,7 @@ class Follower:
                 settings.on_failure(note)
 
     def put(self, place: Place, value: Any) -> None:
-        if place in self._kept:
+        if self._is_left(place):
             return
         if state.must_wait_for_variables(place):
             self._held_back[place] = value
@@ -77,33 +130,41 @@ class Follower:
             self._note_original(place, self._before)
         settings.put(place, value)
 
-    def has_loaded(self, sent: Sent) -> None:
+    def put_the_rest(self) -> None:
         """Call it once the variables are bound."""
         while self._held_back:
             self._put(*self._held_back.popitem())
+
+    def has_loaded(self, sent: Sent) -> None:
+        """The same for a step, whose changes will be asked for."""
+        self.put_the_rest()
         for module in sent.state.modules:
             if loaded := registry.get(module.code.name):
                 self._modules[loaded.name] = loaded, loaded.contents()
 
-    def start_job(self, *, has_loaded_values: bool) -> None:
-        """Loading may have drawn random numbers, or imported a library that has settings."""
-        if has_loaded_values:
-            self._write_table()
-        tracker.on_import = self._on_import
-
-    def prepare_for(self, scan: scanning.Scan, namespace: dict[str, Any]) -> None:
-        """Remember the attributes that a cell is about to assign."""
+    def start_cell(self, scan: scanning.Scan, namespace: dict[str, Any]) -> None:
+        """Remember what the cell starts from, and the attributes that it is about to assign."""
         tracker.add_scan(scan)
         if scan.assigned:
-            self._before = state.read_settings(namespace, self._reach)
+            tracker.find_settings(namespace, ())
+        if self._module_count != len(sys.modules):  # an import may have changed anything
+            self._write_table()
+        elif not self._scope:  # loading may have drawn random numbers
+            self._write_table({"random", "numpy.random", "torch", "tensorflow", "keras"})
+        if changed := {*settings.followed, *(place.module for place in self._identities)}:
+            self._remember(changed & {*self._scope} if self._scope else changed)
+        tracker.on_import = self._remember
 
     def changes(
-        self, namespace: dict[str, Any], packages: Iterable[str], *, seeds: bool
+        self, namespace: dict[str, Any], packages: Iterable[str] | None, *, seeds: bool
     ) -> Reading:
-        """What the job did to the settings and to the modules that it was given."""
+        """What the job did to the settings and to the modules that it was given.
+
+        ``packages`` are those that it used, or None for all.
+        """
         tracker.on_import = str
-        tracker.find_settings(namespace, packages)
-        changes = settings.read(self._reach).changes_since(self._before)
+        tracker.find_settings(namespace, () if self._scope else packages)
+        changes = settings.read(self._reach, of=self._scope).changes_since(self._before)
         for group in list(changes.table):
             if group[1] and LIBRARIES[group[1]].spawn and not seeds:
                 del changes.table[group]
@@ -145,15 +206,22 @@ class Follower:
     def _in_notebook(self, place: Place) -> Any:
         return self._identities.get(place, self._wanted.get(place))
 
-    def _write_table(self) -> None:
-        now = self._before = settings.read(self._reach)
+    def _write_table(self, modules: Collection[str] = ()) -> None:
+        if modules:
+            self._remember(modules)
+        else:
+            self._before = settings.read(self._reach, of=self._scope)
+            self._module_count = len(sys.modules)
+        table = {
+            g: keys for g, keys in self._wanted.table.items() if not modules or g[0] in modules
+        }
         written = set()
-        for place, value in now.differences(self._wanted.table):
-            self._note_original(place, now)
-            settings.put(place, value, is_frozen=True)
-            written.add(place.module)
-        if written:
-            self._on_import(written)
+        for place, value in self._before.differences(table):
+            if place not in self._kept:
+                self._note_original(place, self._before)
+                settings.put(place, value, is_frozen=True)
+                written.add(place.module)
+        self._remember(written)
 
     def _note_original(self, place: Place, before: Reading) -> None:
         if place in self._originals or (place.library and place.key == seeds.STATE):
@@ -169,8 +237,10 @@ class Follower:
             with contextlib.suppress(Exception):
                 self._originals[place] = place.read(), False
 
-    def _on_import(self, modules: Collection[str]) -> None:
+    def _remember(self, modules: Collection[str]) -> None:
         """What these modules hold now is not the job's doing."""
+        if not modules:
+            return
         now, before = settings.read(self._reach, of=modules), self._before
         before.table |= now.table
         before.objects = {p: v for p, v in before.objects.items() if p.module not in modules}

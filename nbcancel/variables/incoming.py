@@ -63,9 +63,8 @@ class Incoming:
         self._sent: dict[str, None] = {}
         self._unsent_places: set[Place] = set()
         follower.begin(request.shipment.sent)
-        self._take(request.shipment, is_first=True)
+        self._take(request.shipment, source)
         self._namespace["__getattr__"] = self._look_up
-        follower.prepare_for(scanning.scan(source), self._namespace)
 
     def _clear_namespace(self) -> None:
         """The notebook is the truth: what it does not send again could be stale."""
@@ -80,7 +79,7 @@ class Incoming:
             del namespace[name]
         namespace.update(_shells_own)
 
-    def _take(self, shipment: Shipment, *, is_first: bool = False) -> None:
+    def _take(self, shipment: Shipment, source: str | None = None) -> None:
         targets = []
         for update in shipment.links:
             objects, linked_regions = links.resume(update)
@@ -118,8 +117,8 @@ class Incoming:
         self._unsent_places |= shipment.sent.identities.keys() - shipment.names
         self._namespace.update(values)
         follower.has_loaded(shipment.sent)
-        if is_first:
-            follower.start_job(has_loaded_values=bool(shipment.names))
+        if source is not None:
+            follower.start_cell(scanning.scan(source), self._namespace)
         if self._request.is_background:
             seeds = unpacker.load()
             seeds.sow()

@@ -182,7 +182,7 @@ class Inputs:
             if is_first and (new := links - {None, *self.links}):
                 self.links += new
                 return None
-        if sender.needs_more(packer.met, packer.usage):
+        if sender.needs_more(packer.met, packer.usage, bool(borrower.handles)):
             return None
         for name in sorted(filter(self._exists, packer.usage.binds - seen)):
             leave_behind(
@@ -192,6 +192,7 @@ class Inputs:
             packer.dump(self.streams.seeds_for(packer.generators))
         self._is_first = False
         self.libraries |= {*filter(origins.is_library, packer.met), *sender.imports}
+        self.libraries |= packer.usage.packages
         self.left_behind += left_behind
         self.usage.add(packer.usage)
         self.values |= values

@@ -60,8 +60,8 @@ class Request(NamedTuple):
     #: Names that the cell mentions and the notebook lacks.
     absent: list[str]
     is_everything: bool
-    #: The modules whose settings the cell may change, besides those that it imports.
-    libraries: list[str]
+    #: The modules that the cell uses, or None if that cannot be told.
+    libraries: list[str] | None
     imports: list[str]
 
 

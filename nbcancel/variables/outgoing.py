@@ -98,7 +98,7 @@ class Outgoing:
             shipment,
             [name for name in inputs.usage.names() | inputs.usage.binds if name not in user_ns],
             inputs.usage.everything,
-            sorted(inputs.libraries),
+            None if inputs.usage.evaluates or self.holder else sorted(inputs.libraries),
             sorted(used.imports),
         )
 

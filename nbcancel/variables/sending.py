@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from ..core.frames import call_interruptibly
-from . import process, state
+from . import process
 from .modules import origins, versions
 from .packing import Packer, why_not
 from .places import Place
 from .settings.library import Reach
 from .signatures import Signer
 from .state import Selection, State
-from .table import Reading
+from .table import Reading, settings
 from .tracking import tracker
 from .usage import Usage
+
+#: The modules whose settings affect even code that uses no module.
+BARE = frozenset({"builtins", "gc", "locale", "sys", "time", "warnings"})
+_NO_LIBRARY = {"0", "__main__", "builtins", "copyreg", "nbcancel"}
 
 
 class Sent(NamedTuple):
@@ -26,6 +30,8 @@ class Sent(NamedTuple):
     reach: Reach
     #: For each place that is in the pickle or could not be: differs once its value does.
     identities: dict[Place, Any]
+    #: The job can reach no module but ``BARE``, so the rest of the settings were left out.
+    is_bare: bool
 
 
 class _Memory:
@@ -44,14 +50,20 @@ _memory = _Memory()
 class Sender:
     """For one job. Start each pickle with ``dump``, and start again whenever ``needs_more``."""
 
-    def __init__(self, namespace: dict[str, Any], device: str | None, *, seeds: bool) -> None:
-        self._namespace = namespace
+    def __init__(
+        self, namespace: dict[str, Any], device: str | None, *, seeds: bool, is_call: bool = False
+    ) -> None:
+        self._namespace, self._seeds, self._is_call = namespace, seeds, is_call
         self._reach = Reach.FAR if process.is_far(device) else Reach.NEAR
-        self.reading = state.read_settings(namespace, self._reach, seeds=seeds)
-        self._selection = Selection(self.reading)
         #: By place, why its value could not be packed.
         self.unsent: dict[Place, str] = {}
         self._done: set[Place] = set()
+        self._read(is_bare=True)
+
+    def _read(self, *, is_bare: bool) -> None:
+        tracker.find_settings(self._namespace, () if is_bare else None)
+        self.reading = settings.read(self._reach, seeds=self._seeds, of=BARE if is_bare else ())
+        self._is_bare, self._selection = is_bare, Selection(self.reading)
         self._secrets = self._take_secrets() if self._reach is Reach.FAR else Reading()
 
     @property
@@ -77,10 +89,19 @@ class Sender:
                 return None
         return due
 
-    def needs_more(self, met: Iterable[object], usage: Usage) -> bool:
-        """Whether the job turns out to use modules that are not in the pickle yet."""
-        has_more = self._selection.add_modules(met, usage)
-        return self._add_secrets(met, usage) or has_more
+    def needs_more(self, met: Collection[object], usage: Usage, has_handles: bool = False) -> bool:
+        """Whether the job turns out to need state that is not in the pickle yet."""
+        count = len(self._selection.values)
+        if self._is_bare:
+            is_open_ended = usage.everything or usage.evaluates or "__import__" in usage.reads
+            uses_modules = usage.packages or not _NO_LIBRARY.issuperset(
+                map(origins.package_of, met)
+            )
+            if not (is_open_ended or uses_modules or has_handles):
+                return False
+            self._read(is_bare=False)
+        self._add_secrets(met, usage)
+        return self._selection.add_modules(met, usage) or len(self._selection.values) != count
 
     def finish(self, met: Iterable[object], usage: Usage) -> Sent:
         """Raises ``ImportError`` if the job would use a package that has changed on disk."""
@@ -95,7 +116,7 @@ class Sender:
         values = {p: v for p, v in self._selection.values.items() if p not in self._done}
         self._done.update(values)
         identities = {place: self._identity(place, value) for place, value in values.items()}
-        return Sent(self._selection.take(), self._reach, identities)
+        return Sent(self._selection.take(), self._reach, identities, self._is_bare)
 
     def notes(self) -> list[str]:
         """What differs in the worker, the first time that it does."""
@@ -114,7 +135,9 @@ class Sender:
             if place in self._selection.values:
                 _memory.digests[place] = self._digest(self._selection.values[place])
 
-    def _identity(self, place: Place, value: Any) -> tuple[int, int]:
+    def _identity(self, place: Place, value: Any) -> Any:
+        if self._is_call:  # a worker's own changes last until the notebook's value has changed
+            return self._digest(value) or id(value)
         if place in _memory.digests and _memory.digests[place] != self._digest(value):
             del _memory.digests[place]
             _memory.editions[place] = _memory.editions.get(place, 0) + 1
@@ -133,13 +156,13 @@ class Sender:
             {place: values.pop(place) for place in list(values) if not place.library},
         )
 
-    def _add_secrets(self, met: Iterable[object], usage: Usage) -> bool:
+    def _add_secrets(self, met: Iterable[object], usage: Usage) -> None:
         table, objects = self._secrets.table, self._secrets.objects
         if not table:
-            return False
+            return
         used = {*map(origins.package_of, (*met, *usage.packages, *self._selection.imports()))}
+        used.add("builtins")
         groups = [group for group in table if origins.package_of(group[0]) in used]
         self._selection.table.update({group: table.pop(group) for group in groups})
         places = [place for place in objects if place.group in groups]
         self._selection.values.update({place: objects.pop(place) for place in places})
-        return bool(places)

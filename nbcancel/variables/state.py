@@ -12,8 +12,9 @@ Of the last, a patch or a formatter is held back until the variables that it may
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from .modules import installing, origins
@@ -25,7 +26,6 @@ from .settings import LIBRARIES
 from .settings.interpreter import autoreload_is_on
 from .settings.library import Reach
 from .table import Reading, Table, settings
-from .tracking import tracker
 from .usage import Usage
 
 # With these, code can reach a module that it does not name.
@@ -118,22 +118,21 @@ class _Packages:
 _packages = _Packages()
 
 
-def install_modules(state: State, keeps: Iterable[Place] = ()) -> list[str] | None:
+def install_modules(
+    state: State, is_left: Callable[[Place], bool] = lambda _: False
+) -> list[str] | None:
     """The second step above, short of the settings. Returns as ``installing.install`` does."""
     codes = [module.code for module in state.modules]
     notes = installing.install(codes, updates_old_objects=state.is_autoreloading)
     for code, defined, others in state.modules:
-        kept = {place.key for place in keeps if place.module == code.name}
         installing.reset(
-            code.name, [path for path in defined if path not in kept], [*others, *kept]
+            code.name, defined, others, functools.partial(_is_left, is_left, code.name)
         )
     return notes
 
 
-def read_settings(namespace: dict[str, Any], *args: Any, **kwargs: Any) -> Reading:
-    """``Settings.read``, with whatever the notebook has assigned or changed up to now."""
-    tracker.find_settings(namespace)
-    return settings.read(*args, **kwargs)
+def _is_left(is_left: Callable[[Place], bool], module: str, path: Path) -> bool:
+    return is_left(Place(module, "", path))
 
 
 def identify(places: Iterable[Place]) -> dict[Place, Any]:

@@ -73,7 +73,7 @@ class Tracker:
                 self._unobserved.setdefault(origins.package_of(name), []).append(name)
         loaded.registry.all()
         logs.guess_those_made_by_libraries()
-        self._packages_in_use()
+        self._catch_up(self._packages_in_use())
         sys.meta_path.insert(0, self._observer)
 
     def stop(self) -> None:
@@ -97,8 +97,10 @@ class Tracker:
         unreadable = {path[-1] for _, path in data.UNREADABLE}
         self._cells.called |= {path for path in scan.called if path[-1] in unreadable}
 
-    def find_settings(self, namespace: dict[str, Any], packages: Iterable[str] = ()) -> None:
-        """Follow what has been assigned or changed, also in ``packages`` that no code names."""
+    def find_settings(
+        self, namespace: dict[str, Any], packages: Iterable[str] | None = None
+    ) -> None:
+        """Follow what code has assigned, and what has changed in ``packages`` or in any in use."""
         scopes = [(each.scan, vars(each.module)) for each in loaded.registry.all()]
         for scan, scope in ((self.cells_scan(), namespace), *scopes):
             assigned.note_references(scan)
@@ -108,7 +110,14 @@ class Tracker:
             where = assigned.locate(chain, self._cells, namespace)
             if where and (why := data.UNREADABLE.get((where.module, where.path))):
                 self.not_kept[str(Place(where.module, "", where.path))] = why
-        for where, old, new, verdict in self._noticer.changes(self._packages_in_use(packages)):
+        self._notice(
+            self._packages_in_use() if packages is None else map(origins.package_of, packages)
+        )
+
+    def _notice(self, packages: Iterable[str]) -> None:
+        packages = set(packages)
+        self._catch_up(packages)
+        for where, old, new, verdict in self._noticer.changes(packages):
             place = Place(where.module, "", where.path)
             if verdict is Verdict.SETTING:
                 settings.follow(*where)
@@ -118,14 +127,15 @@ class Tracker:
             ):
                 self.not_kept[str(place)] = f"was {show(new)}, now {show(old)}"
 
-    def _packages_in_use(self, others: Iterable[str] = ()) -> set[str]:
+    def _packages_in_use(self) -> set[str]:
         scans = [self.cells_scan(), *(each.scan for each in loaded.registry.all())]
-        packages = {origins.package_of(name) for scan in scans for name in scan.modules}
-        packages.update(map(origins.package_of, (*others, *settings.followed)))
+        names = {*settings.followed, *(name for scan in scans for name in scan.modules)}
+        return set(map(origins.package_of, names))
+
+    def _catch_up(self, packages: set[str]) -> None:
         for package in packages & self._unobserved.keys():
             for name in self._unobserved.pop(package):
                 self._noticer.remember(name, is_late=True)
-        return packages
 
     def _is_package(self, name: str, file: str) -> bool:
         package = origins.package_of(name)
@@ -151,15 +161,18 @@ class Tracker:
             imports.handlers = logs.handlers()
             is_repeat = name in self.imported_already and name not in sys.stdlib_module_names
             imports.before = settings.read(Reach.MOVE) if is_repeat else None
-        imports.packages.append(origins.package_of(name))
+        if (package := origins.package_of(name)) not in imports.packages and package != name:
+            self._notice({package} - self._unobserved.keys())  # up to here, not the import's doing
+        imports.packages.append(package)
 
     def _end_import(self, spec: ModuleSpec) -> None:
         imports = self._imports
         package = imports.packages.pop()
         imports.finished.setdefault(package, set()).add(spec.name)
         if package not in imports.packages:
+            self._noticer.forget_changes(package)
             names = imports.finished.pop(package) & sys.modules.keys()
-            for name in names:
+            for name in sorted(names, key=lambda name: name.count(".")):
                 if (file := origins.file_of(sys.modules[name])) and self._is_package(name, file):
                     self.versions.note(name, file)
                     self._noticer.remember(name)

@@ -34,7 +34,7 @@ def test_a_change_that_may_not_be_a_setting_is_named_with_both_values(kernel):
     source = "_on = False\ndef enable():\n    global _on\n    print('native')\n    _on = True"
     write_files(kernel.folder, {"site-packages/vendor.py": source})
     kernel.run(f"{USE_SITE}\nimport vendor; vendor.enable()")
-    assert "vendor._on (was True, now False)" in kernel.run("%%step\npass").stderr
+    assert "vendor._on (was True, now False)" in kernel.run("%%step\nvendor").stderr
     assert "vendor._on (was True, now False)" in deep_reset(kernel).stdout
 
 
@@ -128,6 +128,28 @@ def test_a_worker_drops_what_the_notebook_has_undone(kernel):
     assert kernel.run(read).result == "('1.5', True, 5)"
     kernel.run("math.floor = floor; del math.extra; logging.getLogger('mine').setLevel(0)")
     assert kernel.run(read).result == "(1, False, 0)"
+
+
+def test_calls_keep_their_own_changes_until_the_notebook_makes_one(kernel):
+    source = "SEEN, N = [], 1\ndef work():\n    SEEN.append(N)\n    return SEEN"
+    write_files(kernel.folder, {"mine.py": source})
+    kernel.run("import mine, nbcancel; session = nbcancel.get_session()")
+    call = "session.run(mine.work, device='cpu')"
+    assert [kernel.value(call), kernel.value(call)] == [[1], [1, 1]]
+    kernel.run("mine.N = 2")
+    assert kernel.value(call) == [1, 1, 2]
+    kernel.run("mine.SEEN.append(0)")
+    assert kernel.value(call) == [0, 2]
+    assert kernel.run("%%step\nmine.SEEN").result == "[0]"
+
+
+def test_what_a_librarys_plug_ins_register_is_left_to_each_process(kernel):
+    kernel.run(
+        "import PIL.Image; PIL.Image.new('L', (2, 1)).save('a.tiff')\n"
+        "PIL.Image.MAX_IMAGE_PIXELS = 7"
+    )
+    cell = kernel.run("%%step\nPIL.Image.open('a.tiff').size, PIL.Image.MAX_IMAGE_PIXELS")
+    assert (cell.result, "worker does not get" in cell.stderr) == ("((2, 1), 7)", False)
 
 
 def test_an_import_shows_no_frame_of_ours(start_kernel):

@@ -22,6 +22,7 @@ from ..places import Name, Place, show
 from ..receiver import RECEIVER
 from ..residents import ATOMS, HostCopy, describe
 from ..settings.library import Reach
+from ..table import settings
 from ..tracking import tracker
 from .contents import Archive, Group, Header, KeptOnHost, size_of
 
@@ -46,7 +47,8 @@ def pack(
 
     Raises ``MemoryError`` with a name: a shortage can be mended, so it must not cost a value.
     """
-    selection = state.Selection(state.read_settings(namespace, Reach.MOVE, in_cell=in_cell))
+    tracker.find_settings(namespace)
+    selection = state.Selection(settings.read(Reach.MOVE, in_cell=in_cell))
     selection.add_modules(registry.names())
     header = Header(
         process.current(),

@@ -10,7 +10,7 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -138,18 +138,26 @@ def _reload(module: ModuleType, updates_old_objects: bool) -> None:
         raise
 
 
-def reset(name: str, defined: Iterable[Path], others: Iterable[Path]) -> None:
+def reset(
+    name: str, defined: Iterable[Path], others: Iterable[Path], is_left: Callable[[Path], bool]
+) -> None:
     """Have the module hold these definitions as its source made them, and only ``others`` more."""
     if (loaded := registry.get(name)) is None:
         return
     now = loaded.contents()
     for path in defined:
-        if now.pop(path, None) is not paths.Marker.AS_DEFINED and path in loaded.made:
+        if (
+            now.pop(path, None) is not paths.Marker.AS_DEFINED
+            and path in loaded.made
+            and not is_left(path)
+        ):
             paths.put(loaded.module, path, loaded.made[path])
     for path in now.keys() - set(others):
         # What is inside a value that is about to be replaced does not matter.
         is_inside = any(path[:length] in now for length in range(1, len(path)))
-        if not is_inside and not isinstance(paths.get(loaded.module, path), ModuleType):
+        if not (
+            is_inside or is_left(path) or isinstance(paths.get(loaded.module, path), ModuleType)
+        ):
             paths.put(loaded.module, path, paths.ABSENT)
 
 

@@ -72,7 +72,12 @@ class Loaded:
 
     @functools.cached_property
     def scan(self) -> scanning.Scan:
-        return scanning.scan(self._text or b"")
+        scan = scanning.scan(self._text or b"")
+        scan.assigned = {path for path in scan.assigned if path[0] in scan.imports}
+        scan.imports = {
+            name: origin for name, origin in scan.imports.items() if not origins.is_users(origin[0])
+        }
+        return scan
 
     @functools.cached_property
     def names(self) -> set[str]:

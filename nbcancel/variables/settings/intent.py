@@ -47,15 +47,29 @@ def literals_of(module: str) -> dict[str, Any]:
     return found
 
 
+def assigns_globals(module: str) -> bool:
+    return b" global " in _source(module)
+
+
+def is_filled_by(module: str, name: str) -> bool:
+    """Whether the module's own code adds to the list or set of that name."""
+    return any(
+        f"{name}.{verb}(".encode() in _source(module) for verb in ("append", "add", "insert")
+    )
+
+
+def _source(module: str) -> bytes:
+    file = origins.file_of(sys.modules.get(module)) or ""
+    with contextlib.suppress(OSError):
+        return Path(file).read_bytes() if file.endswith(".py") else b""
+    return b""
+
+
 @functools.lru_cache(maxsize=16)
 def _tree(module: str, only_if_it_sets: bool = False) -> ast.Module:
-    file = origins.file_of(sys.modules.get(module)) or ""
-    with (
-        contextlib.suppress(OSError, SyntaxError, ValueError),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        source = Path(file).read_bytes() if file.endswith(".py") else b""
-        if not only_if_it_sets or any(w in source for w in (b" global ", b"def set", b"def conf")):
+    source = _source(module)
+    if not only_if_it_sets or any(w in source for w in (b" global ", b"def set", b"def conf")):
+        with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
     return ast.Module([], [])
 

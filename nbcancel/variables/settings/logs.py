@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import sys
@@ -21,8 +22,9 @@ made_by_libraries: weakref.WeakSet[logging.Handler] = weakref.WeakSet()
 
 
 def _loggers() -> list[logging.Logger]:
-    found = [logging.root, *logging.root.manager.loggerDict.values()]
-    return [logger for logger in found if isinstance(logger, logging.Logger)]
+    """Without the placeholders. PyTorch alone has hundreds, and each step looks at them."""
+    known: list[Any] = [logging.root, *logging.root.manager.loggerDict.values()]
+    return list(itertools.compress(known, map(hasattr, known, itertools.repeat("level"))))
 
 
 def handlers() -> set[logging.Handler]:
@@ -86,7 +88,11 @@ def _notebooks(logger: logging.Logger, to_files: bool) -> tuple[logging.Handler,
 
 
 def _read_handlers(to_files: bool, _: Any) -> dict[str, Any]:
-    found = {each.name: _notebooks(each, to_files) for each in _loggers() if each.handlers}
+    theirs = set(made_by_libraries)
+    loggers = (
+        each for each in _loggers() if each.handlers and not theirs.issuperset(each.handlers)
+    )
+    found = {each.name: _notebooks(each, to_files) for each in loggers}
     return {name: own for name, own in found.items() if own}
 
 

@@ -22,7 +22,7 @@ from . import intent
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _FOR_SETTINGS = re.compile(r"conf|setting|option|default|param|pref|flag|context|state|path", re.I)
-_SMALL, _DEPTH = 100, 3
+_SMALL, _MANY, _DEPTH = 100, 100, 3
 _IMMUTABLE_TYPE = 1 << 8
 
 
@@ -65,7 +65,8 @@ class Noticer:
         """The values in the ``known`` packages are not looked at, as their settings are listed."""
         self._known = set(known)
         self._holders: dict[str, list[_Holder]] = {}
-        self._unseen_from_the_start: dict[str, list[int]] = {}
+        #: Those of modules that were imported unobserved, until they are first asked for.
+        self._late: dict[str, list[_Holder]] = {}
 
     def remember(self, name: str, *, is_late: bool = False) -> None:
         """``is_late`` if the module has been in use since its import."""
@@ -79,23 +80,42 @@ class Noticer:
                     keys = frozenset(k for k, v in now.copy().items() if not _holds_users_code(v))
                     holders.append(_Holder(name, (key,) if key else (), value, now, {}, keys))
         if package not in self._known:
-            first = len(holders)
-            holders += _holders_in(name, (), module, scope, set())
+            found = list(_holders_in(name, (), module, scope, set()))
+            # A large package has thousands of constants, which would slow every step.
+            if len(holders) + len(found) > _MANY:
+                found = [holder for holder in found if _is_likely(holder)]
+            holders += found
             if is_late:
-                self._unseen_from_the_start.setdefault(package, []).extend(
-                    range(first, len(holders))
-                )
+                self._late.setdefault(package, []).extend(found)
 
     def changes(self, packages: Iterable[str]) -> Iterator[Change]:
         """What has changed in those packages since the last time."""
         for package in packages:
-            holders = self._holders.get(package, [])
-            for index in self._unseen_from_the_start.pop(package, ()):
-                _go_back_to_the_source(holders[index])
-            for index, holder in enumerate(holders):
-                if not holder.is_unchanged():
-                    yield from _changes_in(holder)
-                    holders[index] = _as_it_is_now(holder)
+            for holder in self._late.pop(package, ()):
+                _go_back_to_the_source(holder)
+            yield from (change for holder in self._renew(package) for change in _changes_in(holder))
+
+    def forget_changes(self, package: str) -> None:
+        """Such as those that importing one of its plug-ins has made."""
+        if package not in self._late:
+            self._renew(package)
+
+    def _renew(self, package: str) -> list[_Holder]:
+        holders, changed = self._holders.get(package, []), []
+        for index, holder in enumerate(holders):
+            if not holder.is_unchanged():
+                changed.append(holder)
+                holders[index] = _as_it_is_now(holder)
+        return changed
+
+
+def _is_likely(holder: _Holder) -> bool:
+    """Whether its name or its code suggests that it holds settings."""
+    if _is_for_settings((holder.module, *holder.path)) or "." not in holder.module:
+        return True
+    if isinstance(holder.owner, type):
+        return any(name.startswith(("set", "enable", "disable")) for name in holder.now)
+    return not holder.path and intent.assigns_globals(holder.module)
 
 
 def _holders_in(module: str, path: Path, owner: Any, now: Any, seen: set[int]) -> Iterator[_Holder]:
@@ -154,7 +174,11 @@ def _changes_in(holder: _Holder) -> Iterator[Change]:
     module, path, owner, now, then, keys = holder
     if type(then) is not dict:
         if all(map(is_plain, now)):
-            yield Change(Reference(module, path), then, now, intent.Verdict.SETTING)
+            # If the library fills it, as with the names of plug-ins, more may belong with it.
+            name = path[-2] if type(path[-2]) is str else path[-2][0]
+            is_own = intent.is_filled_by(module, name) and not _is_for_settings(path)
+            verdict = intent.Verdict.UNCLEAR if is_own else intent.Verdict.SETTING
+            yield Change(Reference(module, path), then, now, verdict)
         return
     is_dict = owner is now
     for key, new in {**dict.fromkeys(then, ABSENT), **now}.items():
