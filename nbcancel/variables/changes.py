@@ -22,13 +22,17 @@ from .signatures import ShallowSigner
 _BULK = frozenset({list, dict, set, tuple})
 
 
+def _of_types(objects: list[Any], types: Collection[type]) -> list[Any]:
+    return list(itertools.compress(objects, map(types.__contains__, map(type, objects))))
+
+
 class _Bulk:
     """Watches plain containers all at once, as there can be millions."""
 
     def __init__(self, containers: list[Any]) -> None:
         self.containers = containers
-        self._mutable = [container for container in containers if type(container) is not tuple]
-        self._dicts = [container for container in containers if type(container) is dict]
+        self._mutable = _of_types(containers, _BULK - {tuple})
+        self._dicts = _of_types(containers, {dict})
         self._then = self._look()
 
     def _look(self) -> list[tuple[list[int], list[Any]]]:
@@ -93,7 +97,7 @@ class Baseline:
         self.attributes: dict[int, dict[str, Any]] = {}
         self._looks: list[Look] = []
         watched = [twin for key, twin in self.by_id.items() if key not in opaque]
-        self._bulk = _Bulk([twin for twin in watched if type(twin) in _BULK])
+        self._bulks = [_Bulk([twin for twin in watched if type(twin) in _BULK])]
         for twin in [twin for twin in watched if type(twin) not in _BULK]:
             key = id(twin)
             for aspect in aspects_of(twin):
@@ -103,6 +107,13 @@ class Baseline:
         for region in regions if hashes else ():
             if region.shared and region.writable and region.digests is None:
                 region.digests = region.hash_chunks()
+
+    def watch_plain(self, objects: list[Any]) -> None:
+        """Also watch the containers among these. Add them to ``by_id`` before making patches."""
+        self._bulks.append(_Bulk(_of_types(objects, _BULK)))
+        self._looks += [
+            (a, CONTENTS, *CONTENTS.look(self, a)) for a in _of_types(objects, {bytearray})
+        ]
 
     def changed_memory(self) -> list[tuple[int, int, memoryview]]:
         """Region, offset and bytes. Each change is reported once."""
@@ -117,7 +128,7 @@ class Baseline:
         return found
 
     def changed(self) -> list[Look]:
-        found = self._bulk.changed()
+        found = [look for bulk in self._bulks for look in bulk.changed()]
         for look in self._looks:
             twin, aspect, objects, data = look
             if aspect is not TUPLE:
@@ -128,7 +139,7 @@ class Baseline:
 
     def looks(self) -> Iterator[Look]:
         """All that was remembered."""
-        return itertools.chain(self._bulk.looks(), self._looks)
+        return itertools.chain(*(bulk.looks() for bulk in self._bulks), self._looks)
 
     def patches_for(self, changed: list[Look], replaced: Iterable[int] = ()) -> list[Patch]:
         """In the order to apply them. The twins with ids in ``replaced`` are not patched."""
@@ -154,7 +165,8 @@ class Baseline:
     def _users(self) -> dict[int, list[Look]]:
         plain: list[Look] = [
             (twin, TUPLE if type(twin) is tuple else CONTENTS, items_of(twin), None)
-            for twin in self._bulk.containers
+            for bulk in self._bulks
+            for twin in bulk.containers
         ]
         users = collections.defaultdict(list)
         for look in (*plain, *self._looks):

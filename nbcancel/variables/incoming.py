@@ -15,7 +15,7 @@ from ..core.errors import summarize
 from ..core.frames import call_interruptibly, outwards
 from ..core.helpers import HelperThread
 from ..core.interrupts import top_frames
-from . import cache, finalizers, links, process, residents, stopping, twins
+from . import bulk, cache, finalizers, links, process, residents, stopping, twins
 from .changes import Baseline
 from .following import follower
 from .inputs import Unsent
@@ -23,7 +23,15 @@ from .memory import Region, RegionIndex
 from .messages import MemoryKey, NameQuestion, Reply, Request, Shipment
 from .modules import scanning
 from .namespace import lent_to_calls, worker_namespace
-from .packing import HoldsRuntime, Packer, Unpacker, as_sendable, collector_paused, region_of
+from .packing import (
+    HoldsRuntime,
+    Packer,
+    Parcel,
+    Unpacker,
+    as_sendable,
+    collector_paused,
+    region_of,
+)
 from .patches import Patch
 from .places import Name, Place
 from .receiver import Receiver
@@ -43,7 +51,7 @@ class Incoming:
     def __init__(self, request: Request, source: str, ask: Callable[[Any], Any]) -> None:
         global _latest
         _latest = None
-        self._request = request._replace(shipment=None)  # type: ignore[arg-type]
+        self._request = request._replace(shipment=None, bulk=None)  # type: ignore[arg-type]
         self._ask = ask
         self._namespace = worker_namespace()
         self._twins: dict[int, Any] = {}
@@ -55,6 +63,7 @@ class Incoming:
         self._copied: set[int] = set()
         self._linked_keys: list[int] = []
         self._baselines: list[Baseline] = []
+        self._bulk: Unpacker | None = None
         self._threads = set(threading.enumerate())
         process.apply_process_state(request.process_state)
         self._clear_namespace()
@@ -64,6 +73,8 @@ class Incoming:
         self._unsent_places: set[Place] = set()
         follower.begin(request.shipment.sent)
         self._take(request.shipment, source)
+        if request.bulk:
+            self._take_bulk(*request.bulk)
         self._namespace["__getattr__"] = self._look_up
 
     def _clear_namespace(self) -> None:
@@ -80,6 +91,7 @@ class Incoming:
         namespace.update(_shells_own)
 
     def _take(self, shipment: Shipment, source: str | None = None) -> None:
+        self._number_the_bulk()
         targets = []
         for update in shipment.links:
             objects, linked_regions = links.resume(update)
@@ -139,6 +151,22 @@ class Incoming:
             Baseline(self._namespace, self._twins.values(), self._regions, opaque)
         )
 
+    def _take_bulk(self, parcel: Parcel, names: list[str]) -> None:
+        earlier = [self._twins.get(number) for number in range(1, self._count + 1)]
+        self._bulk = Unpacker(parcel, Receiver(self._namespace, is_worker=True), earlier)
+        values = {name: _load_variable(self._bulk, name) for name in names}
+        self._namespace.update(values)
+        self._before.update(values)
+        self._sent |= dict.fromkeys(values)
+        self._baselines[-1].watch_plain(bulk.loaded_by(self._bulk, self._count + 1))
+
+    def _number_the_bulk(self) -> None:
+        if unpacker := self._bulk:
+            found = bulk.twins_in(bulk.loaded_by(unpacker, self._count + 1))
+            self._twins |= enumerate(found, self._count + 1)
+            self._baselines[-1].by_id.update(zip(map(id, found), found, strict=True))
+            self._bulk, self._count = None, self._count + len(found)
+
     def _look_up(self, name: str) -> Any:
         """The module's ``__getattr__``: ``pickle.load`` finds the notebook's classes this way."""
         may_ask = not self._request.is_background and not name.startswith("__")
@@ -182,12 +210,22 @@ class Incoming:
             and name not in _NOT_VARIABLES
             and (self._before.get(name, _MISSING) is not value or name in self._sent)
         ]
-        patches, replaced = self._patches(())
         is_simple = not refused and not self._copied and not self._staying
+        new = [
+            value for name in names if (value := self._after[name]) is not self._before.get(name)
+        ]
+        new += [self._value, *self._state.to_send(()).values()]
+        is_alone = not (refused or self._linked_keys or any(self._changed))
+        if not (is_alone and all(map(bulk.is_no_twin, new)) and self._has_only_stand_ins()):
+            self._number_the_bulk()
+        patches, replaced = self._patches(())
         if is_simple:
             with contextlib.suppress(Exception):
                 return self._dump(names, patches, replaced, {})
         return self._pack_with_residents(names, patches, replaced, refused)
+
+    def _has_only_stand_ins(self) -> bool:
+        return not self._copied and all(type(value) is Unsent for value in self._staying.values())
 
     def keep_state(self) -> None:
         """In place of a reply that nobody wants: it still holds on to what could not travel."""
@@ -227,7 +265,8 @@ class Incoming:
                 sorter.found[id(roots[name])] = (roots[name], name, cause)
         self._state.keep_what_cannot_travel(sorter)
         for name in names:
-            sorter.sort(self._after[name], name)
+            if not self._bulk:  # or nothing has changed
+                sorter.sort(self._after[name], name)
         sorter.sort(self._value, "_")
         patches, replaced = self._patches(sorter.found.keys() & twin_ids.keys())
         # What leads to a resident through anything but plain containers keeps its old state.
@@ -262,11 +301,8 @@ class Incoming:
         ]
         places = self._state.to_send(replaced)
         items = [*patches, *copies.values(), *(after[name] for name in bound)]
-        may_link = found or self._staying or self._linked_keys
-        if not may_link and all(
-            type(item) in (type(None), bool, int, float)
-            for item in (*items, *places.values(), self._value)
-        ):
+        may_link = found or self._linked_keys or not self._has_only_stand_ins()
+        if not may_link and all(map(bulk.is_no_twin, (*items, *places.values(), self._value))):
             kept = {}  # nothing can refer to them, and there may be millions
         packer = Packer(
             self._namespace,

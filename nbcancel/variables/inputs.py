@@ -11,14 +11,14 @@ from typing import Any
 
 from ..core.errors import DeviceLost
 from ..core.frames import call_interruptibly
-from . import cache, twins
+from . import bulk, cache, twins
 from .borrowing import Borrower
 from .handles import Handle, Unusable
 from .links import Link
 from .memory import Region, RegionIndex
 from .messages import MemoryKey, Shipment
 from .modules import origins
-from .packing import Packer, why_not
+from .packing import Packer, Parcel, why_not
 from .paths import ABSENT
 from .places import Name
 from .randomness import Streams
@@ -57,6 +57,7 @@ class Inputs:
         device: str | None,
         *,
         background: bool,
+        defers_bulk: bool = False,
     ) -> None:
         self.namespace = namespace
         self.borrower = Borrower(device)
@@ -67,7 +68,9 @@ class Inputs:
         self.libraries: set[str] = set()
         self.sender = Sender(namespace, device, seeds=not background)
         self.streams = Streams() if background else None
-        self.twins: dict[int, Any] = {}
+        self._twins: dict[int, Any] = {}
+        self._deferred: dict[str, Any] | None = {} if defers_bulk else None
+        self._bulk: Packer | None = None
         self.regions: list[Region] = []
         self.on_request: dict[MemoryKey, Region] = {}
         self.usage = Usage()
@@ -77,6 +80,22 @@ class Inputs:
         self._hidden = hidden
         self._background = background
         self._is_first = True
+
+    @property
+    def twins(self) -> dict[int, Any]:
+        if packer := self._bulk:
+            self._bulk, first = None, len(self._twins) + 1
+            self._twins |= enumerate(bulk.twins_in(bulk.packed_by(packer, first)), first)
+        return self._twins
+
+    def ship_bulk(self) -> tuple[Parcel, list[str]] | None:
+        """What ``ship`` has deferred. Raises ``NotPlain`` if it should not have."""
+        deferred, self._deferred = self._deferred, None
+        if not deferred:
+            return None
+        self._bulk = bulk.pack(self.namespace, deferred.values(), list(self._twins.values()))
+        self.values.update(deferred.items())
+        return self._bulk.seal(), list(deferred)
 
     def current(self, name: Name) -> Any:
         """What a variable or a module's attribute holds now."""
@@ -128,7 +147,7 @@ class Inputs:
         is_first, sender = self._is_first, self.sender
         updates = [link.update(copy=self._background) for link in self.links] if is_first else []
         if is_first:
-            self.twins = dict(enumerate((twin for _, some, _ in updates for twin in some), 1))
+            self._twins = dict(enumerate((twin for _, some, _ in updates for twin in some), 1))
             self.regions = [region for link in self.links for region in link.regions]
             self.linked = (len(self.twins), len(self.regions))
         earlier = list(self.twins.values())
@@ -168,9 +187,13 @@ class Inputs:
                 if name in failures:
                     leave_behind(name, failures[name])
                     continue
-                values[name] = value = self.namespace[name]
+                value = self.namespace[name]
                 try:
-                    call_interruptibly(packer.dump_checked, value)
+                    if self._deferred is not None and bulk.seems_plain(value):
+                        self._deferred[name] = value
+                    else:
+                        values[name] = value
+                        call_interruptibly(packer.dump_checked, value)
                 except Exception as error:
                     return name, error.with_traceback(None)  # which would keep the pickle alive
                 for text in _texts_in(value):

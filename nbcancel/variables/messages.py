@@ -57,6 +57,8 @@ class Request(NamedTuple):
     #: For a setup cell that is run again: the places in which each worker has its own value.
     own_places: list[Place] | None
     shipment: Shipment
+    #: The large plain containers, in a pickle of their own (see ``bulk``), and their names.
+    bulk: tuple[Parcel, list[str]] | None
     #: Names that the cell mentions and the notebook lacks.
     absent: list[str]
     is_everything: bool

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ..core.device import Holder
 from . import cache, merging, modules, patches, process, state, stopping, usage
+from .bulk import NotPlain
 from .conflicts import Conflicts
 from .handles import Handle
 from .incoming import reply_again
@@ -83,9 +84,13 @@ class Outgoing:
         ``own_places`` marks the replay of a setup cell, which leaves modules and settings alone.
         """
         self._namespace = user_ns
-        self._inputs = inputs = Inputs(user_ns, hidden, device, background=background)
         self._used = used = usage.of_source(python_source)
-        shipment = inputs.ship(used)
+        for defers in (not background, False):
+            inputs = Inputs(user_ns, hidden, device, background=background, defers_bulk=defers)
+            with contextlib.suppress(NotPlain):
+                shipment, bulk = inputs.ship(used), inputs.ship_bulk()
+                break
+        self._inputs = inputs
         self._conflicts = Conflicts(inputs, shipment) if background else None
         self._token = uuid.uuid4().hex
         #: The worker that the cell must run in, if it uses a resident.
@@ -96,6 +101,7 @@ class Outgoing:
             background,
             own_places,
             shipment,
+            bulk,
             [name for name in inputs.usage.names() | inputs.usage.binds if name not in user_ns],
             inputs.usage.everything,
             None if inputs.usage.evaluates or self.holder else sorted(inputs.libraries),

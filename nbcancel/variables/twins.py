@@ -13,7 +13,7 @@ from typing import Any
 
 from .packing import Packer, Unpacker
 
-_SHORT_TEXT = 256
+SHORT_TEXT = 256
 
 
 def of_packer(packer: Packer, first: int = 1) -> dict[int, Any]:
@@ -21,7 +21,7 @@ def of_packer(packer: Packer, first: int = 1) -> dict[int, Any]:
     objects = {
         number: value
         for number, value in packer.memo.copy().values()
-        if number >= first and (type(value) is not str or len(value) > _SHORT_TEXT)
+        if number >= first and (type(value) is not str or len(value) > SHORT_TEXT)
     }
     packer.clear_memo()
     packer.generators.clear()

@@ -42,12 +42,7 @@ def reading_again(kernel):
     copy = median(kernel, "a.copy();", 5)
     print(f"1 GiB array: first read {first:.2f} s, again {again:.2f} s, one copy {copy:.2f} s")
     print(f"  again / copy: {again / copy:.2f} (target: under 1)")
-    kernel.run("del a")
-
-
-def many_objects(kernel):
-    print(f"a million small lists, read: {seconds(kernel, '%%step' + chr(10) + 'len(rows)'):.1f} s")
-    kernel.run("del rows")
+    kernel.run("del a, rows")
 
 
 def copies(kernel):
@@ -79,7 +74,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, Kernel(folder) as kernel:
         kernel.run("import numpy as np")
         kernel.run("%%step\nnp.ones(1)")
-        for measure in (empty_cells, reading_again, many_objects, copies, growth):
+        for measure in (empty_cells, reading_again, copies, growth):
             measure(kernel)
 
 
