@@ -101,9 +101,9 @@ class Baseline:
         for twin in [twin for twin in watched if type(twin) not in _BULK]:
             key = id(twin)
             for aspect in aspects_of(twin):
-                self._looks.append((twin, aspect, *aspect.look(self, twin)))
-                if aspect is PICKLED:
+                if aspect is PICKLED:  # first, as it may give the object a `__dict__` to pickle
                     self.attributes[key] = patches.attributes_of(twin)
+                self._looks.append((twin, aspect, *aspect.look(self, twin)))
         for region in regions if hashes else ():
             if region.shared and region.writable and region.digests is None:
                 region.digests = region.hash_chunks()

@@ -71,6 +71,7 @@ class Inputs:
         self._twins: dict[int, Any] = {}
         self._deferred: dict[str, Any] | None = {} if defers_bulk else None
         self._bulk: Packer | None = None
+        self._stand_ins: set[int] = set()
         self.regions: list[Region] = []
         self.on_request: dict[MemoryKey, Region] = {}
         self.usage = Usage()
@@ -93,9 +94,13 @@ class Inputs:
         deferred, self._deferred = self._deferred, None
         if not deferred:
             return None
-        self._bulk = bulk.pack(self.namespace, deferred.values(), list(self._twins.values()))
+        self._bulk = bulk.pack(self.namespace, deferred.values(), self._earlier())
         self.values.update(deferred.items())
         return self._bulk.seal(), list(deferred)
+
+    def _earlier(self) -> list[Any]:
+        """The twins that a later pickle may refer to. The worker has only stand-ins for some."""
+        return [object() if n in self._stand_ins else twin for n, twin in self.twins.items()]
 
     def current(self, name: Name) -> Any:
         """What a variable or a module's attribute holds now."""
@@ -150,7 +155,7 @@ class Inputs:
             self._twins = dict(enumerate((twin for _, some, _ in updates for twin in some), 1))
             self.regions = [region for link in self.links for region in link.regions]
             self.linked = (len(self.twins), len(self.regions))
-        earlier = list(self.twins.values())
+        earlier = self._earlier()
         packer = Packer(
             self.namespace,
             is_outbound=True,
@@ -242,6 +247,8 @@ class Inputs:
         for twin in found.values():
             # Numbered afresh, in the same way on both sides.
             self.twins[len(self.twins) + 1] = unsent[id(twin)][1] if id(twin) in unsent else twin
+            if id(twin) in unsent:
+                self._stand_ins.add(len(self.twins))
         self.regions += packer.regions
         return Shipment([], parcel, names, sent, list(found), keys, borrowed, copied)
 

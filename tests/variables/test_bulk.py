@@ -21,3 +21,8 @@ def test_a_resident_stays_linked_to_them(notebook):
     notebook.run("%%step\neach = (row for row in rows)")
     notebook.run("%%step\nnext(each).append(1)")
     assert notebook.value("first[3]") == 1
+
+
+def test_an_item_is_sent_though_a_name_for_it_is_only_bound(notebook):
+    notebook.run(ROWS)
+    assert notebook.run("%%step\nkept = None\nrows[7][0]").result == "7"
