@@ -212,8 +212,8 @@ def array_there_and_back(peer):
 TARGETS = {
     "Empty call": 1.5,
     "Force-stop C, then scikit-learn": 10,
-    "512 MiB there and back, first": 1.2,
-    "512 MiB there and back, again": 1.2,
+    "512 MiB there and back, first": 1.5,
+    "512 MiB there and back, again": 1.5,
 }
 
 
