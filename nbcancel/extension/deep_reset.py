@@ -88,9 +88,12 @@ def by_button(extension: Extension, accepted: str, ask: Callable[[str], None]) -
     if extension.cells.current_step is not None:
         raise UsageError("a deep reset needs an idle kernel: stop the running cell first")
     made: list[DeepReset] = []
-    extension.cells.run_between_cells(
-        "deep reset", lambda: made.append(DeepReset(extension, in_cell=False, asks=True)), None
-    )
+    try:
+        extension.cells.run_between_cells(
+            "deep reset", lambda: made.append(DeepReset(extension, in_cell=False, asks=True)), None
+        )
+    except Cancelled:
+        raise UsageError("nothing was reset, as it was stopped") from None
     reset = made.pop()
     try:
         if reset.losses in ("", accepted):

@@ -140,7 +140,10 @@ class Extension:
         self.session()
         undo.callback(lambda: self._session.close() if self._session else None)
         history = shell.history_manager
-        tracker.start(history.input_hist_raw if history else (), shell.transform_cell)
+        tracker.start(
+            history.input_hist_raw if history else (),
+            shell.input_transformer_manager.transform_cell,
+        )
         undo.callback(tracker.stop)
         self._settings.observe(lambda change: self._apply_settings())
         if self._kernel:

@@ -12,9 +12,8 @@ from typing import Any
 
 from ..adapters import runtimes
 from ..core.errors import summarize
-from ..core.frames import call_interruptibly, outwards
+from ..core.frames import call_interruptibly
 from ..core.helpers import HelperThread
-from ..core.interrupts import top_frames
 from . import bulk, cache, finalizers, links, process, residents, stopping, twins
 from .changes import Baseline
 from .following import follower
@@ -22,7 +21,7 @@ from .inputs import Unsent
 from .memory import Region, RegionIndex
 from .messages import MemoryKey, NameQuestion, Reply, Request, Shipment
 from .modules import scanning
-from .namespace import lent_to_calls, worker_namespace
+from .namespace import lent_to_calls, names_in_use_by_threads, worker_namespace
 from .packing import (
     HoldsRuntime,
     Packer,
@@ -85,7 +84,7 @@ class Incoming:
             _shells_own = {name: namespace[name] for name in namespace.keys() - lent_to_calls}
         if request.is_everything:
             lent_to_calls.clear()
-        kept = (lent_to_calls | _names_in_use_by_threads()) - set(request.absent)
+        kept = (lent_to_calls | names_in_use_by_threads()) - set(request.absent)
         for name in namespace.keys() - kept - _shells_own.keys():
             del namespace[name]
         namespace.update(_shells_own)
@@ -393,11 +392,3 @@ def _load_variable(unpacker: Unpacker, name: Name) -> Any:
 
 def _is_users(thread: threading.Thread) -> bool:
     return not isinstance(thread, HelperThread) and thread is not threading.main_thread()
-
-
-def _names_in_use_by_threads() -> set[str]:
-    """A thread that an earlier step started must not lose its globals."""
-    namespace, tops = worker_namespace(), top_frames()
-    del tops[threading.get_ident()]  # this very frame would form a cycle
-    frames = (frame for top in tops.values() for frame in outwards(top))
-    return set(namespace) if any(frame.f_globals is namespace for frame in frames) else set()

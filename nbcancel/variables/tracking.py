@@ -68,7 +68,8 @@ class Tracker:
         loaded.registry.is_on, self._to_python = True, to_python
         self._unread += cells
         for name, module in sys.modules.copy().items():
-            if (file := origins.file_of(module)) and self._is_package(name, file):
+            file = None if name in self.versions else origins.file_of(module)
+            if file and self._is_package(name, file):
                 self.versions.note(name, file)
                 self._unobserved.setdefault(origins.package_of(name), []).append(name)
         loaded.registry.all()

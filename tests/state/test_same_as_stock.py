@@ -51,6 +51,7 @@ def show(value): return 'anything'
     "data.txt": "data",
     "site-packages/unknown/__init__.py": """
 _scale, _is_started, _calls, LIMIT = 1, False, 0, 10
+ODD = {'': []}
 OPTIONS, PATHS, HOOKS = {'digits': 2}, ['a'], {}
 class Settings:
     def __init__(self): self.level = 0

@@ -150,5 +150,7 @@ def _loaded_libraries(prefix: bytes) -> Iterator[str]:
 _openmp = _OpenMP()
 
 
-def has_old_openmp() -> bool:
-    return _openmp.hangs_in_a_child
+def why_a_copy_cannot_go_on(runtimes: list[str]) -> str | None:
+    if runtimes:
+        return f"a copy of the kernel cannot run {' or '.join(runtimes)}"
+    return "a copy of the kernel cannot run this OpenMP" if _openmp.hangs_in_a_child else None

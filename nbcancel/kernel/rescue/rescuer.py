@@ -213,10 +213,10 @@ class Rescuer:
         try:
             with history.at_rest(self.app.shell):
                 pid = forking.fork(threads)
-            cannot_resume = _why_a_copy_cannot_go_on(runtimes)
+            cannot_resume = forking.why_a_copy_cannot_go_on(runtimes)
             if pid == 0:
                 ours.close()
-                self._be_the_snapshot(cell, theirs, kept, threads, cannot_resume)
+                self._be_the_snapshot(cell, theirs, kept, threads, cannot_resume, mask)
                 return
         finally:
             if collecting:
@@ -240,6 +240,7 @@ class Rescuer:
         kept: set[int],
         threads: list[threading.Thread],
         cannot_resume: str | None,
+        mask: set[Any],
     ) -> None:
         """Returns only as the kernel."""
         global waiter
@@ -260,6 +261,7 @@ class Rescuer:
             sleeper.end_kernel(waiter, self._trapdoor)
             while signal.sigtimedwait(signal.valid_signals(), 0):
                 pass  # each was meant for the old kernel, even one more press of Stop
+            signal.pthread_sigmask(signal.SIG_SETMASK, {*mask, signal.SIGINT})  # threads inherit it
             if departure and cannot_resume:
                 self._connections.hang_up(listening=False)
                 bequest.requests[:0] = rewiring.waiting_requests(self.app.kernel)
@@ -397,9 +399,3 @@ def _descriptors_of(session: Session) -> set[int]:
             return kept
         time.sleep(0.002)
     raise forking.Unsafe("a device was in the middle of a transfer")
-
-
-def _why_a_copy_cannot_go_on(runtimes: list[str]) -> str | None:
-    if runtimes:
-        return f"a copy of the kernel cannot run {' or '.join(runtimes)}"
-    return "a copy of the kernel cannot run this OpenMP" if forking.has_old_openmp() else None

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from ...core.errors import summarize
 from ...core.frames import call_interruptibly
-from .. import paths
+from .. import finalizers, paths
 from ..paths import Path
 from .loaded import Loaded, note_source, registry
 
@@ -70,6 +70,9 @@ class _Installer:
         assert spec is not None
         spec.loader = module.__loader__ = SourceFileLoader(code.name, code.file)
         self._run(code, vars(module))
+        finalizers.disarm(
+            vars(module).copy().values()
+        )  # the notebook's own are about to replace them
         if (loaded := registry.get(code.name)) and not code.source:
             loaded.source = None
 

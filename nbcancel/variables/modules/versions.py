@@ -34,6 +34,9 @@ class Versions:
         self._layers: dict[str, _Stamp] = {}
         self._suspects: set[str] = set()
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._files.get(package_of(name), ())
+
     def note(self, name: str, path: str) -> None:
         """Call it as the module is imported."""
         self._files.setdefault(package_of(name), {})[name] = path, _stamp(path)

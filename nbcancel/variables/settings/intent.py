@@ -11,6 +11,7 @@ import ast
 import contextlib
 import enum
 import functools
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -32,6 +33,7 @@ class Verdict(enum.IntEnum):
 
 def judge(name: str, modules: Iterable[str], is_plain: bool) -> Verdict:
     """For a variable, attribute or key of that name, which these modules may assign."""
+    name = re.sub(r"^_[A-Za-z]\w*?(?=__)", "", name)  # as a class writes its private names
     verdicts = [verdict for module in set(modules) for verdict in _stores_in(module).get(name, ())]
     return max(verdicts, default=Verdict.SETTING if is_plain else Verdict.INTERNAL)
 

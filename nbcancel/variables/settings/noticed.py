@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from . import intent
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _FOR_SETTINGS = re.compile(r"conf|setting|option|default|param|pref|flag|context|state|path", re.I)
 _SMALL, _MANY, _DEPTH = 100, 100, 3
+_READING = ("items", "keys", "__iter__", "__len__", "__getitem__")
 _IMMUTABLE_TYPE = 1 << 8
 
 
@@ -147,23 +149,38 @@ def _inside(module: str, path: Path, value: Any) -> Any:
     if issubclass(kind, type):
         return vars(value) if len(path) == 1 and vars(value).get("__module__") == module else None
     if kind in (list, set):
-        is_wanted = len(value) <= _SMALL and (path[-1][0][0] != "_" or _is_for_settings(path))
+        is_wanted = len(value) <= _SMALL and (
+            not _last_name(path).startswith("_") or _is_for_settings(path)
+        )
         return (
             value
             if is_wanted and "cache" not in str(path).lower() and all(map(is_plain, value))
             else None
         )
-    if kind is dict:
+    # Looking into a dict with methods of its own could set it off.
+    if kind in (dict, OrderedDict, defaultdict) or (
+        issubclass(kind, dict)
+        and all(getattr(kind, name) is getattr(dict, name) for name in _READING)
+    ):
         held = value
     elif kind is SimpleNamespace or origins.package_of(kind.__module__) == origins.package_of(
         module
     ):
         if issubclass(kind, ModuleType) or not kind.__dictoffset__:
             return None
-        held = value if issubclass(kind, dict) else object.__getattribute__(value, "__dict__")
+        try:
+            held = object.__getattribute__(value, "__dict__")
+        except Exception:  # a proxy that has nothing behind it yet
+            return None
+        if type(held) is not dict:
+            return None
     else:
         return None
     return held if len(held) <= _SMALL or _is_for_settings((*path, kind.__name__)) else None
+
+
+def _last_name(path: Path) -> str:
+    return path[-1] if type(path[-1]) is str else str(path[-1][0])
 
 
 def _is_for_settings(path: Path) -> bool:
@@ -175,8 +192,9 @@ def _changes_in(holder: _Holder) -> Iterator[Change]:
     if type(then) is not dict:
         if all(map(is_plain, now)):
             # If the library fills it, as with the names of plug-ins, more may belong with it.
-            name = path[-2] if type(path[-2]) is str else path[-2][0]
-            is_own = intent.is_filled_by(module, name) and not _is_for_settings(path)
+            is_own = intent.is_filled_by(module, _last_name(path[:-1])) and not _is_for_settings(
+                path
+            )
             verdict = intent.Verdict.UNCLEAR if is_own else intent.Verdict.SETTING
             yield Change(Reference(module, path), then, now, verdict)
         return
@@ -205,7 +223,7 @@ def _is_addition(holder: _Holder, key: str, value: Any) -> bool:
         return True
     # As `tqdm.pandas()` adds methods to pandas' classes.
     maker = origins.package_of(getattr(value, "__module__", None) or holder.module)
-    is_foreign = maker not in (holder.module, *sys.stdlib_module_names)
+    is_foreign = maker not in (holder.module, "nbcancel", *sys.stdlib_module_names)
     return isinstance(holder.owner, type) and callable(value) and is_foreign and key[0] != "_"
 
 
