@@ -127,6 +127,7 @@ class Follower:
 
     def _put(self, place: Place, value: Any) -> None:
         if not state.is_module_state(place):
+            self._remember([place.module])  # loading may have imported it
             self._note_original(place, self._before)
         settings.put(place, value)
 
