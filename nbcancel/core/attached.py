@@ -70,6 +70,10 @@ class AttachedScope(Scope):
         self.is_open = False
         self._stop_delivering()
 
+    def _is_its_cancel(self, handled: BaseException | None) -> bool:
+        # The scope around an event loop raises in whichever task holds that loop.
+        return super()._is_its_cancel(handled) or bool(self.task and isinstance(handled, Cancelled))
+
     def _is_interruptible(self, frame: FrameType) -> bool:
         task_frame = getattr(self.task.get_coro(), "cr_frame", None) if self.task else None
         if task_frame and task_frame not in frames.outwards(frame):

@@ -281,6 +281,10 @@ class Scope:
     def _is_interruptible(self, frame: FrameType) -> bool:
         return frames.is_interruptible(frame)
 
+    def _is_its_cancel(self, handled: BaseException | None) -> bool:
+        """Whether the work is handling an error that a quicker party raised for this cancel."""
+        return type(handled) is KeyboardInterrupt  # from a library with a handler of its own
+
     def _is_running_at(self, frame: FrameType) -> bool:
         if self.task is None or tasks.is_executing(self.task):
             return True
@@ -384,8 +388,8 @@ def _raise_what_is_owed(frame: FrameType | None) -> None:
         if not scope._may_raise_at(frame):
             scope._note_miss(frame, now)
             continue
-        if type(sys.exception()) is KeyboardInterrupt and not scope.manager.is_forced:
-            scope.count_as_delivered()  # a library with a handler of its own was quicker
+        if scope._is_its_cancel(sys.exception()) and not scope.manager.is_forced:
+            scope.count_as_delivered()
             continue
         error = scope._error(frame)
         for hook in raise_hooks:

@@ -34,12 +34,16 @@ def test_a_task_that_hogs_the_loop_ends(host):
     host.stop(
         """
         async def hog():
-            spin("hog")
+            try:
+                spin("hog")
+            finally:
+                time.sleep(0.1)  # long enough to be taken for a hog a second time
+                mark("cleaned-up")
         await asyncio.wait([asyncio.create_task(hog()), asyncio.create_task(asyncio.sleep(600))])
         """,
         "hog",
     )
-    assert host.marked("hog-ended")
+    assert host.marked("hog-ended", "cleaned-up")
     host.run("await asyncio.sleep(0)")
 
 

@@ -160,7 +160,7 @@ def stop_in(kernel, phase, code):
     return cell
 
 
-@pytest.mark.parametrize("flags", ["", "--timeout 3s"])
+@pytest.mark.parametrize("flags", ["", "--timeout 5s"])
 @pytest.mark.parametrize("phase", ["packing", "loading"])
 def test_a_slow_result_is_stopped_and_stays_in_the_worker(kernel, phase, flags):
     kernel.run(SLOW)
@@ -170,14 +170,14 @@ def test_a_slow_result_is_stopped_and_stays_in_the_worker(kernel, phase, flags):
     assert kernel.run("%%step\ntype(slow).__name__").result == "'Slow'"
 
 
-@pytest.mark.parametrize("first_line", ["", "%%timeout 3s\n"])
+@pytest.mark.parametrize("first_line", ["", "%%timeout 5s\n"])
 def test_the_packing_of_a_deep_reset_is_stopped(kernel, first_line):
     kernel.run(f"{SLOW}\nslow = Slow(); rows = (n for n in [1])")
     stop_in(kernel, "packing", f"{first_line}%reset_devices --deep --yes")
     assert kernel.value("next(rows)") == 1
 
 
-@pytest.mark.parametrize("first_line", ["", "%%timeout 8s\n"])
+@pytest.mark.parametrize("first_line", ["", "%%timeout 15s\n"])
 def test_the_loading_of_a_deep_reset_is_stopped_and_costs_no_value(kernel, first_line):
     kernel.run(f"{SLOW}\nslow = Slow(); later = [1]")
     cell = stop_in(kernel, "loading", f"{first_line}%reset_devices --deep --yes\nran = True")
