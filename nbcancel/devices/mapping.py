@@ -13,13 +13,15 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from .. import variables
-from ..core import activity
+from ..core import activity, interrupts
 from ..core.deadline import Deadline
 from ..core.device import Job
 from ..core.helpers import spawn
 from ..core.manager import join
 from ..core.step import Step
 from ..variables import randomness
+from ..variables.table import settings
+from ..variables.tracking import tracker
 from .dispatch import Dispatch
 
 if TYPE_CHECKING:
@@ -55,6 +57,8 @@ class _Map:
         step = self._job.step
         step.progress = 0, len(self._items)
         step._start()
+        if tracker.is_on and interrupts.on_main_thread():
+            settings.remember_this_thread()  # for the other lanes
         lanes = [spawn("map", self._work) for _ in range(self._width - 1)]
         try:
             self._work()

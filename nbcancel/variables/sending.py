@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from ..core.frames import call_interruptibly
+from ..core.helpers import HelperThread
 from . import process
 from .modules import origins, versions
 from .packing import Packer, why_not
@@ -62,7 +64,11 @@ class Sender:
 
     def _read(self, *, is_bare: bool) -> None:
         tracker.find_settings(self._namespace, () if is_bare else None)
-        self.reading = settings.read(self._reach, seeds=self._seeds, of=BARE if is_bare else ())
+        # Threads of ours pack the chunks of a map, and the replays of setup cells.
+        in_cell = not isinstance(threading.current_thread(), HelperThread)
+        self.reading = settings.read(
+            self._reach, seeds=self._seeds, in_cell=in_cell, of=BARE if is_bare else ()
+        )
         self._is_bare, self._selection = is_bare, Selection(self.reading)
         self._secrets = self._take_secrets() if self._reach is Reach.FAR else Reading()
 

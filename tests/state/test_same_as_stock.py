@@ -258,4 +258,7 @@ def test_calls_get_them_too(kernel):
     work = "lambda _=0: (helpers.build(), str(decimal.Decimal(1) / 3))"
     expected = outcome(kernel, f"({work})()")
     assert outcome(kernel, f"session.run({work}, device='cpu')") == expected
-    assert outcome(kernel, f"session.map({work}, range(4))[3]") == expected
+    assert (
+        outcome(kernel, f"{{*map(repr, session.map({work}, range(40)))}}")
+        == repr({expected.strip()}) + "\n"
+    )

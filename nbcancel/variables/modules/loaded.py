@@ -175,7 +175,7 @@ def _parts_of(owner: Any) -> Iterator[tuple[Path, Any]]:
             name in owner.__members__ or name[0] == name[-1] == "_"
         ):
             continue
-        if is_class and name == "_abc_impl":
+        if is_class and name in ("_abc_impl", "__annotate__", "__annotate_func__"):
             continue
         if not _is_special(name) or (is_class and type(value) is FunctionType):
             yield (name,), value
@@ -185,7 +185,7 @@ def _parts_of(owner: Any) -> Iterator[tuple[Path, Any]]:
                 yield (name,), defaults
         for index, name in enumerate(owner.__code__.co_freevars):
             cell = ("__closure__", (index,), "cell_contents")
-            if name != "__class__" and (value := paths.get(owner, cell)) is not paths.ABSENT:
+            if not _is_special(name) and (value := paths.get(owner, cell)) is not paths.ABSENT:
                 yield cell, value
 
 
