@@ -37,6 +37,7 @@ _FRAGILE = {
         "notify",
         "notify_all",
     },
+    "concurrent.futures._base": {"__enter__", "__exit__"},  # `wait` locks all of its futures
     "logging": {"_acquireLock", "_releaseLock", "acquire", "release"},
     "importlib._bootstrap": {"__enter__", "__exit__", "acquire", "cb", "release"},
 }
