@@ -1,15 +1,23 @@
 """The public names. The package imports this on the first use of one."""
 
 from .adapters.registry import Adapter, register_adapter
-from .core.ambient import checkpoint, context
-from .core.blocks import shield, timeout
-from .core.errors import Cancelled, DeadlineExceeded, DeviceLost, SessionClosed, StepCancelled
-from .core.manager import CancellationManager
-from .core.partial import PartialRun
-from .core.step import Step
-from .core.waiting import Queue, track
-from .devices.hooks import on_reset
+from .cancel import (
+    CancellationManager,
+    Cancelled,
+    DeadlineExceeded,
+    DeviceLost,
+    Queue,
+    SessionClosed,
+    StepCancelled,
+    checkpoint,
+    shield,
+    timeout,
+    track,
+)
+from .cancel.context import context
+from .devices.reset_hooks import on_reset
 from .devices.session import Session
+from .steps import PartialRun, Step
 
 __all__ = [
     "Adapter",

@@ -1,7 +1,7 @@
 """A pytest plugin that starts the long files first, so that no core idles at the end of a run."""
 
 LONG = [
-    "tests/spawned/test_like_stock.py",
+    "tests/adapters/stdlib/test_like_stock.py",
     "tests/state/",
     "tests/notebooks/",
     "tests/remote/",
@@ -10,9 +10,9 @@ LONG = [
     "tests/rescue/",
     "tests/variables/test_like_a_plain_cell.py",
     "tests/variables/test_residents.py",
-    "tests/libraries/test_tensorflow.py",
+    "tests/adapters/libraries/test_tensorflow.py",
     "tests/devices/test_reset.py",
-    "tests/spawned/test_libraries.py",
+    "tests/adapters/stdlib/test_libraries.py",
     "tests/packaging/",
     "tests/extension/",
     "tests/devices/",

@@ -9,10 +9,8 @@ from typing import Any
 
 import distributed
 
-from ..core import family
-from ..core.frames import transparent
-from ..core.members import Member, Round
-from ..core.scope import scope_here
+from nbcancel.cancel import Member, Round, child_work, scope_here, transparent
+
 from .ownership import exemption
 from .registry import Adapter
 
@@ -39,7 +37,7 @@ def _record(future: Any) -> None:
         future.client is not None
         and scope_here()
         and not exemption()
-        and (owner := family.current())
+        and (owner := child_work.current())
     ):
         owner.obtain(_Submitted, _Submitted).add(future)
 

@@ -18,9 +18,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import duckdb
 
-from ..core import clock, frames, interrupts, scope
-from ..core.errors import Cancelled
-from ..core.scope import Scope
+from nbcancel._util import clock
+from nbcancel.cancel import Cancelled, Scope, frames, interrupts, scope
+
 from . import operands
 from .stalls import Stall, StallAdapter, note, owed_here, quietly, scopes_here, swallowed_here
 

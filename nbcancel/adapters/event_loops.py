@@ -8,8 +8,8 @@ import sys
 from typing import Any
 from weakref import ref
 
-from ..core import ambient, attached, family
-from ..core.frames import transparent
+from nbcancel.cancel import child_work, context, owned, transparent
+
 from .ownership import LOOP, USER, Starters
 from .registry import Adapter
 
@@ -22,8 +22,13 @@ class AsyncioAdapter(Adapter):
     def install(self) -> None:
         stock = asyncio.BaseEventLoop.create_task
         is_stock = stock.__code__.co_filename == asyncio.base_events.__file__
-        tasks, role_of, known, layer = asyncio.tasks, _starters.get, family.known, ambient.current
-        owners, forget = attached.task_owners, attached.task_owners.pop
+        tasks, role_of, known, layer = (
+            asyncio.tasks,
+            _starters.get,
+            child_work.known,
+            context.current,
+        )
+        owners, forget = owned.task_owners, owned.task_owners.pop
 
         @functools.wraps(stock)
         @transparent
@@ -47,7 +52,7 @@ class AsyncioAdapter(Adapter):
             if owner is not None:
                 if owner.last_loop is not self:
                     owner.last_loop = self
-                    attached.loops.add(self)
+                    owned.loops.add(self)
                 owners[ref(task, forget)] = owner
             return task
 

@@ -8,8 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ..core.frames import transparent
-from ..core.helpers import call_and_log
+from nbcancel._util import call_and_log
+from nbcancel.cancel import transparent
 
 # importlib sets this on a module's spec for as long as the module runs.
 _IS_RUNNING = "_initializing"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ..core import scope
+from nbcancel.cancel import scope
+
 from .registry import Adapter
 
 _SHELL_ESCAPES = {

@@ -7,9 +7,8 @@ import sys
 import weakref
 from typing import Any
 
-from ..core.family import current
-from ..core.frames import transparent
-from ..core.members import Member, Round
+from nbcancel.cancel import Member, Round, current, transparent
+
 from .ownership import exemption
 from .registry import Adapter
 

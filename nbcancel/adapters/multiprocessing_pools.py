@@ -15,15 +15,12 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ..core import ambient
-from ..core.attached import run_owned
-from ..core.family import Family
-from ..core.frames import transparent
-from ..core.helpers import spawn
-from ..core.members import Round
+from nbcancel._util import spawn
+from nbcancel.cancel import ChildWork, Round, context, run_owned, transparent
+
 from . import tickets
-from .broods import is_running
 from .ownership import pool_starters, pool_task_starters
+from .processes.child_processes import is_running
 from .registry import Adapter
 
 _Task = tuple[int, int, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -95,7 +92,7 @@ class PoolAdapter(Adapter):
         @functools.wraps(stock_terminate)
         @transparent
         def terminate(self: Any) -> None:
-            manager = ambient.current().visible
+            manager = context.current().visible
             if self in _told_to_stop or (manager and manager.is_cancelled):
                 spawn("unjam-pool", _unjam, self)
             stock_terminate(self)
@@ -127,20 +124,20 @@ class _Ticketed:
         return functools.partial, (tickets.run_ticket, *self._arguments)
 
 
-def _call_back(family: Family, callback: Callable[[Any], object], value: object) -> None:
-    token = ambient._current.set(family.layer)
+def _call_back(family: ChildWork, callback: Callable[[Any], object], value: object) -> None:
+    token = context._current.set(family.layer)
     try:
         callback(value)
     finally:
-        ambient._current.reset(token)
+        context._current.reset(token)
 
 
 def _own(
-    tasks: Iterable[_Task], family: Family, batch: _Tasks | None, has_length: bool
+    tasks: Iterable[_Task], family: ChildWork, batch: _Tasks | None, has_length: bool
 ) -> Iterator[_Task]:
     reraise = stock._helper_reraises_exception  # type: ignore[attr-defined]
     for job, index, func, args, kwds in tasks:
-        if family.manager._level:
+        if family.manager.level:
             yield job, index, reraise, (tickets.stopped(),), {}
             if not has_length:
                 return

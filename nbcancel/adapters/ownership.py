@@ -6,19 +6,18 @@ cancelled only if the step turns out to be waiting on it. Known helpers go nowhe
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from ..core import family as families
-from ..core.family import Exemption as Exemption
-from ..core.family import Family
-from ..core.family import exemption as exemption
-from ..core.family import unowned as unowned
-from ..core.frames import is_landing, is_library_file, is_transparent, outwards
+from nbcancel._util import suppress_and_log
+from nbcancel.cancel import ChildWork, is_boundary, is_library_file, is_transparent, outwards
+from nbcancel.cancel import Exemption as Exemption
+from nbcancel.cancel import child_work as families
+from nbcancel.cancel import exemption as exemption
+from nbcancel.cancel import unowned as unowned
 
 USER, LIBRARY, PLUMBING, HELPER, LOOP, OURS = "user library plumbing helper loop ours".split()  # noqa: SIM905
 
@@ -66,7 +65,7 @@ class Starters(dict[str, str]):
 
     def family_for(
         self, frame: FrameType | None, target: object = None, *, branches: bool = True
-    ) -> Family | None:
+    ) -> ChildWork | None:
         """The family of work that is requested at ``frame``, and will call ``target``."""
         family = families.current()
         if family is None or exemption():
@@ -74,11 +73,11 @@ class Starters(dict[str, str]):
         return self.choose(family, frame, target, branches=branches)
 
     def choose(
-        self, family: Family, frame: FrameType | None, target: object, *, branches: bool = True
-    ) -> Family | None:
+        self, family: ChildWork, frame: FrameType | None, target: object, *, branches: bool = True
+    ) -> ChildWork | None:
         while frame is not None:
             role = self.get(frame.f_code.co_filename) or self._learn(frame)
-            if role is USER or (role is OURS and is_landing(frame)):
+            if role is USER or (role is OURS and is_boundary(frame)):
                 return family
             if role is LIBRARY:
                 if is_users(target):
@@ -89,7 +88,7 @@ class Starters(dict[str, str]):
             frame = frame.f_back
         return None
 
-    def _branch(self, family: Family, frame: FrameType) -> Family | None:
+    def _branch(self, family: ChildWork, frame: FrameType) -> ChildWork | None:
         entry = None
         for outer in outwards(frame) if self is pool_task_starters else ():
             role = self.get(outer.f_code.co_filename) or self._learn(outer)
@@ -124,7 +123,7 @@ def is_users(target: Any) -> bool:
     while isinstance(target, functools.partial):
         target = target.func
     for name in ("__code__", "cr_code"):
-        with contextlib.suppress(Exception):  # a proxy may answer anything
+        with suppress_and_log():  # a proxy may answer anything
             return not is_library_file(getattr(target, name).co_filename)
     return False
 

@@ -13,8 +13,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from ..core.frames import transparent
-from ..core.members import Round
+from nbcancel.cancel import Round, transparent
+
 from . import tickets
 from .ownership import pool_starters, pool_task_starters
 from .registry import Adapter

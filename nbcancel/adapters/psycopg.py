@@ -15,9 +15,9 @@ from typing import Any, cast
 import psycopg
 from psycopg.pq import ExecStatus, TransactionStatus
 
-from ..core import ambient
-from ..core.frames import transparent
-from ..core.helpers import spawn
+from nbcancel._util import spawn
+from nbcancel.cancel import context, transparent
+
 from .stalls import Stall, StallAdapter, note, owed_here
 
 _PATIENCE = 0.005
@@ -113,7 +113,7 @@ class PsycopgAdapter(StallAdapter):
 
         Inside ``with connection.transaction():`` psycopg refuses, and the block sees to it.
         """
-        manager = ambient.live().checked
+        manager = context.live().checked
         if manager is None or not manager.is_cancelled or connection.closed:
             return False
         _drain(connection)

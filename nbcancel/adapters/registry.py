@@ -11,13 +11,19 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..core import ambient, family, hooks
-from ..core.errors import summarize
-from ..core.manager import CancellationManager
-from ..core.members import OnCancel
+from nbcancel._util import Patches
+from nbcancel.cancel import (
+    CancellationManager,
+    OnCancel,
+    child_work,
+    context,
+    hooks,
+    summarize,
+    unowned,
+)
+
 from .imports import ImportWatcher
-from .ownership import exemption, unowned
-from .patches import Patches
+from .ownership import exemption
 
 ENTRY_POINT_GROUP = "nbcancel.adapters"
 
@@ -25,9 +31,9 @@ ENTRY_POINT_GROUP = "nbcancel.adapters"
 _BUILT_IN: list[tuple[str, str]] = [
     ("threading", "threads:ThreadAdapter"),
     ("asyncio", "event_loops:AsyncioAdapter"),
-    ("os", "processes:ProcessAdapter"),
-    ("multiprocessing.process", "processes:MultiprocessingAdapter"),
-    ("multiprocessing.popen_fork", "processes:ForkedProcessAdapter"),
+    ("os", "processes.starting:ProcessAdapter"),
+    ("multiprocessing.process", "processes.starting:MultiprocessingAdapter"),
+    ("multiprocessing.popen_fork", "processes.starting:ForkedProcessAdapter"),
     ("multiprocessing.pool", "multiprocessing_pools:PoolAdapter"),
     ("concurrent.futures.thread", "thread_pools:ThreadPoolAdapter"),
     ("concurrent.futures.process", "process_pools:ProcessPoolAdapter"),
@@ -69,7 +75,7 @@ class Adapter:
 
         Unlike ``context()``, it is not cancelled inside a shield, nor for clean-up code.
         """
-        return None if exemption() else ambient.owner()
+        return None if exemption() else context.owner()
 
     @staticmethod
     def on_cancel(fn: Callable[[], object]) -> None:
@@ -80,7 +86,7 @@ class Adapter:
         """
         if not callable(fn):
             raise TypeError(f"on_cancel needs a callable, but got {fn!r}: pass f, not f()")
-        if not exemption() and (owner := family.current()):
+        if not exemption() and (owner := child_work.current()):
             owner.add(OnCancel(fn))
 
     @staticmethod

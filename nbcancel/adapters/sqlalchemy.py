@@ -11,7 +11,8 @@ from typing import Any
 from sqlalchemy import event
 from sqlalchemy.engine import Engine
 
-from ..core.errors import Cancelled
+from nbcancel.cancel import Cancelled
+
 from .registry import Adapter
 
 _ALWAYS_IN_ORDER = {"pysqlite", "duckdb_engine"}

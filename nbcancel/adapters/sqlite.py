@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from types import BuiltinMethodType
 from weakref import WeakKeyDictionary
 
-from ..core.errors import Cancelled
-from ..core.scope import Scope
+from nbcancel.cancel import Cancelled, Scope
+
 from .stalls import Stall, StallAdapter, note, owed_here, quietly, scopes_here, swallowed_here
 
 _PATIENCE = 0.005

@@ -21,12 +21,9 @@ from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any
 
-from ..core import ambient, frames, interrupts, scope
-from ..core.errors import Cancelled
-from ..core.helpers import call_and_log, spawn
-from ..core.interrupts import top_frames
-from ..core.scope import Scope
-from .patches import Patches
+from nbcancel._util import Patches, call_and_log, spawn
+from nbcancel.cancel import Cancelled, Scope, context, frames, interrupts, scope, top_frames
+
 from .registry import Adapter
 
 # Searching all of memory for an operand is slow, so unknown calls get a while to end first.
@@ -132,7 +129,7 @@ class Stall:
     def note_once(self, text: str) -> None:
         if text not in self._notes and self.scope.step:
             self._notes.add(text)
-            self.scope.step._note(text)
+            self.scope.step.note(text)
 
     def _is_unexplained(self) -> bool:
         """A search stops every thread for a while, so not for waits, nor for our own wrappers."""
@@ -320,5 +317,5 @@ def swallowed_here(since: float | None = None) -> Cancelled | None:
 
 
 def note(text: str) -> None:
-    if step := ambient.live().step:
-        step._note(text)
+    if step := context.live().step:
+        step.note(text)

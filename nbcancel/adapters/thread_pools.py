@@ -9,10 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..core import ambient, reaper
-from ..core.attached import run_owned
-from ..core.family import Family, known
-from ..core.frames import transparent
+from nbcancel.cancel import ChildWork, context, known, reaper, run_owned, transparent
+
 from .ownership import USER, pool_task_starters
 from .registry import Adapter
 
@@ -22,7 +20,7 @@ class ThreadPoolAdapter(Adapter):
 
     def install(self) -> None:
         stock_submit: Any = stock.ThreadPoolExecutor.submit
-        role_of, layer = pool_task_starters.get, ambient.current
+        role_of, layer = pool_task_starters.get, context.current
         has_interpreter_pools = sys.version_info >= (3, 14)
 
         @functools.wraps(stock_submit)
@@ -51,11 +49,11 @@ def _uses_interpreters(pool: object) -> bool:
     return any(kind.__name__ == "InterpreterPoolExecutor" for kind in type(pool).__mro__)
 
 
-def _cancel_queued(family: Family) -> None:
+def _cancel_queued(family: ChildWork) -> None:
     """Cancel the futures that are still queued. One that this misses fails when its turn comes."""
     for item in _queued_items():
         arguments = item.task[1] if hasattr(item, "task") else getattr(item, "args", ())
-        if arguments and isinstance(arguments[0], Family) and arguments[0].home is family:
+        if arguments and isinstance(arguments[0], ChildWork) and arguments[0].home is family:
             item.future.cancel()
 
 

@@ -9,11 +9,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ..core import ambient, attached
-from ..core.errors import Cancelled
-from ..core.family import Family, known
-from ..core.scope import scope_here
-from ..core.waiting import deliver_to
+from nbcancel.cancel import Cancelled, ChildWork, context, deliver_to, known, owned, scope_here
+
 from .ownership import USER, Starters, hide_own_frame
 from .registry import Adapter
 
@@ -31,21 +28,21 @@ class ThreadAdapter(Adapter):
         @functools.wraps(start_thread)
         def start(self: threading.Thread) -> None:
             caller = sys._getframe(1)
-            family = known.get(ambient.current())
+            family = known.get(context.current())
             if family is None or _starters.get(caller.f_code.co_filename) is not USER:
                 deliver_to(caller)  # a loop of starts is never found outside this frame
                 family = _starters.family_for(caller, _target_of(self))
-            if family is None or self in attached.threads:
+            if family is None or self in owned.threads:
                 return start_thread(self)
             run = self.run
             # Looking into `vars(self)` would slow every later use of the thread's attributes.
             own_run = None if getattr(run, "__func__", None) is type(self).run else run
             _set(self, "run", functools.partial(_run, self, family, run, own_run))
-            attached.threads[self] = family
+            owned.threads[self] = family
             try:
                 return start_thread(self)
             except Exception:
-                attached.threads.pop(self, None)
+                owned.threads.pop(self, None)
                 _restore_run(self, own_run)
                 raise
 
@@ -72,17 +69,17 @@ def _restore_run(thread: threading.Thread, own_run: object) -> None:
 
 
 def _run(
-    thread: threading.Thread, family: Family, run: Callable[[], object], own_run: object
+    thread: threading.Thread, family: ChildWork, run: Callable[[], object], own_run: object
 ) -> None:
     _restore_run(thread, own_run)
     try:
-        attached.run_owned(family, run)
+        owned.run_owned(family, run)
     except BaseException as error:
         cancelled = isinstance(error, concurrent.futures.CancelledError)
-        if not (cancelled and attached.threads.get(thread, family).is_doomed):
+        if not (cancelled and owned.threads.get(thread, family).is_doomed):
             hide_own_frame(error)
             raise
     finally:
-        owner = attached.threads.get(thread, family)
-        if not (owner.manager._level and owner.scope):  # or else the reaper waits for its very end
-            attached.threads.pop(thread, None)
+        owner = owned.threads.get(thread, family)
+        if not (owner.manager.level and owner.scope):  # or else the reaper waits for its very end
+            owned.threads.pop(thread, None)

@@ -26,10 +26,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from ..core import ambient, frames, platform
-from ..core.errors import Cancelled, StepCancelled
-from ..core.members import Member, Round
-from .broods import is_running
+from nbcancel._util import platform
+from nbcancel.cancel import Cancelled, Member, Round, StepCancelled, context, frames
+
+from .processes.child_processes import is_running
 
 # Ignored by default, so that it is harmless to a worker that has no handler.
 _SIGNAL = None if platform.WITHOUT_SIGNALS else getattr(signal, "SIGURG", None)
@@ -157,7 +157,7 @@ class _Desk:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self.outer_layer = ambient.NOTHING
+        self.outer_layer = context.NOTHING
         try:
             with open(os.path.join(folder, str(os.getpid())), "w+b") as file:
                 file.truncate(_ANNOUNCEMENT.size)
@@ -180,7 +180,7 @@ class _Desk:
             raise Cancelled("the step that submitted this task was cancelled")
 
     def _is_in_shield(self) -> bool:
-        layer: ambient.Ambient | None = ambient.current()
+        layer: context.CancelContext | None = context.current()
         while layer and layer is not self.outer_layer:
             if layer.checked is not layer.visible:
                 return True
@@ -197,7 +197,7 @@ def run_ticket(
     """Runs in the worker, in place of ``fn``."""
     folder, batch = address
     desk = _desks.get(folder) or _desks.setdefault(folder, _Desk(folder))
-    desk.outer_layer = ambient.current()
+    desk.outer_layer = context.current()
     words = desk.words
     words[_TICKET], words[_STATE] = ticket, _UNTOLD
     try:
@@ -216,7 +216,7 @@ def run_ticket(
         raise
 
 
-frames.add_landing(run_ticket.__code__)
+frames.add_boundary(run_ticket.__code__)
 
 
 def _start_afresh() -> None:

@@ -9,10 +9,9 @@ from typing import Any
 
 from tqdm.std import tqdm
 
-from ..core import ambient
-from ..core.frames import transparent
-from ..core.step import Step
-from ..core.waiting import as_count
+from nbcancel.cancel import as_count, context, transparent
+from nbcancel.steps import Step
+
 from .registry import Adapter
 
 
@@ -39,7 +38,7 @@ class TqdmAdapter(Adapter):
         return report_and_call
 
     def _report(self, bar: Any) -> None:
-        step = ambient.live().step
+        step = context.live().step
         if step is None or step.done() or not _is_open(bar):
             return
         shown = self._shown[step]() if step in self._shown else None

@@ -19,8 +19,8 @@ import time
 import weakref
 from typing import Any, NamedTuple
 
-from ..core import memory, platform
-from ..core.words import format_bytes
+from nbcancel._util import format_bytes, memory, participants, platform
+
 from . import splicing
 
 _HEADER = struct.Struct("<QQQ")  # tag, size of the pickle, number of buffers
@@ -256,7 +256,7 @@ def keep_from_children(closable: Any) -> None:
 
 
 def _close_private() -> None:
-    if platform.forking_snapshot:
+    if participants.is_forking_snapshot:
         return
     for closable in list(_private):
         with contextlib.suppress(OSError):

@@ -15,11 +15,10 @@ import threading
 import time
 from types import FrameType
 
-from ..core import activity, alarm, frames, platform
-from ..core.deadline import Patience
-from ..core.helpers import call_and_log, spawn
-from ..core.manager import CancellationManager, Level
-from ..core.step import Step
+from nbcancel._util import call_and_log, platform, spawn
+from nbcancel.cancel import CancellationManager, GracePeriods, Level, alarm, frames
+from nbcancel.steps import Step, activity
+
 from . import installed, leftovers
 from .channel import Channel
 from .protocol import NOTE, PROBE
@@ -35,7 +34,7 @@ class StandIn(Step):
     """What the work sees as its step. Notes and shields go on to the real one."""
 
     def __init__(self, jobs: Channel, control: Control) -> None:
-        super().__init__(0, "", "", CancellationManager(), Patience())
+        super().__init__(0, "", "", CancellationManager(), GracePeriods())
         self.number = 0
         self.is_unpacked = False
         self._jobs = jobs
@@ -43,22 +42,28 @@ class StandIn(Step):
 
     def stand_in(self, number: int, real: tuple[int, str, str, float, float]) -> None:
         self.number = number
-        self.id, self.name, self.device, self._patience.grace, self._patience.shield_limit = real
+        (
+            self.id,
+            self.name,
+            self.device,
+            self.grace_periods.grace,
+            self.grace_periods.shield_limit,
+        ) = real
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
         if self._control.step is self:
             with contextlib.suppress(OSError):
                 self._jobs.send(text, NOTE)
         else:
-            super()._note(text)
+            super().note(text)
 
-    def _announce(self, what: activity.Activity) -> None:
+    def announce(self, what: activity.Activity) -> None:
         self._control.channel.offer(("announce", self.number, what))
 
-    def _set_shielded(self, key: object, shielded: bool) -> None:
+    def set_shielded(self, key: object, shielded: bool) -> None:
         with self._guard:
             before = bool(self._shields)
-            super()._set_shielded(key, shielded)
+            super().set_shielded(key, shielded)
             if before != bool(self._shields):
                 self._control.channel.offer(("shield", self.number, not before))
 
@@ -89,7 +94,7 @@ class Control:
             number, level, reason = self._last_stop
             self._threads = self._last_share[1] if self._last_share[0] == step.number else threads
         if number == step.number:
-            step.manager._escalate(level, reason)
+            step.manager.escalate(level, reason)
         self._apply_limit()
 
     def end(self) -> None:
@@ -126,7 +131,7 @@ class Control:
             step = self.step
         self._python_ran = False
         if step and step.number == number:
-            step.manager._escalate(level, reason)
+            step.manager.escalate(level, reason)
             alarm.refresh()  # this thread may not get the GIL again
         self.channel.offer(("stop_heard", number))
 

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
-import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
-from ..core import platform
-from ..core.device import Device, DeviceStatus, Holder, Job
-from ..core.errors import DeviceLost, SessionClosed
-from ..core.helpers import call_and_log, spawn
-from ..core.step import Step
-from ..core.words import format_bytes, list_names
+from nbcancel._util import (
+    Participant,
+    Recovery,
+    call_and_log,
+    format_bytes,
+    list_names,
+    participants,
+    spawn,
+)
+from nbcancel.cancel import DeviceLost, SessionClosed
+from nbcancel.steps import Device, DeviceStatus, Holder, Job, Step
+
 from . import gpus, sizes
+from .client.foreground import CtrlCStops
 from .dispatch import Dispatch
 from .launcher import Launcher
 from .link import Worker
@@ -26,17 +31,14 @@ from .process import WorkerProcess
 from .protocol import Call
 from .succession import Succession
 from .threads import usable_cores
-from .waiting import CtrlCStops
 
 if TYPE_CHECKING:
     from .session import Session
 
 MakeJob = Callable[[Step, bool], Job]
 
-_devices: weakref.WeakSet[WorkerDevice] = weakref.WeakSet()
 
-
-class WorkerDevice(Device):
+class WorkerDevice(Device, Participant):
     """No process starts until the first job."""
 
     pool: Pool
@@ -51,7 +53,7 @@ class WorkerDevice(Device):
         self._session = session
         self._closed = False
         self._begin_afresh()
-        _devices.add(self)
+        participants.add(self)
 
     def start(self, job: Job) -> None:
         if self._closed:
@@ -112,7 +114,7 @@ class WorkerDevice(Device):
     def close(self) -> None:
         self._closed = True
         self._end_workers("the session was closed")
-        self.forget_snapshot()
+        self.after_snapshot()
 
     def reset(self) -> int:
         """End all its processes, and return the bytes that this freed."""
@@ -126,27 +128,40 @@ class WorkerDevice(Device):
             freed += max(0, on_gpu - (gpus.used_bytes(self.gpu) or 0))
         return freed
 
-    def descriptors(self) -> set[int] | None:
-        self.forget_snapshot()
+    def before_snapshot(self) -> set[int] | None:
+        self.after_snapshot()
         self._succession = Succession(self)
         return self._succession.descriptors if self._succession.is_complete else None
 
-    def forget_snapshot(self) -> None:
+    def after_snapshot(self) -> None:
         succession, self._succession = self._succession, None
         if succession:
             succession.close()
 
-    def hand_over(self) -> None:
-        if self._succession:
+    def after_fork(self, is_snapshot: bool) -> None:
+        """The workers stay the parent's. A forked child that uses a device starts its own."""
+        if not is_snapshot:
+            why = f"its {self.name} worker belongs to the process that this was forked from"
+            for worker in self.pool.workers:
+                worker.lost = why
+            self._begin_afresh()
+
+    def before_recovery(self, recovery: Recovery) -> None:
+        if self._succession and not recovery.restarts:
             self._succession.hand_over()
 
-    def take_over(self, steps: list[Step]) -> None:
+    def after_recovery(self, recovery: Recovery) -> None:
         succession, self._succession = self._succession, None
         if succession:
             succession.take_over()
-        else:  # another thread made the device as the snapshot was taken
+        elif not recovery.restarts:  # another thread made the device as the snapshot was taken
             self._begin_afresh()
-            super().take_over(steps)
+            self._lose_steps(f"{self.name} was cut off when the kernel went back to its snapshot")
+
+    def _lose_steps(self, cause: str) -> None:
+        for step in self._session.unfinished_steps():
+            if step.device == self.name and not step.is_cell:
+                step.lose(f"{step.title} was lost: {cause}")
 
     def announce(self, step: Step) -> None:
         """Tell the step what the user has not yet been told about this device."""
@@ -154,10 +169,10 @@ class WorkerDevice(Device):
             with self.pool.lock:
                 first, self.has_started = not self.has_started, True
             if first:
-                step._outlet.write("stderr", f"nbcancel: {self.name} is ready ({self._about()}).\n")
+                step.outlet.write("stderr", f"nbcancel: {self.name} is ready ({self._about()}).\n")
         with contextlib.suppress(IndexError):
             while self._news:
-                step._note(self._news.pop(0))
+                step.note(self._news.pop(0))
 
     def tell_later(self, worker: Worker) -> None:
         """Have the next step say that a worker died between jobs, if it had done any work."""
@@ -170,10 +185,10 @@ class WorkerDevice(Device):
 
     def open_step_for(self, caller: Step, name: str) -> Step:
         """A step that ``caller`` waits for. Lower ``caller._callees`` when it has ended."""
-        step = self._session._open_step(Step, name, self.name, None, foreground=False)
-        step._background, step._caller, step._outlet = False, caller, caller._outlet
-        step.manager._follow(caller.manager)
-        caller._callees += 1
+        step = self._session.open_step(Step, name, self.name, None, foreground=False)
+        step.is_background, step.caller, step.outlet = False, caller, caller.outlet
+        step.manager.follow(caller.manager)
+        caller.callees += 1
         return step
 
     def await_death(self, worker: Worker, step: Step | None) -> None:
@@ -217,9 +232,9 @@ class WorkerDevice(Device):
         self, worker: Worker | None, name: str, call: Call, *, needs_home: bool = True
     ) -> Any:
         session = self._session
-        step = session._open_step(Step, name, self.name, None, foreground=True)
-        job = Job(step, *call, step._end, True, needs_home=needs_home, raw=True, holder=worker)
-        return session._run_to_end(self, job)
+        step = session.open_step(Step, name, self.name, None, foreground=True)
+        job = Job(step, *call, step.conclude, True, needs_home=needs_home, raw=True, holder=worker)
+        return session.run_to_end(self, job)
 
     def check(self, worker: Worker) -> None:
         """Deal with a worker that has died with nobody there to notice."""
@@ -232,14 +247,14 @@ class WorkerDevice(Device):
 
     def _on_change(self, worker: Worker) -> None:
         self.check(worker)
-        self._session._changed()
+        self._session.notify()
 
     def _bury(self, worker: Worker, step: Step | None) -> None:
         pool = self.pool
         with pool.lock:
             if worker.lost is None:
                 how, cause = worker.describe_death()
-                when = f"while running {step._title}" if step else "while idle"
+                when = f"while running {step.title}" if step else "while idle"
                 if worker.process.was_forced:
                     how, cause = "was force-stopped", ""
                 worker.lost = f"{self.name} {how} {when}{cause}"
@@ -251,9 +266,9 @@ class WorkerDevice(Device):
                 with contextlib.suppress(OSError, SessionClosed):
                     pool.ensure_home()
         for waiting in worker.waiting_steps():
-            error = DeviceLost(f"{waiting._title} was lost with its worker: {worker.lost}")
+            error = DeviceLost(f"{waiting.title} was lost with its worker: {worker.lost}")
             spawn("finish", call_and_log, worker.suspended[waiting], error)
-        self._session._changed()
+        self._session.notify()
 
     def _end_workers(self, reason: str) -> None:
         pool = self.pool
@@ -269,20 +284,4 @@ class WorkerDevice(Device):
             thread.join()
         if launcher:
             launcher.close()
-        self._session._changed()
-
-
-def _forget_workers() -> None:
-    """The workers stay the parent's. A forked child that uses a device starts its own."""
-    if platform.forking_snapshot:
-        return
-    for device in list(_devices):
-        for worker in device.pool.workers:
-            worker.lost = (
-                f"its {device.name} worker belongs to the process that this was forked from"
-            )
-        device._begin_afresh()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_workers)
+        self._session.notify()

@@ -12,14 +12,12 @@ import threading
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-from .. import variables
-from ..core import partial
-from ..core.device import Holder, Job
-from ..core.errors import DeviceLost, summarize
-from ..core.helpers import spawn
-from ..core.manager import Level, describe_reason
-from ..core.words import list_names
-from ..variables.randomness import Streams
+from nbcancel import variables
+from nbcancel._util import list_names, spawn
+from nbcancel.cancel import DeviceLost, Level, describe_reason, summarize
+from nbcancel.steps import Holder, Job, partial_run
+from nbcancel.variables import Streams
+
 from .link import Ending, Worker, WorkerGone
 from .pool import Lane, Ticket
 from .trail import Trail
@@ -52,7 +50,7 @@ class Dispatch:
                 streams = Streams()
             self._call, needed = _pack(job, device.name, streams)
             if holder and needed and needed is not holder:
-                raise ValueError(f"{job.step._title} needs values that live in different workers")
+                raise ValueError(f"{job.step.title} needs values that live in different workers")
             holder = holder or needed
         lane: Lane | Worker
         if holder is not None:
@@ -60,13 +58,13 @@ class Dispatch:
             self._pool = device.pool
             if not isinstance(holder, Worker) or holder.device != device.name:
                 raise ValueError(
-                    f"{job.step._title} runs on {device.name} but uses a value that lives on "
+                    f"{job.step.title} runs on {device.name} but uses a value that lives on "
                     f"{holder.device}; run it there, or pass the value's .fetch()"
                 )
             lane = holder
             other = self._pool.running.get(holder)
             if job.foreground and other and other.thread == threading.get_ident():
-                raise RuntimeError(f"{job.step._title} needs the worker that its caller is using")
+                raise RuntimeError(f"{job.step.title} needs the worker that its caller is using")
         elif job.needs_home:
             lane = Lane.HOME
         else:
@@ -84,9 +82,9 @@ class Dispatch:
             return
         self._device.background[self.trail.key] = self
         self._pool.enter(self._ticket)
-        self.job.step.manager._watch(self._on_stop)
+        self.job.step.manager.watch(self._on_stop)
         if self._is_granted:
-            self.job.step.manager._unwatch(self._on_stop)
+            self.job.step.manager.unwatch(self._on_stop)
 
     @property
     def is_finishing(self) -> bool:
@@ -112,7 +110,7 @@ class Dispatch:
     def _forget_thread(self) -> None:
         self._bell, self._has_thread, self._is_granted = queue.SimpleQueue(), False, False
         self.trail.journal = None
-        self.job.step.manager._unwatch(self._on_stop)
+        self.job.step.manager.unwatch(self._on_stop)
 
     def _on_grant(self) -> None:
         self._is_granted = True
@@ -135,7 +133,7 @@ class Dispatch:
         job, ticket = self.job, self._ticket
         ticket.thread = threading.get_ident()
         if not job.foreground:
-            job.step.manager._unwatch(self._on_stop)
+            job.step.manager.unwatch(self._on_stop)
         try:
             ending = self._attempt(may_retry=True)
         except BaseException as error:
@@ -208,7 +206,7 @@ class Dispatch:
 
     def _wait_for_worker(self) -> None:
         manager = self.job.step.manager
-        manager._watch(self._on_stop)
+        manager.watch(self._on_stop)
         try:
             while not self._is_granted:
                 self._bell.get()
@@ -219,12 +217,12 @@ class Dispatch:
                     self._bell.get()
                 process.on_ready = None
         finally:
-            manager._unwatch(self._on_stop)
+            manager.unwatch(self._on_stop)
 
     def _why_no_worker(self) -> BaseException:
         lane, error = self._ticket.lane, self._ticket.error
         if isinstance(lane, Worker):
-            return DeviceLost(f"{self.job.step._title} needs a worker that is gone: {lane.lost}")
+            return DeviceLost(f"{self.job.step.title} needs a worker that is gone: {lane.lost}")
         assert error is not None
         return DeviceLost(f"{self._device.name} could not start a worker: {summarize(error)}")
 
@@ -236,7 +234,7 @@ class Dispatch:
     def _replay(self, worker: Worker, key: Hashable, make_job: MakeJob) -> None:
         device, caller = self._device, self.job.step
         step = device.open_step_for(caller, "setup")
-        finish, ending = step._end, Ending()
+        finish, ending = step.conclude, Ending()
         try:
             job = make_job(step, worker is self._pool.home)
             finish, call = job.finish, (job.fn, job.args)
@@ -248,18 +246,18 @@ class Dispatch:
             ending = Ending(error=DeviceLost(worker.lost))
             if gone.had_job and not step.manager.is_cancelled:
                 device.setups.pop(key, None)
-                caller._note(f"A setup cell crashed {device.name}, so it will not be run again.")
+                caller.note(f"A setup cell crashed {device.name}, so it will not be run again.")
             raise
         except Exception as error:
             ending = Ending(error=error)
         finally:
             finish(ending.result, ending.error, got_away=ending.got_away)
-            step._end(error=ending.error)
-            caller._callees -= 1
+            step.conclude(error=ending.error)
+            caller.callees -= 1
         if not step.manager.is_cancelled:
             worker.setups.add(make_job)
         if step.state == "failed":
-            caller._note(f"A setup cell failed on a fresh worker of {device.name}: {step._summary}")
+            caller.note(f"A setup cell failed on a fresh worker of {device.name}: {step.summary}")
 
     def _mourn(self, worker: Worker) -> Ending:
         step, process, name = self.job.step, worker.process, self._device.name
@@ -267,19 +265,19 @@ class Dispatch:
         losses = f" Lost with the worker: {list_names(held)}." if held else ""
         after = f"Your notebook's variables are unchanged.{losses}"
         if worker.was_dismissed:  # it raced with a reset
-            step._stop(Level.CANCEL, worker.lost)
+            step.request_stop(Level.CANCEL, worker.lost)
             return Ending()
         if worker.was_home:
             after += " The device has been started afresh."
         if process.was_forced:
-            step._note(f"{step._title} was forced to stop by ending its {name} worker. {after}")
+            step.note(f"{step.title} was forced to stop by ending its {name} worker. {after}")
             return Ending()
         if not process.is_ready:
             how = "no process came" if process.pid is None else f"it {worker.describe_death()[0]}"
             cause = process.last_words() or how
             return Ending(error=DeviceLost(f"{name} could not start a worker: {cause}"))
         if step.manager.is_cancelled:
-            step._note(f"{worker.lost}. {after}")
+            step.note(f"{worker.lost}. {after}")
             return Ending()
         return Ending(error=DeviceLost(f"{worker.lost}. {after}"))
 
@@ -289,6 +287,6 @@ def _pack(job: Job, device: str, streams: Streams | None) -> tuple[Any, Holder |
     try:
         return variables.pack_call(job.fn, args, streams=streams, device=device)
     except pickle.PicklingError:
-        if job.fn is partial.advance and (recipe := args[1]):  # name it as the user passed it
+        if job.fn is partial_run.advance and (recipe := args[1]):  # name it as the user passed it
             variables.pack_call(*recipe, device=device)
         raise

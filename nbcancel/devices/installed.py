@@ -7,8 +7,7 @@ import os
 import sys
 from typing import NamedTuple
 
-from ..variables import process
-from ..variables.modules import origins
+from nbcancel.variables import origins, process
 
 # Importing these does something that the user would see, or that belongs to one process.
 _NEVER = {"__main__", "__mp_main__", "antigravity", "this", "readline", "rlcompleter"}

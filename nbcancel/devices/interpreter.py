@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from ..adapters.ownership import unowned
+from nbcancel.cancel import unowned
+
 from .protocol import Ends
 
 # nbcancel is loaded from where this copy is, without putting that folder on sys.path.

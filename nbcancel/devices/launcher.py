@@ -18,8 +18,8 @@ from typing import IO
 
 import psutil
 
-from ..core import platform
-from ..core.helpers import spawn
+from nbcancel._util import platform, spawn
+
 from . import installed
 from .channel import Channel, keep_from_children
 from .interpreter import start_interpreter

@@ -12,8 +12,9 @@ import time
 
 import psutil
 
-from ..adapters.runtimes import live_runtimes
-from ..core import attached, platform
+from nbcancel._util import platform
+from nbcancel.adapters.runtimes import live_runtimes
+from nbcancel.cancel import owned
 
 # A cancelled thread that has run no Python for this long is in native code.
 _MOMENT = 0.03
@@ -29,13 +30,13 @@ def are_busy() -> bool:
 
 def are_stuck() -> bool:
     """Whether a cancelled step's thread computes and does not answer."""
-    scopes = {ident: attached.of_thread(ident) for ident in _cancelled_threads()}
+    scopes = {ident: owned.of_thread(ident) for ident in _cancelled_threads()}
     deaf = {ident for ident, scope in scopes.items() if scope and scope.blocked_for > _MOMENT}
     return bool(deaf) and _computes(deaf)
 
 
 def _cancelled_threads() -> set[int]:
-    return {i for i, family in attached.running.copy().items() if family.manager.is_cancelled}
+    return {i for i, family in owned.running.copy().items() if family.manager.is_cancelled}
 
 
 def _computes(idents: set[int]) -> bool:

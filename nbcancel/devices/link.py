@@ -8,12 +8,11 @@ import signal
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .. import variables
-from ..core.device import Job
-from ..core.errors import DeviceLost, summarize
-from ..core.manager import Level
-from ..core.step import Step
-from ..core.words import format_bytes, list_names
+from nbcancel import variables
+from nbcancel._util import format_bytes, list_names
+from nbcancel.cancel import DeviceLost, Level, summarize
+from nbcancel.steps import Job, Step
+
 from .cells import messages
 from .channel import Parcel, Unreceived
 from .process import WorkerProcess
@@ -77,7 +76,7 @@ class Worker:
     def held(self) -> list[str]:
         """What would be lost with it."""
         names = list(dict.fromkeys(self.residents.copy().values()))
-        return names + [f"the partial run {step._title}" for step in self.waiting_steps()]
+        return names + [f"the partial run {step.title}" for step in self.waiting_steps()]
 
     def waiting_steps(self) -> list[Step]:
         return [step for step in self.suspended.copy() if not step.done()]
@@ -88,7 +87,13 @@ class Worker:
         """Run the job. Raises ``WorkerGone`` if the process ends first."""
         step = job.step
         posted = [self._posted.popleft() for _ in range(len(self._posted))] if self._posted else []
-        about = step.id, step.name, step.device, step._patience.grace, step._patience.shield_limit
+        about = (
+            step.id,
+            step.name,
+            step.device,
+            step.grace_periods.grace,
+            step.grace_periods.shield_limit,
+        )
         each = None if job.items is None else job.position
         try:
             order = Parcel.of((call, job.raw, each, job.is_cleanup, posted, threads, about))
@@ -111,9 +116,9 @@ class Worker:
     def see_through(self, job: Job, order: Parcel | None, trail: Trail | None) -> Ending:
         """With no order, the worker is running the job already."""
         step, process = job.step, self.process  # a resume leaves this frame behind, locals and all
-        step._force_advice = self._force_advice
+        step.force_advice = self._force_advice
         job.holder = self
-        step._start()
+        step.mark_started()
         try:
             with process.gate:
                 process.record.is_torn = True
@@ -130,7 +135,7 @@ class Worker:
         if type(reply) is Unreceived and job.fn is messages.run_cell:
             smaller = self._aside(job, messages.leave_large_values, trail)
             if smaller.result is not None:
-                step._note(
+                step.note(
                     f"the notebook has no memory left for {list_names([*smaller.result.too_large])}"
                     ". Each stays in the worker, and the notebook has a handle to it."
                 )
@@ -144,7 +149,7 @@ class Worker:
             self.runtimes = outcome.runtimes
             step.progress = outcome.progress or step.progress
             if outcome.reason is not None and not step.manager.is_cancelled:
-                step._stop(Level.CANCEL, outcome.reason)
+                step.request_stop(Level.CANCEL, outcome.reason)
             if outcome.failed:
                 # Rebuilt frames keep the frames that called them, and so the job's arguments,
                 # but a generator's frame forgets its caller.
@@ -173,7 +178,7 @@ class Worker:
                 if kind == ASK:
                     jobs.send_parcel(_answer(job, parcel))
                 else:
-                    job.step._note(parcel.open())
+                    job.step.note(parcel.open())
         except OSError as error:
             # These two say that it went with the order unread.
             unread = isinstance(error, BrokenPipeError | ConnectionResetError)

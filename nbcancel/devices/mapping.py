@@ -12,16 +12,12 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from .. import variables
-from ..core import activity, interrupts
-from ..core.deadline import Deadline
-from ..core.device import Job
-from ..core.helpers import spawn
-from ..core.manager import join
-from ..core.step import Step
-from ..variables import randomness
-from ..variables.table import settings
-from ..variables.tracking import tracker
+from nbcancel import variables
+from nbcancel._util import on_main_thread, spawn
+from nbcancel.cancel import Deadline, join
+from nbcancel.steps import Job, Step, activity
+from nbcancel.variables import randomness, settings, tracker
+
 from .dispatch import Dispatch
 
 if TYPE_CHECKING:
@@ -56,8 +52,8 @@ class _Map:
     def run(self) -> None:
         step = self._job.step
         step.progress = 0, len(self._items)
-        step._start()
-        if tracker.is_on and interrupts.on_main_thread():
+        step.mark_started()
+        if tracker.is_on and on_main_thread():
             settings.remember_this_thread()  # for the other lanes
         lanes = [spawn("map", self._work) for _ in range(self._width - 1)]
         try:
@@ -67,7 +63,7 @@ class _Map:
                 lane.join()
             if self._deadline:
                 self._deadline.lift()
-            self._manager._detach()
+            self._manager.detach()
             error, self._error = self._error, None
             self._job.finish(None if error else self._results, error)
 
@@ -114,7 +110,7 @@ class _Map:
                     self._done += len(chunk)
                     step.progress = self._done, len(self._items)
             if part.manager.is_cancelled and not self._error:  # an item cancelled its own context
-                step._stop(part.manager._level, part.manager.reason)
+                step.request_stop(part.manager.level, part.manager.reason)
 
         items = self._items[chunk.start : chunk.stop]
         job = Job(part, self._job.fn, (), finish, True, items, (chunk.start, self._block))
@@ -134,7 +130,7 @@ class _Map:
         with self._lock:
             if self._error is None:
                 self._error = error
-                patience = self._job.step._patience
+                patience = self._job.step.grace_periods
                 self._deadline = Deadline(self._manager, 0, patience, "another item failed")
 
 
@@ -142,8 +138,10 @@ class _Part(Step):
     """A chunk, as its worker sees it: the map's step, but for the manager and the progress."""
 
     def __init__(self, whole: Step, of: _Map) -> None:
-        super().__init__(whole.id, whole.name, whole.device, of._manager, whole._patience, whole)
-        self._outlet = whole._outlet
+        super().__init__(
+            whole.id, whole.name, whole.device, of._manager, whole.grace_periods, whole
+        )
+        self.outlet = whole.outlet
         self.notes = whole.notes
-        whole._force_advice = lambda: self._force_advice()
-        whole._look = functools.partial(activity.of_step, self)
+        whole.force_advice = lambda: self.force_advice()
+        whole.inquire = functools.partial(activity.of_step, self)

@@ -14,9 +14,9 @@ import sys
 import threading
 import time
 
-from ..core import platform
-from ..core.helpers import call_and_log
-from ..core.outlet import Outlet, Stream
+from nbcancel._util import call_and_log, platform
+from nbcancel.steps import Outlet, Stream
+
 from .channel import keep_from_children
 
 _BURST_BYTES = 8 << 20

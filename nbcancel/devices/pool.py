@@ -13,9 +13,9 @@ import time
 from collections.abc import Callable
 from enum import Enum
 
-from ..core import clock
-from ..core.helpers import spawn
-from ..core.step import Step
+from nbcancel._util import clock, spawn
+from nbcancel.steps import Step
+
 from .link import Worker
 
 _IDLE_SECONDS = 120.0

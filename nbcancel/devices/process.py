@@ -20,11 +20,10 @@ from typing import Any
 
 import psutil
 
-from ..core import platform
-from ..core.activity import Activity, Inquiry
-from ..core.helpers import call_and_log, spawn
-from ..core.manager import Level
-from ..core.step import Step
+from nbcancel._util import call_and_log, platform, spawn
+from nbcancel.cancel import Level
+from nbcancel.steps import Activity, Inquiry, Step
+
 from .channel import Channel, JobChannel, Parcel, keep_from_children
 from .installed import Report
 from .launcher import Launcher, blocking_pair
@@ -98,11 +97,11 @@ class WorkerProcess:
                 self.record.is_shielded = False
             elif self.record.is_shielded:
                 self._set_shielded(step, True)
-            step._look = self._inquiry = Inquiry(self._ask_what_it_does, is_local=True)
+            step.inquire = self._inquiry = Inquiry(self._ask_what_it_does, is_local=True)
             self._step = step
             self._forced_at = 0.0
-        self.output.outlet = step._outlet
-        step.manager._watch(self._pass_stop_on)
+        self.output.outlet = step.outlet
+        step.manager.watch(self._pass_stop_on)
         if order:
             self.jobs.send_parcel(order, self._number)
 
@@ -132,7 +131,7 @@ class WorkerProcess:
         self.on_ready, self._is_sharing = None, False
         if step := self._step:
             self._step = None
-            step.manager._unwatch(self._pass_stop_on)
+            step.manager.unwatch(self._pass_stop_on)
             self._set_shielded(step, False)
         record = self.record
         self._number, self._control_thread = record.number, record.control_thread or None
@@ -145,11 +144,11 @@ class WorkerProcess:
     def end(self) -> None:
         with self._guard:
             step, self._step = self._step, None
-            if step and self in step._shields:
+            if step and step.is_shielded_by(self):
                 self._set_shielded(step, False)
         if step:
-            step._look = None
-            step.manager._unwatch(self._pass_stop_on)
+            step.inquire = None
+            step.manager.unwatch(self._pass_stop_on)
         self.output.drain()
 
     def share(self, threads: int | None) -> None:
@@ -185,7 +184,7 @@ class WorkerProcess:
         if step and step.manager.is_cancelled:
             reason = step.manager.reason
             text = None if reason is None else str(reason)
-            self._control.offer(("stop", number, step.manager._level, text))
+            self._control.offer(("stop", number, step.manager.level, text))
             with contextlib.suppress(OSError):
                 self._wake.send(b".")
 
@@ -324,8 +323,8 @@ class WorkerProcess:
                 self._set_shielded(self._step, shielded)
 
     def _set_shielded(self, step: Step, shielded: bool) -> None:
-        for each in step._lineage():
-            each._set_shielded(self, shielded)
+        for each in step.lineage():
+            each.set_shielded(self, shielded)
 
     def _on_alive(self, number: int, extra_seconds: float) -> None:
         if number == self._number and self._forced_at:
@@ -341,12 +340,12 @@ class WorkerProcess:
 
     def _is_forced(self) -> bool:
         step = self._step
-        return bool(step and step.manager._level >= Level.FORCE and not self.was_forced)
+        return bool(step and step.manager.level >= Level.FORCE and not self.was_forced)
 
     def _kill_if_stuck(self) -> None:
         with self._guard:
             now = time.monotonic()
-            if not self._step or not self._is_forced() or self._step._is_shielded:
+            if not self._step or not self._is_forced() or self._step.is_shielded:
                 self._forced_at = 0.0
             elif not self._forced_at:
                 self._forced_at = now

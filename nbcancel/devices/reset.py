@@ -11,14 +11,12 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..adapters.runtimes import free_caches, live_runtimes
-from ..core import ambient, frames, platform
-from ..core.deadline import Deadline
-from ..core.errors import summarize
-from ..core.manager import Level
-from ..core.step import Step
-from ..core.words import format_bytes, list_names
-from . import hooks, sizes
+from nbcancel._util import format_bytes, list_names, platform
+from nbcancel.adapters.runtimes import free_caches, live_runtimes
+from nbcancel.cancel import Deadline, Level, context, frames, summarize
+from nbcancel.steps import Step
+
+from . import reset_hooks, sizes
 
 if TYPE_CHECKING:
     from .device import WorkerDevice
@@ -73,7 +71,7 @@ def reset(session: Session, devices: list[WorkerDevice], *, start_all: bool) -> 
         for device in devices:
             report.bytes_freed += device.reset()
         own: list[Callable[[], object]] = [gc.collect, free_caches, _return_free_memory]
-        for release in [*session._reset_hooks, *own]:
+        for release in [*session.reset_hooks, *own]:
             _try(report, release, release)
         report.bytes_freed += max(0, before - sizes.resident_bytes([os.getpid()]))
         report.not_reset = list(live_runtimes())
@@ -91,33 +89,35 @@ def reset(session: Session, devices: list[WorkerDevice], *, start_all: bool) -> 
 
 def begin_hooks(report: ResetReport) -> list[tuple[object, Any]]:
     """Run each ``on_reset`` hook up to its ``yield``. Returns each with what is left of it."""
-    return [(hook, _try(report, hook, _begin, hook)) for hook in list(hooks.registered.values())]
+    return [
+        (hook, _try(report, hook, _begin, hook)) for hook in list(reset_hooks.registered.values())
+    ]
 
 
 def _stop_steps(session: Session, devices: list[WorkerDevice], report: ResetReport) -> None:
     names = {device.name for device in devices}
     busy = {step.id for device in devices for step in device.steps()}
-    steps = [s for s in session._other_steps() if s.device in names or s.id in busy]
-    report.cancelled = [step._title for step in steps]
-    owner = ambient.owner()
+    steps = [s for s in session.other_steps() if s.device in names or s.id in busy]
+    report.cancelled = [step.title for step in steps]
+    owner = context.owner()
 
     def pass_on() -> None:  # a Stop of the reset itself need not wait for the grace
         for step in steps:
-            step._stop(
-                Level(min(owner._level + 1, Level.BREAK_SHIELD)) if owner else Level.NONE, ""
+            step.request_stop(
+                Level(min(owner.level + 1, Level.BREAK_SHIELD)) if owner else Level.NONE, ""
             )
 
     with contextlib.ExitStack() as stack:
         # Those that wait go first, or they would start in the places of those that run.
         for step in sorted(steps, key=Step.running):
             reason = f"{step.device} was reset"
-            step._stop_noticed = True  # there is no need to advise a second Stop
-            step._stop(Level.CANCEL, reason)
-            stack.callback(Deadline(step.manager, 0, session._patience, reason).lift)
+            step.skip_advice()  # there is no need to advise a second Stop
+            step.request_stop(Level.CANCEL, reason)
+            stack.callback(Deadline(step.manager, 0, session.grace_periods, reason).lift)
         if owner:
-            owner._watch(pass_on)
-            stack.callback(owner._unwatch, pass_on)
-        session._wait_bounded(steps)
+            owner.watch(pass_on)
+            stack.callback(owner.unwatch, pass_on)
+        session.wait_bounded(steps)
 
 
 @frames.transparent

@@ -12,9 +12,9 @@ import functools
 import time
 from typing import TYPE_CHECKING, Any, cast
 
-from ..core.errors import DeviceLost
-from ..core.helpers import spawn
-from ..core.manager import Level
+from nbcancel._util import spawn
+from nbcancel.cancel import DeviceLost, Level
+
 from .channel import Parcel
 from .dispatch import Dispatch
 from .link import Ending, Worker
@@ -84,9 +84,9 @@ class Succession:
             self._settle(dispatch, history, by_pid)
         for ticket in tickets:
             step = device._session._active.get(ticket.step.id)
-            if step and ticket.is_foreground and not step._is_cell:
-                cause = f"the thread that waited for {step._title} ended {_WHEN}"
-                step._end(error=DeviceLost(cause))
+            if step and ticket.is_foreground and not step.is_cell:
+                cause = f"the thread that waited for {step.title} ended {_WHEN}"
+                step.conclude(error=DeviceLost(cause))
         self.close()
 
     def _adopt(self, worker: Worker, waiting: dict[int, Dispatch]) -> None:
@@ -120,7 +120,7 @@ class Succession:
         job = dispatch.job
         if job.step.done():
             return
-        lost = f"{job.step._title} was lost {_WHEN}, and may have run in part or in full"
+        lost = f"{job.step.title} was lost {_WHEN}, and may have run in part or in full"
         ending = Ending(error=DeviceLost(lost))
         if events == {} and not dispatch.trail.was_sent:
             dispatch.queue_again()
@@ -132,7 +132,7 @@ class Succession:
         elif events and "ended" in events:
             reason, loss = events["ended"]
             if reason is not None:
-                job.step._stop(Level.CANCEL, reason)
+                job.step.request_stop(Level.CANCEL, reason)
                 ending = Ending()
             elif loss:
                 ending = Ending(error=DeviceLost(loss))

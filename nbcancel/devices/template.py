@@ -25,7 +25,8 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from ..adapters.runtimes import live_runtimes
+from nbcancel.adapters.runtimes import live_runtimes
+
 from . import installed, keeper, worker
 from .channel import Channel
 from .protocol import Ends

@@ -15,15 +15,14 @@ import socket
 import sys
 from typing import Any, NoReturn
 
-from .. import variables
-from ..adapters import registry
-from ..adapters.runtimes import live_runtimes
-from ..core.device import Job
-from ..core.helpers import call_and_log
-from ..core.local import run_here
-from ..core.manager import describe_reason
-from ..variables import randomness
-from ..variables.tracking import tracker
+from nbcancel import variables
+from nbcancel._util import call_and_log, suppress_and_log
+from nbcancel.adapters import registry
+from nbcancel.adapters.runtimes import live_runtimes
+from nbcancel.cancel import describe_reason
+from nbcancel.steps import Job, run_here
+from nbcancel.variables import randomness, tracker
+
 from . import caller
 from .channel import Channel, JobChannel, Parcel
 from .control import Control, StandIn
@@ -193,7 +192,7 @@ def _exit() -> NoReturn:
     with contextlib.suppress(BaseException):
         getattr(atexit, "_run_exitfuncs", lambda: None)()
     for item in gc.get_objects():
-        with contextlib.suppress(Exception):
+        with suppress_and_log():
             if issubclass(type(item), io.IOBase):
                 item.flush()
     os._exit(0)

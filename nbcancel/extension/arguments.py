@@ -9,9 +9,8 @@ from typing import NoReturn
 
 from IPython.core.error import UsageError
 
-from ..core.durations import parse_timeout
-from ..core.session import BaseSession
-from ..core.step import Step
+from nbcancel._util import parse_timeout
+from nbcancel.steps import BaseSession, Step
 
 _MOST_IDS_LISTED = 20
 _QUOTED_OR_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#\s.*""")
@@ -47,7 +46,7 @@ def read_timeout(text: str) -> float | None:
 def find_steps(session: BaseSession, words: list[str], caller: Step | None) -> list[Step]:
     """Each word is an id, or the name of a background step: the newest, if several have it."""
     known = {str(step.id): step for step in session.steps if step is not caller}
-    steps = {step.name: step for step in known.values() if step._background} | known
+    steps = {step.name: step for step in known.values() if step.is_background} | known
     if " ".join(words) in steps:  # --name needs no quotes either
         words = [" ".join(words)]
     keys = [key for w in words for key in ([w] if w in steps else w.replace(",", " ").split())]

@@ -10,13 +10,12 @@ from IPython.core.displayhook import DisplayHook
 from IPython.core.error import StdinNotImplementedError
 from IPython.core.interactiveshell import InteractiveShell
 
-from .. import variables
-from ..core.device import Holder, Job
-from ..core.frames import call_interruptibly
-from ..core.step import Step
-from ..devices.cells import messages
-from ..kernel.outputs import CellOutlet
-from ..variables.places import Place
+from nbcancel import variables
+from nbcancel.cancel import call_interruptibly
+from nbcancel.devices.cells import messages
+from nbcancel.kernel.outputs import CellOutlet
+from nbcancel.steps import Holder, Job, Step
+from nbcancel.variables import Place
 
 _IPYTHONS_OWN = {"In", "Out", "_dh", "_ih", "_oh", "exit", "get_ipython", "open", "quit"}
 
@@ -44,7 +43,7 @@ class CellJob:
         source = "# %%step" + "\n" * (1 + blank_lines) + shell.transform_cell(body)
         filename = shell.compile.cache(source, self._number, raw_code=source)
         shell.compile.ast_parse(source, filename)  # a syntax error needs no worker
-        self._outgoing: Any = variables.Outgoing(
+        self._outgoing: Any = variables.KernelSide(
             shell.user_ns,
             source,
             background=background,
@@ -79,7 +78,7 @@ class CellJob:
 
         self.step = step
         for note in self._outgoing.notes():
-            step._note(note)
+            step.note(note)
         request, self._request = self._request, None
         job = Job(step, messages.run_cell, (request,), finish, not self._background, raw=True)
         job.holder, job.on_message = self._outgoing.holder, self._on_message
@@ -106,8 +105,8 @@ class CellJob:
         if applied.withheld:
             self.step.withheld.update(applied.withheld)
             notes.append(
-                f"{self.step._title} keeps its own {', '.join(applied.withheld)}, which would "
-                "replace yours. " + self.step._how_to_take("withheld")
+                f"{self.step.title} keeps its own {', '.join(applied.withheld)}, which would "
+                "replace yours. " + self.step.how_to_take("withheld")
             )
         if not self._background and applied.value is not None:
             self._shell.displayhook.check_for_underscore()
@@ -121,7 +120,7 @@ class CellJob:
         return own and name in hidden and hidden[name] is namespace.get(name)
 
     def _on_message(self, message: object) -> object:
-        outlet = self.step._outlet
+        outlet = self.step.outlet
         if not isinstance(outlet, CellOutlet):  # a --setup cell, replayed for the Reset button
             outlet = CellOutlet(self._shell)
         match message:

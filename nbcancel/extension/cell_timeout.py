@@ -12,7 +12,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from ..core.frames import call_interruptibly
+from nbcancel.cancel import call_interruptibly
 
 _MAGIC_LINE = re.compile(r"%%timeout(?:\s+(.*?))?\s*")
 _BODY_SET_ASIDE = "pass  # the body follows as plain code"

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, NoReturn
 
 from IPython.core.error import StdinNotImplementedError, UsageError
 
-from ..adapters.runtimes import live_runtimes
-from ..core import ambient, frames
-from ..core.deadline import Deadline
-from ..core.errors import Cancelled
-from ..devices.reset import ResetReport, begin_hooks
-from ..kernel.rescue import reports
+from nbcancel.adapters.runtimes import live_runtimes
+from nbcancel.cancel import Cancelled, Deadline, checkpoint, context, frames
+from nbcancel.devices.reset import ResetReport, begin_hooks
+from nbcancel.recovery import reports
 
 if TYPE_CHECKING:
-    from ..kernel.rescue.departure import Departure
-    from ..kernel.rescue.rescuer import Rescuer
+    from nbcancel.recovery.departure import Departure
+    from nbcancel.recovery.rescuer import Rescuer
+
     from .loader import Extension
 
 
@@ -28,7 +27,7 @@ class DeepReset:
 
     def __init__(self, extension: Extension, *, in_cell: bool, asks: bool) -> None:
         """If it ``asks``, it also finds out what would fail to load."""
-        from ..kernel.rescue.departure import CannotMove
+        from nbcancel.recovery.departure import CannotMove
 
         if extension.cells.rescuer is None:
             raise UsageError(
@@ -77,8 +76,8 @@ def by_magic(extension: Extension, *, confirmed: bool) -> None:
     try:
         if reset.losses and not confirmed:
             _ask(reset.losses)
-        ambient.checkpoint()
-        reset.go(remainder, cell._deadline)
+        checkpoint()
+        reset.go(remainder, cell.deadline)
     finally:
         reset.abandon()
 
@@ -115,7 +114,7 @@ def _ask(losses: str) -> None:
 
 def _rest_of_the_cell() -> str:
     """This stack will be gone, so what follows the magic must run in the new interpreter."""
-    scope = ambient.live().scope
+    scope = context.live().scope
     stack = frames.outwards(sys._getframe())
     frame = next((frame for frame in stack if scope and frame.f_code is scope.code), None)
     lines = linecache.getlines(frame.f_code.co_filename) if frame else []

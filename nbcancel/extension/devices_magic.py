@@ -6,9 +6,10 @@ import re
 
 from IPython.core.error import UsageError
 
-from ..core.durations import format_duration
-from ..devices.session import Session
-from ..widgets import tables
+from nbcancel._util import format_duration
+from nbcancel.devices.session import Session
+from nbcancel.widgets import tables
+
 from .arguments import Parser, read_timeout
 
 _CONNECT_USAGE = "connect ADDRESS [--name NAME] [--keep-alive DURATION]"

@@ -14,34 +14,40 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from tornado.ioloop import IOLoop
 
-from ..adapters import runtimes, shelter
-from ..adapters.patches import Patches
-from ..core import interrupts, platform
-from ..core.durations import parse_duration, parse_timeout
-from ..core.helpers import call_and_log
-from ..core.step import Step
-from ..devices import hooks
-from ..devices.session import Session
-from ..kernel import hidden
-from ..kernel.cells import CellSteps
-from ..kernel.clicks import ClickRouter
-from ..kernel.insides import Unsupported
-from ..kernel.rescue import reports
-from ..kernel.stops import StopListener
-from ..variables.table import settings as notebook_settings
-from ..variables.tracking import tracker
+from nbcancel._util import (
+    Patches,
+    call_and_log,
+    on_main_thread,
+    parse_duration,
+    parse_timeout,
+    platform,
+)
+from nbcancel.adapters import runtimes
+from nbcancel.adapters.processes import child_process_group
+from nbcancel.devices import reset_hooks
+from nbcancel.devices.session import Session
+from nbcancel.kernel import hidden
+from nbcancel.kernel.cells import CellSteps
+from nbcancel.kernel.clicks import ClickRouter
+from nbcancel.kernel.insides import Unsupported
+from nbcancel.kernel.stops import StopListener
+from nbcancel.recovery import reports
+from nbcancel.steps import Step
+from nbcancel.variables import settings as notebook_settings
+from nbcancel.variables import tracker
+
 from . import cell_timeout, leading_comments
 from .magics import NbCancelMagics
 from .settings import NbCancel
 from .worker_cells import WorkerCells
 
 if TYPE_CHECKING:
-    from ..widgets.views import Views
+    from nbcancel.widgets.views import Views
 
 
 class Extension:
     def __init__(self, shell: InteractiveShell) -> None:
-        if not interrupts.on_main_thread():
+        if not on_main_thread():
             raise UsageError("nbcancel must be loaded in the main shell, not in a subshell")
         self.shell = shell
         self._closed = False
@@ -66,8 +72,8 @@ class Extension:
         """The notebook's session. Cells must run, so one that the user closed is replaced."""
         if self._session is None or self._session.closed:
             self._session = Session()
-            self._session._listeners.append(self._on_change)
-            self._session._reset_hooks.append(lambda: hidden.release(self.shell))
+            self._session.add_listener(self._on_change)
+            self._session.reset_hooks.append(lambda: hidden.release(self.shell))
             self._apply_settings()
         return self._session
 
@@ -105,7 +111,7 @@ class Extension:
         if self.views:
             self.views.before_leaving()
         session = self.session()
-        for name in list(session._devices):
+        for name in list(session.devices_by_name):
             if name not in ("kernel", "cpu") and ":" not in name:
                 call_and_log(session.disconnect, name)
 
@@ -114,7 +120,7 @@ class Extension:
 
     def state_to_carry(self) -> dict[str, Any]:
         names = self._settings.trait_names(config=True)
-        own_hooks = [key for key in hooks.registered if isinstance(key, tuple)]
+        own_hooks = [key for key in reset_hooks.registered if isinstance(key, tuple)]
         return {
             "settings": {name: getattr(self._settings, name) for name in names},
             "next_step": next(self.session()._ids),
@@ -165,7 +171,9 @@ class Extension:
         undo.callback(atexit.unregister, unload)
 
     def _start_views(self, undo: contextlib.ExitStack) -> None:
-        from ..widgets.views import Views  # ipywidgets is slow to import, and a terminal has none
+        from nbcancel.widgets.views import (
+            Views,  # ipywidgets is slow to import, and a terminal has none
+        )
 
         self.views = Views(self._kernel, self._router, self)
         self.cells.around_cell = self.views.around_cell
@@ -175,11 +183,11 @@ class Extension:
         do_shutdown, patches = self._kernel.do_shutdown, Patches()
 
         def shut_down(restart: bool) -> Any:
-            shelter.terminate_all()  # ipykernel ends only the children in its own group
+            child_process_group.terminate_all()  # ipykernel ends only the children in its own group
             return do_shutdown(restart)
 
-        shelter.start()
-        undo.callback(shelter.stop)
+        child_process_group.start()
+        undo.callback(child_process_group.stop)
         patches.replace(self._kernel, "do_shutdown", shut_down)
         undo.callback(patches.undo)
 
@@ -187,7 +195,7 @@ class Extension:
         try:
             if not platform.LINUX:
                 raise Unsupported("this operating system")
-            from ..kernel.rescue import arrival, rescuer
+            from nbcancel.recovery import arrival, rescuer
 
             self.cells.rescuer = rescuer.Rescuer(self._kernel, self._stops, self._router, self)
         except Unsupported as why:
@@ -211,7 +219,7 @@ class Extension:
         self.worker_cells.restore_setups(carried["setups"])
         for name in carried["hooks"]:
             if callable(hook := self.shell.user_ns.get(name)):
-                hooks.on_reset(hook)
+                reset_hooks.on_reset(hook)
         if self.views and carried["views"]:
             self.views.take_over(carried["views"], carried["report"])
 
@@ -242,9 +250,9 @@ class Extension:
 
     def _apply_settings(self) -> None:
         if session := self._session:
-            session._timeout = parse_timeout(self._settings.timeout)
-            session._patience.grace = parse_duration(self._settings.grace)
-            session._patience.shield_limit = parse_duration(self._settings.shield_limit)
+            session.default_timeout = parse_timeout(self._settings.timeout)
+            session.grace_periods.grace = parse_duration(self._settings.grace)
+            session.grace_periods.shield_limit = parse_duration(self._settings.shield_limit)
 
     def _on_change(self) -> None:
         if self.cells.rescuer:
@@ -258,10 +266,10 @@ class Extension:
             self.bring_in_results()
 
     def _after_cell(self, _: object = None) -> None:
-        if self.cells.is_in_statement or not interrupts.on_main_thread():
+        if self.cells.is_in_statement or not on_main_thread():
             return
         if self.worker_cells.has_results and not self.cells.current_step:
-            seconds = self.session()._timeout
+            seconds = self.session().default_timeout
             self.cells.run_between_cells("bring in results", self.bring_in_results, seconds)
         else:
             self.bring_in_results()

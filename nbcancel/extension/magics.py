@@ -11,10 +11,10 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from IPython.display import display
 
-from ..core import ambient
-from ..core.partial import PartialRun
-from ..core.step import PRESS_SECONDS, Step
-from ..widgets import tables
+from nbcancel.cancel import PRESS_SECONDS, context
+from nbcancel.steps import PartialRun, Step
+from nbcancel.widgets import tables
+
 from . import cell_timeout, devices_magic
 from .arguments import Parser, find_steps, read_timeout
 
@@ -59,8 +59,8 @@ class NbCancelMagics(Magics):
         table.
         """
         _STEPS.parse_line(line)
-        running, ended = self._extension.session()._latest_steps(_MOST_STEPS_LISTED)
-        steps = [step for step in (*running, *ended) if step is not ambient.live().step]
+        running, ended = self._extension.session().latest_steps(_MOST_STEPS_LISTED)
+        steps = [step for step in (*running, *ended) if step is not context.live().step]
         text = tables.as_text(tables.STEP_HEADINGS, map(tables.step_row, steps))
         if views := self._extension.views:
             display({**views.open_panel(), "text/plain": text}, raw=True)
@@ -80,9 +80,9 @@ class NbCancelMagics(Magics):
         arguments = _CANCEL.parse_line(line)
         session = self._extension.session()
         if arguments.ids in ([], ["all"]):
-            steps = session._other_steps()[0 if arguments.ids else -1 :]
+            steps = session.other_steps()[0 if arguments.ids else -1 :]
         else:
-            steps = find_steps(session, arguments.ids, ambient.live().step)
+            steps = find_steps(session, arguments.ids, context.live().step)
         if not steps:
             print("No step is running.")
         had_ended = {step for step in steps if step.done()}
@@ -91,11 +91,11 @@ class NbCancelMagics(Magics):
         concurrent.futures.wait(steps, 4 * PRESS_SECONDS if arguments.force else PRESS_SECONDS)
         for step in steps:
             if step in had_ended:
-                print(f"{step._title} had already ended: {step.state}")
+                print(f"{step.title} had already ended: {step.state}")
             elif step.done() or arguments.force:
-                print(f"{step._title}: {step.state}")
+                print(f"{step.title}: {step.state}")
             else:
-                print(f"{step._title}: still stopping; %cancel {step.id} --force forces it")
+                print(f"{step.title}: still stopping; %cancel {step.id} --force forces it")
 
     @line_magic
     def wait(self, line: str) -> None:
@@ -107,19 +107,19 @@ class NbCancelMagics(Magics):
         steps that it is waiting for.
         """
         arguments = _WAIT.parse_line(line)
-        session, owner = self._extension.session(), ambient.owner()
+        session, owner = self._extension.session(), context.owner()
         if arguments.ids:
-            steps = find_steps(session, arguments.ids, ambient.live().step)
+            steps = find_steps(session, arguments.ids, context.live().step)
         else:
             steps = [step for step in session.steps if _is_worth_waiting_for(step)]
         called_off = {step for step in steps if step.state == "cancelling" and not arguments.ids}
         try:
             with contextlib.ExitStack() as stack:
                 for step in steps:
-                    pass_on = functools.partial(step._stop_with, owner)
-                    stack.enter_context(step._awaited_by(owner, pass_on))
+                    pass_on = functools.partial(step.stop_with, owner)
+                    stack.enter_context(step.awaited_by(owner, pass_on))
                 for step in steps:
-                    step._wait()
+                    step.wait_until_ended()
         finally:
             self._extension.worker_cells.bring_in_results()
         for step in steps:
@@ -138,7 +138,7 @@ class NbCancelMagics(Magics):
         if not line.strip():
             raise UsageError("%%timeout needs a duration, as in: %%timeout 30s")
         seconds = read_timeout(line)
-        self._extension.cell_step("%%timeout")._choose_deadline(seconds)
+        self._extension.cell_step("%%timeout").choose_deadline(seconds)
         if cell_timeout.was_rewritten(cell):
             return None
         return cell_timeout.run_body(self._extension.shell, cell)
@@ -213,6 +213,6 @@ class NbCancelMagics(Magics):
 
 def _is_worth_waiting_for(step: Step) -> bool:
     """Unfinished, or failed without anybody having been told by a wait."""
-    if not step._background or isinstance(step, PartialRun):
+    if not step.is_background or isinstance(step, PartialRun):
         return False
-    return not step.done() or (step.state not in ("done", "cancelled") and not step._was_read)
+    return not step.done() or (step.state not in ("done", "cancelled") and not step.was_read)

@@ -7,7 +7,7 @@ from typing import Any
 from traitlets import Bool, Enum, TraitError, TraitType
 from traitlets.config import Configurable
 
-from ..core.durations import Duration, parse_duration
+from nbcancel._util import Duration, parse_duration
 
 
 class _Duration(TraitType[Duration, Duration]):

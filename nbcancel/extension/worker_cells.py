@@ -16,13 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from ..core import ambient
-from ..core.device import Device, Holder, Job
-from ..core.errors import Cancelled
-from ..core.scope import cancellation
-from ..core.step import Step
-from ..variables import state
-from ..variables.places import Place
+from nbcancel.cancel import Cancelled, cancellation, checkpoint
+from nbcancel.steps import Device, Holder, Job, Step
+from nbcancel.variables import Place, state
+
 from . import cell_timeout
 from .arguments import read_timeout
 from .cell_job import CellJob
@@ -81,7 +78,7 @@ class WorkerCells:
         """``timeout`` is 0 for never, and None for the default."""
         cell, session = self._extension.cell_step("%%step"), self._extension.session()
         try:
-            target: Any = session._device(device)
+            target: Any = session.find_device(device)
         except ValueError as error:
             raise UsageError(str(error)) from None
         body, inner_timeout = cell_timeout.take_first_line(body)
@@ -94,14 +91,14 @@ class WorkerCells:
         if target.name == "kernel" and (setup or background):
             raise UsageError("--setup and --background need a worker, such as --device cpu")
         if background:
-            seconds = session._timeout if timeout is None else timeout
+            seconds = session.default_timeout if timeout is None else timeout
             started = self._start_in_background(target, body, name or cell.name, seconds)
-            cell.name = f"start {started._title}"  # or the panel would list the work as done
+            cell.name = f"start {started.title}"  # or the panel would list the work as done
             return None
         cell.name, cell.device = name or cell.name, target.name
-        cell._changed()
+        cell.notify()
         if timeout is not None:
-            cell._choose_deadline(timeout or None)
+            cell.choose_deadline(timeout or None)
         if target.name == "kernel":
             return cell_timeout.run_body(self._shell, body)
         target.set_up()  # what --setup cells bind must be there before this cell's inputs are taken
@@ -127,7 +124,7 @@ class WorkerCells:
         """Call it once the variables are back."""
         for (device, key), (body, bound, reused, places) in carried.items():
             with contextlib.suppress(ValueError):  # a remote device, which has to be connected anew
-                target = self._extension.session()._device(device)
+                target = self._extension.session().find_device(device)
                 self._remember_setup(
                     target, key, _Setup(body, {}, reused, state.identify(places)), None
                 )
@@ -145,19 +142,19 @@ class WorkerCells:
             try:
                 notes = self._apply_setup(job, setup) if setup else job.apply()
             except Exception as error:
-                notes = [f"the variables of {job.step._title} did not arrive: {error}"]
+                notes = [f"the variables of {job.step.title} did not arrive: {error}"]
             for note in notes:
                 job.step.notes.append(note)
                 print(f"nbcancel: {note}", file=sys.stderr)
 
     def _run_in_foreground(self, device: Device, body: str, cell: Step) -> CellJob:
-        from ..devices.waiting import run_and_wait
+        from nbcancel.devices.client.foreground import run_and_wait
 
-        ambient.checkpoint()
+        checkpoint()
         cell_job = CellJob(self._shell, body, device.name, background=False)
         run_and_wait(device, cell_job.job_for(cell))
         for note in cell_job.apply():
-            cell._note(note)
+            cell.note(note)
         error = cell_job.error()
         if cell.manager.is_cancelled:
             stopped = cancellation(cell.manager)
@@ -172,9 +169,9 @@ class WorkerCells:
     ) -> Step:
         session = self._extension.session()
         cell_job = CellJob(self._shell, body, device.name, background=True)
-        step = session._open_step(Step, name, device.name, seconds or None, foreground=False)
-        print(f"{step._title} is running in the background on {device.name}.")
-        session._dispatch(device, self._background_job(cell_job, step, None))
+        step = session.open_step(Step, name, device.name, seconds or None, foreground=False)
+        print(f"{step.title} is running in the background on {device.name}.")
+        session.dispatch(device, self._background_job(cell_job, step, None))
         return step
 
     def _background_job(self, cell_job: CellJob, step: Step, setup: _Setup | None) -> Job:
@@ -183,10 +180,10 @@ class WorkerCells:
             self._arrived.append((cell_job, setup))
             if error is not None and not isinstance(error, Cancelled):
                 shown = "".join(traceback.format_exception(error))
-                step._outlet.write("stderr", f"{step._title} failed:\n{shown}")
+                step.outlet.write("stderr", f"{step.title} failed:\n{shown}")
             elif step.manager.is_cancelled:
-                step._outlet.write("stderr", f"{step._title} stopped: {step.manager.reason}\n")
-            step._end(error=error)
+                step.outlet.write("stderr", f"{step.title} stopped: {step.manager.reason}\n")
+            step.conclude(error=error)
 
         return cell_job.job_for(step, then=conclude)
 

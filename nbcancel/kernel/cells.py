@@ -20,21 +20,24 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
-from ..adapters.patches import Patches
-from ..core import ambient, family, frames, interrupts
-from ..core.errors import Cancelled
-from ..core.local import FORCE_ADVICE
-from ..core.manager import describe_reason
-from ..core.scope import Scope
-from ..core.session import BaseSession
-from ..core.step import Step
-from ..core.tasks import is_task_cancellation
+from nbcancel._util import Patches, on_main_thread
+from nbcancel.cancel import (
+    Cancelled,
+    Scope,
+    child_work,
+    context,
+    describe_reason,
+    frames,
+    is_task_cancellation,
+)
+from nbcancel.steps import FORCE_ADVICE, BaseSession, Step
+
 from .outputs import CellOutlet
 from .pacing import Pace
 from .stops import StopListener
 
 if TYPE_CHECKING:
-    from .rescue.rescuer import Rescuer
+    from nbcancel.recovery.rescuer import Rescuer
 
 _NAME_LENGTH = 60
 _RUNS_IN_A_WORKER = re.compile(r"\s*+(#.*\s*+)*+%%step(?!.*kernel)")
@@ -124,9 +127,9 @@ class CellSteps:
     ) -> Step:
         """Do work of ours on the main thread, as a step that Stop and a deadline can reach."""
         session = self._session()
-        step = session._open_step(Step, name, "kernel", seconds, foreground=True)
-        step._stop_noticed = True  # a second Stop would do no more than the first
-        step._start()
+        step = session.open_step(Step, name, "kernel", seconds, foreground=True)
+        step.skip_advice()  # a second Stop would do no more than the first
+        step.mark_started()
         scope = Scope(step.manager, step)
         try:
             with self._stops.listening(), self._stops.aimed_at(step):
@@ -136,30 +139,30 @@ class CellSteps:
                 finally:
                     scope.close()
         finally:
-            step._end()
-            session._forget(step)
+            step.conclude()
+            session.forget(step)
         return step
 
     async def _run_as_step(self, raw_cell: str, *args: Any, **kwargs: Any) -> ExecutionResult:
         run = functools.partial(self._run_cell_async, raw_cell, *args, **kwargs)
         if step := self.current_step:
-            with step._own_deadline_afterwards():  # a nested cell may have a %%timeout
+            with step.own_deadline_afterwards():  # a nested cell may have a %%timeout
                 return await run()
-        if not self._installed or not raw_cell.strip() or ambient.live().step:
+        if not self._installed or not raw_cell.strip() or context.live().step:
             return await run()
         session = self._session()
-        waits = bool(session._timeout and _SETS_THE_DEADLINE.search(raw_cell))
-        seconds = None if waits else session._timeout
-        step = session._open_step(Step, _name(raw_cell), "kernel", seconds, foreground=True)
-        step._is_cell = True
+        waits = bool(session.default_timeout and _SETS_THE_DEADLINE.search(raw_cell))
+        seconds = None if waits else session.default_timeout
+        step = session.open_step(Step, _name(raw_cell), "kernel", seconds, foreground=True)
+        step.is_cell = True
         self._pace.renew()
-        step._outlet = outlet = CellOutlet(self._shell)
-        step._force_advice = lambda: self.force_advice
+        step.outlet = outlet = CellOutlet(self._shell)
+        step.force_advice = lambda: self.force_advice
         cell = _Cell(step, Scope(step.manager, step), kwargs.get("cell_id"), waits)
         self._running[threading.get_ident()] = cell
-        step._start()
+        step.mark_started()
         silent = kwargs.get("silent")
-        is_seen = interrupts.on_main_thread() and not silent
+        is_seen = on_main_thread() and not silent
         try:
             with (
                 self._stops.aimed_at(step),
@@ -173,18 +176,18 @@ class CellSteps:
                 finally:
                     cell.scope.close()
                 if step.manager.is_cancelled and cell.awaits:
-                    await family.settle_async(cell.scope)
+                    await child_work.settle_async(cell.scope)
                 elif step.manager.is_cancelled:
-                    family.settle(cell.scope)
+                    child_work.settle(cell.scope)
         except BaseException as error:
-            step._end(error=error)
+            step.conclude(error=error)
             raise
         finally:
             del self._running[threading.get_ident()]
             outlet.cell_is_running = False
         self._conclude(cell, result)
         if silent:  # a front end's own query
-            session._forget(step)
+            session.forget(step)
         return result
 
     def _draw_figures(self, cell: _Cell) -> None:
@@ -205,7 +208,7 @@ class CellSteps:
 
     def _guard(self, cell: _Cell, raw_cell: str, silent: object) -> AbstractContextManager[None]:
         in_worker = _RUNS_IN_A_WORKER.match(raw_cell)
-        if self.rescuer is None or silent or in_worker or not interrupts.on_main_thread():
+        if self.rescuer is None or silent or in_worker or not on_main_thread():
             return contextlib.nullcontext()
         return self.rescuer.guarding(cell.step, cell.scope, raw_cell)
 
@@ -218,8 +221,8 @@ class CellSteps:
         scope = cell.scope
         if cell.deadline_waits and not _sets_the_deadline(code):
             cell.deadline_waits = False
-            if self._installed and not cell.step._deadline_is_chosen:
-                cell.step._set_deadline(self._session()._timeout)
+            if self._installed and not cell.step.deadline_is_chosen:
+                cell.step.set_deadline(self._session().default_timeout)
         try:
             scope.raise_if_owed()
         except Cancelled as error:
@@ -228,13 +231,13 @@ class CellSteps:
                 result.error_in_exec = error
             return True
         outer_code, scope.code = scope.code, code
-        frames.add_landing(code)
+        frames.add_boundary(code)
         try:
             running = self._run_code(code, result, async_=async_)
             cell.awaits |= async_ and outer_code is None
             return bool(await (scope.relay(running, landing=False) if async_ else running))
         finally:
-            frames.remove_landing(code)
+            frames.remove_boundary(code)
             scope.code = outer_code
             if cell.held_error and outer_code is None and result is not None:
                 result.error_in_exec = None  # or IPython formats it for its history, which is slow
@@ -266,7 +269,7 @@ class CellSteps:
     def _conclude(self, cell: _Cell, result: ExecutionResult) -> None:
         step, held = cell.step, cell.held_error
         error = held or result.error_before_exec or result.error_in_exec
-        step._end(error=error)
+        step.conclude(error=error)
         if step.state not in ("cancelled", "timed_out") or (error and not held):
             return
         final = step.exception() if step.state == "timed_out" else None

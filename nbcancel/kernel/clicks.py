@@ -23,9 +23,9 @@ from typing import Any
 import zmq
 from zmq.eventloop.zmqstream import ZMQStream
 
-from ..adapters.patches import Patches
-from ..core import haste, scope
-from ..core.helpers import call_and_log, spawn
+from nbcancel._util import Patches, call_and_log, spawn, switch_interval
+from nbcancel.cancel import scope
+
 from . import insides
 from .reloads import Handler, Message, Reloads
 
@@ -127,11 +127,11 @@ class ClickRouter:
     def _in_haste(self, read: Callable[[], object]) -> None:
         """Each part of a message would wait for the busy cell to end its turn at the GIL."""
         if self._handlers and scope._main_scopes:
-            haste.begin(self)
+            switch_interval.begin(self)
         try:
             read()
         finally:
-            haste.end(self)
+            switch_interval.end(self)
 
     def _take(self, frames: _Frames, socket: Any) -> bool:
         if not self._handlers:

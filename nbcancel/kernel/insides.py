@@ -9,7 +9,7 @@ from typing import Any
 import zmq
 from zmq.eventloop.zmqstream import ZMQStream
 
-from ..adapters.patches import Patches
+from nbcancel._util import Patches
 
 
 class Unsupported(Exception):

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..adapters.patches import Patches
-from ..core.helpers import call_and_log
+from nbcancel._util import Patches, call_and_log
+
 from .publishing import publish
 
 _OUTPUTS = {"stream", "display_data", "execute_result", "error"}

@@ -10,7 +10,8 @@ from ipykernel.jsonutil import encode_images, json_clean
 from ipykernel.zmqshell import ZMQDisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 
-from ..core.outlet import Outlet, Stream
+from nbcancel.steps import Outlet, Stream
+
 from .publishing import publish
 
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from ipykernel.iostream import OutStream
 
-from ..core import ambient, frames
+from nbcancel.cancel import context, frames
 
 BURST = 32 << 20
 PER_SECOND = 1 << 20
@@ -75,7 +75,7 @@ class Pace:
     def _must_wait(self) -> bool:
         if time.monotonic() >= self._paid_until or not _may_wait():
             return False
-        step = ambient.live().step
+        step = context.live().step
         if step and step.manager.is_cancelled and step.id != self._forgiven:
             self._forgiven, self._paid_until = step.id, time.monotonic() - 1  # room to clean up
             return False

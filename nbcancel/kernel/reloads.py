@@ -12,7 +12,8 @@ from typing import Any
 
 import comm
 
-from ..core import scope
+from nbcancel.cancel import scope
+
 from . import insides, shared_registry
 from .publishing import publish
 

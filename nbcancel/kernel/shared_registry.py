@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..adapters.patches import Patches
-from ..core.frames import transparent
+from nbcancel._util import Patches
+from nbcancel.cancel import transparent
 
 _MOST_TRIES = 20
 

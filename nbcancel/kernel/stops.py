@@ -25,12 +25,10 @@ from typing import Any
 
 from IPython.core.events import EventManager
 
-from ..adapters.patches import Patches
-from ..core import frames, interrupts, platform, scope
-from ..core.deadline import Expired
-from ..core.helpers import call_and_log, spawn
-from ..core.manager import Level
-from ..core.step import PRESS_SECONDS, Step
+from nbcancel._util import Patches, call_and_log, on_main_thread, participants, spawn
+from nbcancel.cancel import PRESS_SECONDS, Expired, Level, frames, scope
+from nbcancel.steps import Step
+
 from . import insides, watchdog
 
 _HANDLER_RAN = 255
@@ -97,7 +95,7 @@ class StopListener:
     @contextlib.contextmanager
     def aimed_at(self, step: Step) -> Iterator[None]:
         """Have Stop cancel ``step`` during the block, if it is on the main thread."""
-        if not interrupts.on_main_thread():
+        if not on_main_thread():
             yield
             return
         if not self._kernel and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -130,7 +128,7 @@ class StopListener:
             signal.signal(signal.SIGINT, replaced)
 
     def _before_request(self) -> None:
-        if self._listening and interrupts.on_main_thread():
+        if self._listening and on_main_thread():
             request = self._kernel.get_parent("shell").get("header", {}).get("msg_type", "")
             insides.restore_after_request(self._kernel, self._take_signals(request))
 
@@ -209,14 +207,14 @@ class StopListener:
         if now - last < PRESS_SECONDS:
             return
         if not isinstance(step.manager.reason, Expired):
-            self._presses = max(self._presses, step.manager._level)  # the Cancel button counts
+            self._presses = max(self._presses, step.manager.level)  # the Cancel button counts
         self._presses += 1
         if self._presses == 1 and signal.getsignal(signal.SIGINT) is not self._handler:
             # The cell has said what an interrupt means to it, and the first one is its to handle.
             self._left_to_foreign_handler = [s for s in scope._main_scopes if not s.delivered]
             for open_scope in self._left_to_foreign_handler:
                 open_scope.delivered = True
-        step._stop(Level(min(self._presses, Level.BREAK_SHIELD)), "Stop was pressed")
+        step.request_stop(Level(min(self._presses, Level.BREAK_SHIELD)), "Stop was pressed")
 
     def _take_delivery_back(self) -> None:
         """The cell's handler has passed the interrupt on to the one that it replaced."""
@@ -246,7 +244,7 @@ _listeners: set[StopListener] = set()
 
 def _leave_child_alone() -> None:
     """A forked child gets stock signals, and must not report its own to the kernel."""
-    if platform.forking_snapshot:
+    if participants.is_forking_snapshot:
         signal.set_wakeup_fd(-1)
         return
     for listener in list(_listeners):

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from ..adapters import runtimes
+from nbcancel.adapters import runtimes
+
 from . import classes, functions, patches, stopping, tensors
 from .handles import Unusable
 from .packing import Packer

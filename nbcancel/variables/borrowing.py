@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core.device import Holder
+from nbcancel.steps import Holder
+
 from . import residents
 from .handles import Handle
 from .receiver import RECEIVER, Reduced

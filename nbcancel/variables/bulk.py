@@ -11,7 +11,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from ..core.frames import call_interruptibly
+from nbcancel.cancel import call_interruptibly
+
 from .packing import Packer, Unpacker
 from .twins import SHORT_TEXT
 

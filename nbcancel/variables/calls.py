@@ -6,15 +6,15 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from ..core import ambient
-from ..core.device import Holder
-from ..core.errors import DeviceLost
+from nbcancel.cancel import DeviceLost, context
+from nbcancel.steps import Holder
+
 from . import finalizers, process, residents, simple_calls, stopping
 from .borrowing import Borrower
 from .following import follower
 from .handles import Handle
 from .namespace import lent_to_calls, worker_namespace
-from .packing import HoldsRuntime, Packer, Parcel, Unpacker, main_namespace, why_not
+from .packing import HoldsRuntime, Packer, Pickled, Unpacker, main_namespace, why_not
 from .randomness import Seeds, Streams
 from .receiver import Receiver
 from .sending import Sender, Sent
@@ -47,9 +47,9 @@ def pack_call(
     sent = None
     if sender:
         sent = sender.finish(packer.met, packer.usage)
-        if step := ambient.live().step:
+        if step := context.live().step:
             for note in sender.notes():
-                step._note(note)
+                step.note(note)
     packer.dump(streams and streams.seeds_for(packer.generators))
     # A handle must outlive the packing, or its value could be released before the call.
     alive = _KeepAlive(borrower.handles) if borrower.handles else None
@@ -165,7 +165,7 @@ def _unpack(
     namespace = worker_namespace()
     if sent:
         follower.begin_call(sent)
-    unpacker = Unpacker(Parcel(*parcel), Receiver(namespace, is_worker=True))
+    unpacker = Unpacker(Pickled(*parcel), Receiver(namespace, is_worker=True))
     try:
         for place in places:
             follower.put(place, unpacker.load())
@@ -216,4 +216,4 @@ def unpack_result(packed: Any, holder: Holder) -> Any:
         return packed[0]
     parcel, staying = packed
     handles = [Handle(resident, holder) for resident in staying]
-    return Unpacker(Parcel(*parcel), Receiver(main_namespace(), is_worker=False), handles).load()
+    return Unpacker(Pickled(*parcel), Receiver(main_namespace(), is_worker=False), handles).load()

@@ -12,7 +12,8 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from ..adapters import runtimes
+from nbcancel.adapters import runtimes
+
 from . import patches
 from .aspects import CONTENTS, PICKLED, TUPLE, Aspect, Look, aspects_of, items_of, same_objects
 from .memory import Region, RegionIndex, differing_runs

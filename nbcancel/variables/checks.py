@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from ..adapters import runtimes
+from nbcancel.adapters import runtimes
+
 from .receiver import Reduced
 
 if TYPE_CHECKING:

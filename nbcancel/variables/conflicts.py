@@ -17,6 +17,8 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
+from nbcancel._util import suppress_and_log
+
 from . import links, merging
 from .aspects import PICKLED, TENSOR, Aspect, Look
 from .changes import Baseline
@@ -76,7 +78,7 @@ class _Edits:
         return dict(zip(values, map(id, values.values()), strict=True))
 
     def _digest(self, name: Name) -> bytes | None:
-        with contextlib.suppress(Exception):
+        with suppress_and_log():
             if type(value := self._inputs.values[name]) not in ATOMS:
                 return Signer(self._inputs.namespace).digest(value)
         return None

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import ast
 import builtins
-import contextlib
 import linecache
 import traceback
 from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
-from ..core.frames import is_ours
+from nbcancel._util import suppress_and_log
+from nbcancel.cancel import is_ours
+
 from . import functions
 from .namespace import worker_namespace
-from .packing import Packer, Parcel, Unpacker, main_namespace
+from .packing import Packer, Pickled, Unpacker, main_namespace
 from .receiver import Receiver
 from .reducers import rebuild_exception
 
@@ -36,7 +37,7 @@ class _Link(NamedTuple):
     """One exception. Numbers are positions in the list of links."""
 
     #: Ways to rebuild it, best first: itself, then its class, arguments and attributes.
-    attempts: list[Parcel]
+    attempts: list[Pickled]
     #: Its class's module and name, its nearest built-in base, and its message.
     outline: tuple[str, str, str, str]
     frames: list[_Frame]
@@ -105,7 +106,7 @@ def _text(value: Any, convert: Any = repr) -> str:
         return f"<unprintable {type(value).__name__}>"
 
 
-def _pack(value: Any) -> Parcel | None:
+def _pack(value: Any) -> Pickled | None:
     packer = Packer(worker_namespace(), is_outbound=False, keeps_views=False)
     try:
         packer.dump(value)
@@ -114,7 +115,7 @@ def _pack(value: Any) -> Parcel | None:
     return packer.seal()
 
 
-def _attempts(error: BaseException) -> list[Parcel]:
+def _attempts(error: BaseException) -> list[Pickled]:
     def portable(value: Any) -> Any:
         return value if _pack(value) else _text(value)
 
@@ -148,7 +149,7 @@ def unpack_error(packed: PackedError) -> BaseException:
 
 def _rebuild(link: _Link) -> BaseException:
     for parcel in link.attempts:
-        with contextlib.suppress(Exception):
+        with suppress_and_log():
             loaded = Unpacker(parcel, Receiver(main_namespace(), is_worker=False)).load()
             if isinstance(loaded, BaseException):
                 return loaded

@@ -8,10 +8,11 @@ from a function call, so a row of calls keeps all that they change, on the same 
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
+
+from nbcancel._util import suppress_and_log
 
 from . import process, state
 from .modules import origins, scanning
@@ -235,7 +236,7 @@ class Follower:
         elif place.key in before.table.get(place.group, ()) or place in before.objects:
             self._originals[place] = before.get(place), place not in before.objects
         elif place in self._identities or place.key in self._wanted.table.get(place.group, ()):
-            with contextlib.suppress(Exception):
+            with suppress_and_log():
                 self._originals[place] = place.read(), False
 
     def _remember(self, modules: Collection[str]) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import weakref
 from typing import Any, NamedTuple, NoReturn
 
-from ..core.device import Holder
-from ..core.errors import DeviceLost
+from nbcancel.cancel import DeviceLost
+from nbcancel.steps import Holder
+
 from .usage import Usage
 
 

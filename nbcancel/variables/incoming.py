@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import sys
 import threading
@@ -10,10 +9,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from ..adapters import runtimes
-from ..core.errors import summarize
-from ..core.frames import call_interruptibly
-from ..core.helpers import HelperThread
+from nbcancel._util import HelperThread, suppress_and_log
+from nbcancel.adapters import runtimes
+from nbcancel.cancel import call_interruptibly, summarize
+
 from . import bulk, cache, finalizers, links, process, residents, stopping, twins
 from .changes import Baseline
 from .following import follower
@@ -25,7 +24,7 @@ from .namespace import lent_to_calls, names_in_use_by_threads, worker_namespace
 from .packing import (
     HoldsRuntime,
     Packer,
-    Parcel,
+    Pickled,
     Unpacker,
     as_sendable,
     collector_paused,
@@ -42,10 +41,10 @@ _MISSING = object()
 
 #: What the worker's shell keeps in the namespace for itself.
 _shells_own: dict[str, Any] | None = None
-_latest: Incoming | None = None
+_latest: WorkerSide | None = None
 
 
-class Incoming:
+class WorkerSide:
     @collector_paused
     def __init__(self, request: Request, source: str, ask: Callable[[Any], Any]) -> None:
         global _latest
@@ -150,7 +149,7 @@ class Incoming:
             Baseline(self._namespace, self._twins.values(), self._regions, opaque)
         )
 
-    def _take_bulk(self, parcel: Parcel, names: list[str]) -> None:
+    def _take_bulk(self, parcel: Pickled, names: list[str]) -> None:
         earlier = [self._twins.get(number) for number in range(1, self._count + 1)]
         self._bulk = Unpacker(parcel, Receiver(self._namespace, is_worker=True), earlier)
         values = {name: _load_variable(self._bulk, name) for name in names}
@@ -219,7 +218,7 @@ class Incoming:
             self._number_the_bulk()
         patches, replaced = self._patches(())
         if is_simple:
-            with contextlib.suppress(Exception):
+            with suppress_and_log():
                 return self._dump(names, patches, replaced, {})
         return self._pack_with_residents(names, patches, replaced, refused)
 

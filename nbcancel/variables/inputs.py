@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..core.errors import DeviceLost
-from ..core.frames import call_interruptibly
+from nbcancel.cancel import DeviceLost, call_interruptibly
+
 from . import bulk, cache, twins
 from .borrowing import Borrower
 from .handles import Handle, Unusable
@@ -18,7 +18,7 @@ from .links import Link
 from .memory import Region, RegionIndex
 from .messages import MemoryKey, Shipment
 from .modules import origins
-from .packing import Packer, Parcel, why_not
+from .packing import Packer, Pickled, why_not
 from .paths import ABSENT
 from .places import Name
 from .randomness import Streams
@@ -89,7 +89,7 @@ class Inputs:
             self._twins |= enumerate(bulk.twins_in(bulk.packed_by(packer, first)), first)
         return self._twins
 
-    def ship_bulk(self) -> tuple[Parcel, list[str]] | None:
+    def ship_bulk(self) -> tuple[Pickled, list[str]] | None:
         """What ``ship`` has deferred. Raises ``NotPlain`` if it should not have."""
         deferred, self._deferred = self._deferred, None
         if not deferred:

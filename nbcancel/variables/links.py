@@ -12,7 +12,8 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..core.device import Holder
+from nbcancel.steps import Holder
+
 from . import changes, residents, tensors
 from .changes import Baseline
 from .handles import Handle

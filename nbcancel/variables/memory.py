@@ -9,14 +9,13 @@ from __future__ import annotations
 import bisect
 import ctypes
 import os
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
 
-from ..core import helpers
+from nbcancel._util import spawn
 
 #: Changes are found, and sent, a chunk at a time.
 CHUNK = 1 << 20
@@ -151,9 +150,9 @@ def hash_chunks(data: memoryview) -> list[bytes]:
 def _share_out(work: Callable[[Iterable[int]], None], count: int) -> None:
     indices = iter(range(count))
     extra = min(os.cpu_count() or 1, 8, count // _CHUNKS_PER_THREAD) - 1
-    threads: list[threading.Thread] = [helpers.spawn("hash", work, indices) for _ in range(extra)]
+    helpers = [spawn("hash", work, indices) for _ in range(extra)]
     work(indices)
-    for thread in threads:
+    for thread in helpers:
         thread.join()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .handles import Resident
-from .packing import Parcel
+from .packing import Pickled
 from .places import Name, Place
 from .process import Change
 from .sending import Sent
@@ -37,7 +37,7 @@ class LinkUpdate(NamedTuple):
 class Shipment(NamedTuple):
     links: list[LinkUpdate]
     #: The links' patches, the value of each name, and for a background step its ``Seeds``.
-    parcel: Parcel
+    parcel: Pickled
     #: The places first.
     names: list[Name]
     sent: Sent
@@ -58,7 +58,7 @@ class Request(NamedTuple):
     own_places: list[Place] | None
     shipment: Shipment
     #: The large plain containers, in a pickle of their own (see ``bulk``), and their names.
-    bulk: tuple[Parcel, list[str]] | None
+    bulk: tuple[Pickled, list[str]] | None
     #: Names that the cell mentions and the notebook lacks.
     absent: list[str]
     is_everything: bool
@@ -82,7 +82,7 @@ class NameQuestion(NamedTuple):
 
 class Reply(NamedTuple):
     #: The patches, a copy of each replaced twin, each name's and place's value, and the result.
-    parcel: Parcel
+    parcel: Pickled
     #: The numbers of the twins that its memo starts with. The new residents follow them.
     twins: list[int]
     residents: list[Resident]

@@ -9,8 +9,7 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from ..core.frames import outwards
-from ..core.interrupts import top_frames
+from nbcancel.cancel import outwards, top_frames
 
 #: The names that function calls have put there. A suspended generator may still need them.
 lent_to_calls: set[str] = set()

@@ -14,7 +14,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..core.device import Holder
+from nbcancel.steps import Holder
+
 from . import cache, merging, modules, patches, process, state, stopping, usage
 from .bulk import NotPlain
 from .conflicts import Conflicts
@@ -67,7 +68,7 @@ class _Clash(Exception):
     """A part of the reply must go to private copies, so it has to be loaded again."""
 
 
-class Outgoing:
+class KernelSide:
     @collector_paused
     def __init__(
         self,

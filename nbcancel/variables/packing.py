@@ -20,8 +20,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 import cloudpickle
 
-from ..adapters import runtimes
-from ..core.frames import transparent
+from nbcancel.adapters import runtimes
+from nbcancel.cancel import transparent
+
 from . import finalizers, functions, modules, references
 from .handles import Handle
 from .receiver import RECEIVER, Receiver, Reduced
@@ -56,7 +57,7 @@ class Block(NamedTuple):
     only_tensors: bool
 
 
-class Parcel(NamedTuple):
+class Pickled(NamedTuple):
     """One or more pickles that share a memo, with all that they refer to."""
 
     pickles: Any
@@ -168,7 +169,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.regions, self._places = merge(self.spans)
             self.spans = []
 
-    def seal(self, *, copy: bool = False) -> Parcel:
+    def seal(self, *, copy: bool = False) -> Pickled:
         """With ``copy``, later changes to the values do not show in the parcel."""
         self.merge_spans()
         blocks, places = [], []
@@ -181,7 +182,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 blocks.append(Block(data, region.size, region.writable, region.shared, *use))
         buffers = [as_sendable(buffer.raw(), copy=copy) for buffer in self.buffers]
         pickles = self.file.getvalue()
-        return Parcel(
+        return Pickled(
             pickles if len(pickles) < _OUT_OF_BAND else pickle.PickleBuffer(pickles),
             buffers,
             blocks,
@@ -207,7 +208,7 @@ class Unpacker(pickle.Unpickler):
 
     def __init__(
         self,
-        parcel: Parcel,
+        parcel: Pickled,
         receiver: Receiver,
         twins: Sequence[Any] = (),
         regions: Sequence[Region] | None = None,

@@ -12,6 +12,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from nbcancel._util import suppress_and_log
+
 from . import classes, functions, stopping, tensors
 from .receiver import Receiver
 
@@ -31,7 +33,7 @@ def apply(patch: Patch, receiver: Receiver) -> None:
 
 def roll_back(receiver: Receiver) -> None:
     while receiver.undo:
-        with contextlib.suppress(Exception):
+        with suppress_and_log():
             receiver.undo.pop()()
 
 
@@ -190,7 +192,7 @@ def restate(target: Any, change: tuple[Any, Any, list[str], list[str]]) -> Any:
     old = attributes_of(target)
     undoing: Any = None
     if any(map(classes.is_native, type(target).__mro__[:-1])):
-        with contextlib.suppress(Exception):
+        with suppress_and_log():
             undoing = (target.__reduce_ex__(5)[2], setter, [], [])
     set_attributes(target, ({}, deleted))
     _set_state(target, state, setter)

@@ -17,7 +17,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..adapters.imports import is_imported
+from nbcancel.adapters.imports import is_imported
+
 from .places import Group, Place
 from .settings import LIBRARIES
 from .settings.seeds import STATE, derive

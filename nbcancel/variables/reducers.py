@@ -17,7 +17,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..core.frames import transparent
+from nbcancel.cancel import transparent
+
 from . import checks, classes, finalizers, functions, modules, randomness, references
 from .receiver import Reduced
 from .settings import logs

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import gc
 import itertools
 import pickle
@@ -12,8 +11,10 @@ import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..adapters import runtimes
-from ..core.frames import transparent
+from nbcancel._util import suppress_and_log
+from nbcancel.adapters import runtimes
+from nbcancel.cancel import transparent
+
 from . import classes, stopping, tensors, usage
 from .handles import Resident
 from .modules import origins
@@ -57,12 +58,12 @@ def redescribe(used: dict[int, Any]) -> dict[int, tuple[str, usage.Usage]]:
 
 def describe(value: Any) -> str:
     kind = type(value).__name__
-    with contextlib.suppress(Exception):
+    with suppress_and_log():
         if hasattr(value, "shape") and hasattr(value, "dtype"):
             dtype = getattr(value.dtype, "name", value.dtype)
             text = f"{kind} {dtype}{list(value.shape)}"
             return f"{text} = {runtimes.to_host(value).item()}" if not value.shape else text
-    with contextlib.suppress(Exception):
+    with suppress_and_log():
         text = " ".join(repr(value).split())
         if text.startswith("<") and text.endswith(">"):
             text = text[1:-1]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from ..core.frames import call_interruptibly
-from ..core.helpers import HelperThread
+from nbcancel._util import HelperThread, suppress_and_log
+from nbcancel.cancel import call_interruptibly
+
 from . import process
 from .modules import origins, versions
 from .packing import Packer, why_not
@@ -150,7 +150,7 @@ class Sender:
         return id(value), _memory.editions.get(place, 0)
 
     def _digest(self, value: Any) -> bytes | None:
-        with contextlib.suppress(Exception):
+        with suppress_and_log():
             return Signer(self._namespace).digest(value)
         return None
 

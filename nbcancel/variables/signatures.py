@@ -7,8 +7,9 @@ from typing import Any
 
 import xxhash
 
-from ..adapters import runtimes
-from ..core.frames import transparent
+from nbcancel.adapters import runtimes
+from nbcancel.cancel import transparent
+
 from . import stopping
 from .memory import RegionIndex, bytes_at, hash_chunks
 from .packing import Packer

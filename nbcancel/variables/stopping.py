@@ -12,9 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ..core.errors import Cancelled
-from ..core.frames import call_interruptibly
-from ..core.scope import Scope, scope_here
+from nbcancel.cancel import Cancelled, Scope, call_interruptibly, scope_here
 
 _FORCED_SECONDS = 1.0
 _AFTER_A_STOP_SECONDS = 0.3

@@ -6,8 +6,7 @@ import io
 import itertools
 from typing import Any
 
-from ..core import memory
-from ..core.words import format_bytes
+from nbcancel._util import format_bytes, memory
 
 _CHECK_BYTES = 2 << 20
 _MARGIN_BYTES = 48 << 20

@@ -7,7 +7,6 @@ that holds the user's code, or whose identity matters, must travel with the vari
 
 from __future__ import annotations
 
-import contextlib
 import io
 import pickle
 import sys
@@ -15,8 +14,10 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..adapters.imports import is_imported
-from ..core.errors import summarize
+from nbcancel._util import suppress_and_log
+from nbcancel.adapters.imports import is_imported
+from nbcancel.cancel import summarize
+
 from . import paths
 from .modules import origins
 from .paths import ABSENT, Path
@@ -209,7 +210,7 @@ def _read_library(library: Library) -> dict[str, Any]:
 def _read_attributes(module: str, followed: Iterable[Path]) -> dict[Path, Any]:
     values = {}
     for path in followed:
-        with contextlib.suppress(Exception):  # a property that has no value yet
+        with suppress_and_log():  # a property that has no value yet
             values[path] = paths.get(sys.modules[module], path)
     return values
 

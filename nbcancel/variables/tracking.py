@@ -12,7 +12,8 @@ from collections.abc import Callable, Collection, Iterable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from ..adapters.imports import ImportObserver
+from nbcancel.adapters.imports import ImportObserver
+
 from .modules import loaded, origins, scanning
 from .modules.versions import Versions
 from .places import Place, show

@@ -11,9 +11,9 @@ import threading
 import time
 from typing import Any
 
-from ..core import activity
-from ..core.step import Step
-from ..kernel.output_area import OutputArea
+from nbcancel.kernel.output_area import OutputArea
+from nbcancel.steps import Step, activity
+
 from . import markup
 from .canvas import Canvas
 from .rows import Row, Rows
@@ -46,7 +46,7 @@ class AutoPanel:
                 self._rows.close()
             return False
         step, shown = self._step, running.show(self._step)
-        awaited = [other for other in unfinished if step in other._lineage() and other.progress]
+        awaited = [other for other in unfinished if step in other.lineage() and other.progress]
         doing = activity.of_step(step, with_children=False)
         line = markup.compact_step(step, shown, doing, awaited[-1] if awaited else step)
         rows = [Row(line, shown.add_button())]

@@ -19,7 +19,7 @@ from typing import Any
 import comm
 import ipywidgets
 
-from ..kernel.clicks import ClickRouter
+from nbcancel.kernel.clicks import ClickRouter
 
 # Nine, so that it is ten at most however the network bunches them.
 _MESSAGES_A_SECOND = 9

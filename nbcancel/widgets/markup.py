@@ -7,11 +7,9 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 
-from ..core.activity import Activity
-from ..core.device import DeviceStatus
-from ..core.durations import format_duration
-from ..core.step import Step
-from ..core.words import format_bytes, list_names
+from nbcancel._util import format_bytes, format_duration, list_names
+from nbcancel.steps import Activity, DeviceStatus, Step
+
 from .canvas import sendable
 from .running import Running
 
@@ -59,7 +57,7 @@ def running_step(step: Step, running: Running, activity: Activity) -> str:
         _joined([*_progress(step, running), *_deadline(step)]),
         _joined(_whereabouts(activity)),
         text(_some(activity.children), "clipped") if activity.children else "",
-        *(text(note.replace(step._title, "It"), "note") for note in step.notes[-2:]),
+        *(text(note.replace(step.title, "It"), "note") for note in step.notes[-2:]),
     ]
     return _step_line(step, _elapsed(step)) + _details(details)
 
@@ -74,7 +72,7 @@ def compact_step(step: Step, running: Running, activity: Activity, counted: Step
 
 
 def ended_step(step: Step) -> str:
-    causes = [cause.replace(step._title, "it") for cause in (step._summary, *step.notes[-1:])]
+    causes = [cause.replace(step.title, "it") for cause in (step.summary, *step.notes[-1:])]
     details = _details(text(cause, "clipped") for cause in causes if cause)
     return _step_line(step, format_duration(step.elapsed)) + details
 
@@ -109,7 +107,7 @@ def _elapsed(step: Step) -> str:
 
 
 def _deadline(step: Step) -> list[str]:
-    if (deadline := step._deadline) is None or step.manager.is_cancelled:
+    if (deadline := step.deadline) is None or step.manager.is_cancelled:
         return []
     left = _whole_seconds(math.ceil(deadline.when - time.monotonic()))
     return [text(f"deadline: {left} left", "deadline")]

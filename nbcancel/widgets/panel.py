@@ -8,13 +8,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..core import activity
-from ..core.device import DeviceStatus
-from ..core.step import Step
-from ..kernel.clicks import ClickRouter
+from nbcancel.kernel.clicks import ClickRouter
+from nbcancel.steps import DeviceStatus, Step, activity
+
 from . import markup
 from .canvas import Canvas
-from .resets import Host, Notice, Resets
+from .resets import Notice, Resets, ResetTarget
 from .rows import Row, RowButton, Rows
 from .running import RunningSteps
 
@@ -31,7 +30,7 @@ class Panel:
     def __init__(
         self,
         canvas: Canvas,
-        host: Host,
+        host: ResetTarget,
         router: ClickRouter,
         refresh: Callable[[], None],
         shown_as: str | None,
@@ -47,7 +46,7 @@ class Panel:
         self._memory: dict[str, collections.deque[int]] = {}
         self._sampled_at = 0.0
         # The first look imports and finds the devices, which must not go on beside a fork.
-        self._sample_memory(host.session_to_show()._statuses([]))
+        self._sample_memory(host.session_to_show().statuses([]))
         self._device_buttons: dict[str, RowButton] = {}
         self._tools = (
             self._button("Cancel all", self._cancel_all),
@@ -73,9 +72,9 @@ class Panel:
     def paint(self, running: RunningSteps) -> None:
         session = self._host.session_to_show()
         self._paint_notice()
-        self._steps.paint(self._step_rows(session._unfinished(), running))
-        self._paint_devices(session._statuses(self.kernel_runtimes))
-        ended = [Row(markup.ended_step(step)) for step in session._latest_steps(_MOST_ENDED)[1]]
+        self._steps.paint(self._step_rows(session.unfinished_steps(), running))
+        self._paint_devices(session.statuses(self.kernel_runtimes))
+        ended = [Row(markup.ended_step(step)) for step in session.latest_steps(_MOST_ENDED)[1]]
         self._recent.paint([Row(markup.heading("Recent")), *ended] if ended else [])
         self._is_new = False
 
@@ -84,12 +83,12 @@ class Panel:
 
     def _cancel_all(self) -> None:
         session = self._host.session_to_show()
-        if not session._unfinished():
+        if not session.unfinished_steps():
             self.say(Notice("No step is running."))
         session.cancel_all()
 
     def _step_rows(self, unfinished: list[Step], running: RunningSteps) -> list[Row]:
-        first = sorted(unfinished, key=lambda step: (step._background, not step.running()))
+        first = sorted(unfinished, key=lambda step: (step.is_background, not step.running()))
         shown = first[:_MOST_RUNNING]
         self._add_buttons(shown, running, is_crowded=len(unfinished) > _MOST_NEW_BUTTONS)
         states = collections.Counter(step.state for step in unfinished)

@@ -6,18 +6,16 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ..core import ambient
-from ..core.errors import summarize
-from ..core.helpers import spawn
-from ..core.outlet import Outlet, Stream
-from ..core.words import list_names
-from ..kernel.clicks import ClickRouter
+from nbcancel._util import list_names, spawn
+from nbcancel.cancel import context, summarize
+from nbcancel.kernel.clicks import ClickRouter
+from nbcancel.steps import Outlet, Stream
 
 if TYPE_CHECKING:
-    from ..devices.session import Session
+    from nbcancel.devices.session import Session
 
 
-class Host(Protocol):
+class ResetTarget(Protocol):
     """What the panels need of the extension."""
 
     def session_to_show(self) -> Session: ...
@@ -35,7 +33,9 @@ class Notice(NamedTuple):
 
 
 class Resets:
-    def __init__(self, host: Host, router: ClickRouter, say: Callable[[Notice], None]) -> None:
+    def __init__(
+        self, host: ResetTarget, router: ClickRouter, say: Callable[[Notice], None]
+    ) -> None:
         self.is_busy = False
         self._host = host
         self._router = router
@@ -51,9 +51,9 @@ class Resets:
     def ask(self, names: tuple[str, ...] = (), accepted: frozenset[str] = frozenset()) -> None:
         """Asks again if there is more to lose by the time that the user has agreed."""
         session = self._host.session_to_show()
-        values = session._reset_losses(*names)
+        values = session.reset_losses(*names)
         at_work = {step for device in session._worker_devices(names) for step in device.steps()}
-        steps = [s._title for s in session._unfinished() if s._background and s in at_work]
+        steps = [s.title for s in session.unfinished_steps() if s.is_background and s in at_work]
         if not accepted.issuperset(values + steps):
             costs = {"lose": values, "cancel": steps}
             words = [f"would {verb}: {list_names(what)}." for verb, what in costs.items() if what]
@@ -78,7 +78,7 @@ class Resets:
         session, transcript = self._host.session_to_show(), _Transcript()
 
         def reset_devices() -> Any:
-            ambient.live().step._outlet = transcript  # type: ignore[union-attr]
+            context.live().step.outlet = transcript  # type: ignore[union-attr]
             return session.reset_devices(*names)
 
         try:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import time
 
-from ..core.step import PRESS_SECONDS, Step
+from nbcancel.cancel import PRESS_SECONDS
+from nbcancel.steps import Step
+
 from .canvas import Canvas, sendable
 from .rows import RowButton
 
@@ -57,7 +59,7 @@ class Running:
         return (total - done) * each - min(each, now - self._latest[0])
 
     def _tooltip(self) -> str:
-        return sendable(f"Stop {self._step._title[:200]}")
+        return sendable(f"Stop {self._step.title[:200]}")
 
     def _on_click(self) -> None:
         button = self.button  # None if the click has overtaken its making

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ..core.device import DeviceStatus
-from ..core.durations import format_duration
-from ..core.step import Step
+from nbcancel._util import format_duration
+from nbcancel.steps import DeviceStatus, Step
 
 STEP_HEADINGS = ("Step", "Name", "Device", "State", "Elapsed", "Details")
 DEVICE_HEADINGS = ("Device", "State", "Process", "Memory", "Runtimes", "Residents")
@@ -15,7 +14,7 @@ Row = Sequence[str]
 
 
 def step_row(step: Step) -> Row:
-    details = [step._summary, *step.notes[-2:]] if step.done() else []
+    details = [step.summary, *step.notes[-2:]] if step.done() else []
     if step.progress:
         done, total = step.progress
         details.insert(0, f"{done:,.0f} of {total:,.0f}" if total else f"{done:,.0f} done")

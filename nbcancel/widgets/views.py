@@ -14,16 +14,16 @@ from typing import Any
 
 import ipywidgets
 
-from ..core import clock
-from ..core.helpers import call_and_log, log, spawn
-from ..core.step import Step
-from ..kernel import shared_registry
-from ..kernel.clicks import ClickRouter
-from ..kernel.output_area import OutputArea, OutputWatch, empty_our_display
+from nbcancel._util import call_and_log, clock, report_failure, spawn
+from nbcancel.kernel import shared_registry
+from nbcancel.kernel.clicks import ClickRouter
+from nbcancel.kernel.output_area import OutputArea, OutputWatch, empty_our_display
+from nbcancel.steps import Step
+
 from .auto_panel import AutoPanel
 from .canvas import Canvas
 from .panel import Panel
-from .resets import Host, Notice
+from .resets import Notice, ResetTarget
 from .running import RunningSteps
 
 _AUTO_PANEL_SECONDS = 1.0
@@ -36,7 +36,7 @@ class Views:
     _panel: Panel | None
     _drawing: threading.Lock
 
-    def __init__(self, kernel: Any, router: ClickRouter, host: Host) -> None:
+    def __init__(self, kernel: Any, router: ClickRouter, host: ResetTarget) -> None:
         self._kernel = kernel
         self._router = router
         self._host = host
@@ -176,11 +176,11 @@ class Views:
         except Exception as error:  # the log ends up in the user's cell, so once is enough
             if type(error) not in self._complaints:
                 self._complaints.add(type(error))
-                log.exception("nbcancel: the panel could not be drawn")
+                report_failure("drawing the panel", error)
 
     def _paint(self) -> None:
         self._drop_if_broken()
-        unfinished = self._host.session_to_show()._unfinished()
+        unfinished = self._host.session_to_show().unfinished_steps()
         try:
             for auto in list(self._autos):
                 if not auto.paint(self._canvas, self._running, unfinished):

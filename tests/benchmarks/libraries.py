@@ -12,7 +12,7 @@ import threading
 import time
 
 import nbcancel
-from tests.libraries import postgres
+from tests.adapters.libraries import postgres
 
 ROUNDS = 15
 ROUND_SECONDS = 0.05

@@ -18,9 +18,9 @@ from distributed import Client
 
 import nbcancel
 from tests.devices import work
+from tests.devices.remote.clusters import ROOT, Cluster
 from tests.devices.support import pid_in
 from tests.harness.waiting import is_alive, wait_until
-from tests.remote.clusters import ROOT, Cluster
 
 KEEP_ALIVE = 3
 TRAFFIC_SECONDS = 4

@@ -14,10 +14,10 @@ import psutil
 import pytest
 
 import nbcancel
-from nbcancel.core.device import Job
-from nbcancel.core.step import Step
 from nbcancel.devices import caller
-from nbcancel.devices.waiting import run_and_wait
+from nbcancel.devices.client.foreground import run_and_wait
+from nbcancel.steps.device import Job
+from nbcancel.steps.step import Step
 from tests.devices import work
 from tests.devices.support import pid_in, run_script, status
 from tests.harness.waiting import wait_until
@@ -191,9 +191,9 @@ def test_a_raw_job_talks_to_its_waiting_thread_in_order_with_its_output(session,
         print(message)
         return {"two": None, "question": "answer"}[message]
 
-    step = session._open_step(Step, "chat", "cpu", None, foreground=True)
-    job = Job(step, chat, (), step._end, True, raw=True, on_message=on_message)
-    run_and_wait(session._device("cpu"), job)
+    step = session.open_step(Step, "chat", "cpu", None, foreground=True)
+    job = Job(step, chat, (), step.conclude, True, raw=True, on_message=on_message)
+    run_and_wait(session.find_device("cpu"), job)
     assert step.result() == "answer"
     assert capsys.readouterr().out.split() == ["one", "two", "three", "fail", "question"]
     assert threads == {threading.current_thread()}

@@ -123,7 +123,7 @@ def test_the_death_of_a_helper_process_is_survived(session, tmp_path):
     with pytest.raises(nbcancel.DeviceLost, match="kept it was killed"):
         step.result()
     wait_until_gone(worker.pid)
-    launcher = session._device("cpu")._launcher
+    launcher = session.find_device("cpu")._launcher
     wait_until(lambda: not launcher.is_importing)
     (first,) = map(psutil.Process, launcher.pids())
     for template in [*first.children(recursive=True), first]:

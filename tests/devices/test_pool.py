@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import nbcancel
-from nbcancel.core.device import Job
 from nbcancel.devices import pool
 from nbcancel.devices.threads import usable_cores
+from nbcancel.steps.device import Job
 from tests.devices import work
 from tests.devices.support import pid_in, status
 from tests.harness.waiting import is_alive, wait_until, wait_until_gone
@@ -199,7 +199,7 @@ def test_a_partial_run_is_lost_with_its_worker(session, tmp_path):
 
 
 def setup_that_runs(fn, *args):
-    return lambda step, is_home: Job(step, fn, args, step._end, True)
+    return lambda step, is_home: Job(step, fn, args, step.conclude, True)
 
 
 def test_setups_run_once_in_order_on_each_worker(session, tmp_path):
@@ -210,7 +210,7 @@ def test_setups_run_once_in_order_on_each_worker(session, tmp_path):
     def read():
         return (tmp_path / str(os.getpid())).read_text()
 
-    device = session._device("cpu")
+    device = session.find_device("cpu")
     for key, text in [("first", "old"), ("second", "b"), ("first", "a")]:
         device.add_setup(key, setup_that_runs(log, text))
     assert session.run(read, device="cpu") == session.run(read, device="cpu") == "ab"
@@ -223,7 +223,7 @@ def test_setups_run_once_in_order_on_each_worker(session, tmp_path):
 
 
 def test_a_broken_setup_is_told_and_leaves_the_device_usable(session, capsys):
-    device = session._device("cpu")
+    device = session.find_device("cpu")
     device.add_setup("fails", setup_that_runs(int, "x"))
     device.add_setup("crashes", setup_that_runs(work.segfault))
     with pytest.raises(nbcancel.DeviceLost, match="SIGSEGV"):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import nbcancel
-from nbcancel.devices import hooks
+from nbcancel.devices import reset_hooks
 from tests.devices import work
 from tests.devices.support import pid_in, run_script, status
 from tests.harness.waiting import wait_until
@@ -23,7 +23,7 @@ def needs(module):
 
 @pytest.fixture(autouse=True)
 def no_hooks(monkeypatch):
-    monkeypatch.setattr(hooks, "registered", {})
+    monkeypatch.setattr(reset_hooks, "registered", {})
 
 
 def test_a_reset_replaces_the_workers_and_reports_what_it_cost(session, capsys):
@@ -33,7 +33,7 @@ def test_a_reset_replaces_the_workers_and_reports_what_it_cost(session, capsys):
     handle = session.run(hoard, device="cpu")
     session.submit(int, device="cpu").result()
     banner, before = capsys.readouterr().err, status(session)
-    assert session._reset_losses() == list(before.residents)
+    assert session.reset_losses() == list(before.residents)
     report = session.reset_devices()
     assert capsys.readouterr().err == banner
     assert len(before.pids) == 2 and not any(map(psutil.pid_exists, before.pids))
@@ -128,7 +128,7 @@ def test_hooks_clean_up_and_start_up_and_one_that_fails_stops_nothing(session):
         seen.append(session.run(os.getpid, device="cpu"))
 
     nbcancel.on_reset(lambda: seen.append("plain"))
-    session._reset_hooks.append(lambda: seen.append("hidden references"))
+    session.reset_hooks.append(lambda: seen.append("hidden references"))
     old = session.run(os.getpid, device="cpu")
     report = session.reset_devices()
     assert seen == [old, "plain", "hidden references", *status(session).pids]
@@ -155,7 +155,7 @@ def test_a_reset_does_not_wait_for_a_step_that_began_during_it(session, tmp_path
         late.start()
         wait_until(started.exists)
 
-    session._reset_hooks.append(begin_late_step)
+    session.reset_hooks.append(begin_late_step)
     assert session.reset_devices("cpu").problems == []
     assert late.is_alive()
     release.touch()
@@ -170,7 +170,7 @@ def test_fifty_resets_leak_nothing(session):
         session.reset_devices()
 
     def holdings():
-        launcher = session._device("cpu")._launcher
+        launcher = session.find_device("cpu")._launcher
         wait_until(lambda: not launcher.is_importing)
         kinds = [type(item).__name__ for item in gc.get_objects()]
         return {

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import nbcancel
-from nbcancel.core.manager import Level
-from nbcancel.core.outlet import Outlet
+from nbcancel.cancel.manager import Level
+from nbcancel.steps.outlet import Outlet
 from tests.devices import work
 from tests.devices.support import pid_in, run_script, start_script, status
 from tests.harness.waiting import is_alive, wait_until, wait_until_gone
@@ -68,7 +68,7 @@ def test_native_code_outlasts_a_cancel_and_ends_with_a_force(session, tmp_path, 
     advice = wait_until(lambda: step.notes)[0]
     assert "Stop again" in advice and "variables stay" in advice and name in advice
     assert step.state == "cancelling" and is_alive(pid)
-    step._stop(Level.FORCE, None)
+    step.request_stop(Level.FORCE, None)
     assert ended(step) == "cancelled"
     assert not psutil.pid_exists(pid)
     assert f"Lost with the worker: {name}" in step.notes[-1]
@@ -154,7 +154,7 @@ def test_a_shield_holds_off_the_kill_until_it_is_broken(session, tmp_path):
 
     step = session.submit(save, device="cpu")
     pid = pid_in(tmp_path / "started")
-    step._stop(Level.FORCE, "pressed twice")
+    step.request_stop(Level.FORCE, "pressed twice")
     assert "shield" in wait_until(lambda: step.notes)[0]
     assert is_alive(pid)
     step.cancel(force=True)
@@ -171,7 +171,7 @@ def test_a_shielded_save_is_completed_under_a_force(session, tmp_path):
 
     step = session.submit(save, device="cpu")
     pid = pid_in(tmp_path / "started")
-    step._stop(Level.FORCE, "pressed twice")
+    step.request_stop(Level.FORCE, "pressed twice")
     wait_until(lambda: step.notes)
     (tmp_path / "go").touch()
     assert ended(step) == "cancelled"
@@ -206,7 +206,7 @@ def test_endless_output_is_held_back_and_can_be_stopped(session):
 
     counter, began = Counter(), time.monotonic()
     step = session.submit(flood, device="cpu")
-    step._outlet = counter
+    step.outlet = counter
     wait_until(lambda: counter.size > 9e6)
     step.cancel()
     assert ended(step) == "cancelled"

@@ -12,7 +12,7 @@ SCRIPT = """
 import os, signal, threading, traceback
 from pathlib import Path
 import nbcancel, numpy as np
-from nbcancel.core import platform
+from nbcancel._util import Recovery, Stage, participants
 from tests.devices import work
 from tests.harness.waiting import wait_until
 
@@ -34,10 +34,9 @@ def submit(name):
 
 {before}
 ended, alive = os.pipe()
-kept = wait_until(lambda: (fds := session._descriptors()) is not None and {{0, 1, 2, ended, *fds}})
-platform.forking_snapshot = True
-if os.fork():
-    platform.forking_snapshot = False
+kept = wait_until(lambda: (fds := participants.before_snapshot()) is not None and {{0, *fds}})
+kept |= {{1, 2, ended}}
+if participants.fork_snapshot():
 {abandoned}
     {hand_over}
     os.kill(os.getpid(), signal.SIGKILL)
@@ -45,9 +44,9 @@ null = os.open(os.devnull, os.O_RDONLY)
 for fd in set(map(int, os.listdir("/proc/self/fd"))) - kept - {{null}}:
     os.dup2(null, fd)
 os.read(ended, 1)
-platform.forking_snapshot = False
 signal.alarm(90)
-session._take_over(None)
+for stage in Stage:
+    participants.after_recovery(Recovery(restarts=False), stage)
 {after}
 assert session.run(abs, -1, device="cpu") == 1
 session.reset_devices()
@@ -56,7 +55,9 @@ print("went on")
 """
 
 
-@pytest.fixture(params=["session._hand_over()", "pass"], ids=["handed-over", "cut-off"])
+@pytest.fixture(
+    params=["participants.before_recovery(Recovery(False))", "pass"], ids=["handed-over", "cut-off"]
+)
 def resume(request, tmp_path):
     def run(before, abandoned, after):
         code = SCRIPT.format(
@@ -88,7 +89,7 @@ def test_running_queued_and_finished_jobs_each_run_once_and_deliver(resume):
         Path("a").touch()
         steps[0].result()
         wait_until(lambda: len(runs()) == 3)
-        pool = session._device("cpu").pool
+        pool = session.find_device("cpu").pool
         wait_until(lambda: not any(worker.process.record.is_torn for worker in pool.workers))
         assert session.run(next, handle, device="cpu") == 0
         """,

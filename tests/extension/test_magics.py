@@ -44,7 +44,7 @@ def test_waiting_for_a_step_that_timed_out_shows_no_library_frames(kernel):
     kernel.run(
         "import nbcancel, threading\nbegan = threading.Event()\n"
         "def work():\n    began.set()\n    threading.Event().wait()\n"
-        "step = nbcancel.get_session().submit(work)\nbegan.wait()\nstep._set_deadline(0.1)"
+        "step = nbcancel.get_session().submit(work)\nbegan.wait()\nstep.set_deadline(0.1)"
     )
     cell = kernel.attempt("%wait")
     assert cell.ename == "DeadlineExceeded"

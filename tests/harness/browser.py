@@ -13,8 +13,8 @@ import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from .kernel import kernel_environment
-from .waiting import PATIENCE, wait_until
+from tests.harness.kernel import kernel_environment
+from tests.harness.waiting import PATIENCE, wait_until
 
 QUIET_CHROMIUM = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from .waiting import wait_until
+from tests.harness.waiting import wait_until
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ import psutil
 import zmq
 from jupyter_client.manager import KernelManager
 
-from . import ports
-from .waiting import PATIENCE
+from tests.harness import ports
+from tests.harness.waiting import PATIENCE
 
 # tests/run installs the oldest supported ipykernel here, beside the environment's own.
 IPYKERNEL_6 = Path(sys.prefix) / "ipykernel6"

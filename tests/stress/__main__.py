@@ -5,9 +5,8 @@ import tempfile
 import time
 
 from tests.harness.kernel import Kernel
-
-from .storm import Storm
-from .workloads import WORKLOADS
+from tests.stress.storm import Storm
+from tests.stress.workloads import WORKLOADS
 
 _BETWEEN_REPORTS = 100
 

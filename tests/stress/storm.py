@@ -9,9 +9,8 @@ import random
 import time
 
 from tests.harness.waiting import PATIENCE
-
-from . import vitals
-from .workloads import PRELUDE, WORKLOADS
+from tests.stress import vitals
+from tests.stress.workloads import PRELUDE, WORKLOADS
 
 _ACTIONS = {
     "Stop": 8,
@@ -32,7 +31,7 @@ leftovers = [s for s in nbcancel.get_session().steps if s.manager is not nbcance
 for step in leftovers[-20:]:
     step.cancel(force=True)
     concurrent.futures.wait([step])
-    step._was_read = True  # or a later %wait would raise its error
+    step.was_read = True  # or a later %wait would raise its error
 del leftovers, step
 """
 # IPython's record of all that was printed, and what steps keep for the user, which may be `big`.
@@ -142,7 +141,7 @@ class Storm:
         self._doing = f"{action} after {delay:.4f} s on {workload.name!r}"
         marker = self.kernel.folder / f"began-{len(self.cells)}"
         if cold and workload.kind != "plain":  # so that the action lands in a worker's start
-            self._run("nbcancel.get_session()._device('cpu').reset();")
+            self._run("nbcancel.get_session().find_device('cpu').reset();")
         is_safe = not (workload.before or workload.kind == "reset" or self._clicks_may_linger)
         bystander = self._start_bystander() if watched and is_safe else None
         self._presses, self._double_click = 0, 0.05 * chance()

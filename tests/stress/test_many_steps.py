@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import nbcancel
-from nbcancel.core import session as core_session
+from nbcancel.steps import session as core_session
 from tests.harness.waiting import wait_until
 from tests.stress.vitals import MIB, resident_bytes
 
@@ -83,7 +83,7 @@ def test_a_dead_worker_that_is_still_known_keeps_no_shared_memory(session):
     session.run(int, device="cpu")
     before, dead = shared_maps(), []
     for _ in range(3):
-        dead.append(session._device("cpu").pool.home)  # as a handle does
+        dead.append(session.find_device("cpu").pool.home)  # as a handle does
         with pytest.raises(nbcancel.DeviceLost):
             session.run(os._exit, 1, device="cpu")
     wait_until(lambda: gc.collect() >= 0 and shared_maps() <= before)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from nbcancel.core import memory
+from nbcancel._util import memory
 from tests.harness.cgroups import memory_limit
 from tests.harness.kernel import Kernel
 

@@ -5,12 +5,12 @@ import pytest
 SPY = """
 import numpy as np, pandas as pd, nbcancel.variables as variables
 sent = []
-answer = getattr(variables.Outgoing.answer, 'real', variables.Outgoing.answer)
+answer = getattr(variables.KernelSide.answer, 'real', variables.KernelSide.answer)
 def spy(self, question, answer=answer, sent=sent):
     parts = answer(self, question)
     sent.append(sum(memoryview(data).nbytes for _, data in parts))
     return parts
-spy.real = answer; variables.Outgoing.answer = spy
+spy.real = answer; variables.KernelSide.answer = spy
 a = np.zeros(8 << 20, 'u1')
 """
 

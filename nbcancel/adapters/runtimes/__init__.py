@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from ...core.helpers import call_and_log
+from nbcancel._util import call_and_log
+
 from .base import Runtime
 from .cupy import CuPy
 from .jax import Jax

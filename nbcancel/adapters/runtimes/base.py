@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..imports import is_imported
+from nbcancel.adapters.imports import is_imported
 
 
 class Runtime:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ...core.errors import summarize
-from ..registry import _warn_once
-from ..stalls import Stall, StallAdapter
+from nbcancel.adapters.registry import _warn_once
+from nbcancel.adapters.stalls import Stall, StallAdapter
+from nbcancel.cancel import summarize
+
 from . import private
 from .eager import EagerHooks
 from .python_ops import PythonOps

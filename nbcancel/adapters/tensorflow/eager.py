@@ -15,10 +15,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from ...core import ambient
-from ...core.frames import transparent
-from ..patches import Patches
-from ..stalls import Stall, owed_here, swallowed_here
+from nbcancel._util import Patches
+from nbcancel.adapters.stalls import Stall, owed_here, swallowed_here
+from nbcancel.cancel import context, transparent
+
 from . import private
 
 SPOILED = (
@@ -77,13 +77,13 @@ class EagerHooks:
 
         @transparent
         def execute(
-            context: Any, device: str, op: str | bytes, inputs: Any, attrs: Any, count: int
+            ctx: Any, device: str, op: str | bytes, inputs: Any, attrs: Any, count: int
         ) -> Any:
             if self._any_spoiled:
                 self._check_iterators(op, inputs)
-            scope = ambient.current().scope
+            scope = context.current().scope
             if scope is None:
-                return plain_execute(context, device, op, inputs, attrs, count)
+                return plain_execute(ctx, device, op, inputs, attrs, count)
             me = threading.get_ident()
             switch = _idle_by_thread.pop(me, None)
             if switch is None or switch.thrown or names.is_cancelled(switch.manager):
@@ -91,7 +91,7 @@ class EagerHooks:
             since = scope.last_raised
             try:
                 outputs = names.execute_cancelable(
-                    context, device, op, inputs, attrs, switch.manager, count
+                    ctx, device, op, inputs, attrs, switch.manager, count
                 )
                 if not switch.thrown:  # a cancelled iterator can answer "no more data"
                     _idle_by_thread[me] = switch

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ..patches import Patches
+from nbcancel._util import Patches
 
 # The C API, in the layouts of Linux, macOS and Windows wheels.
 _LIBRARIES = ("libtensorflow_cc.*", "python/_pywrap_tensorflow_internal.*")

@@ -10,10 +10,8 @@ import weakref
 from collections.abc import Collection
 from types import CodeType, FrameType
 
-from ...core import frames, interrupts
-from ...core.errors import Cancelled
-from ...core.interrupts import top_frames
-from ..stalls import Stall
+from nbcancel.adapters.stalls import Stall
+from nbcancel.cancel import Cancelled, frames, interrupts, top_frames
 
 
 class PythonOps:

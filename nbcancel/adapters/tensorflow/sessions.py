@@ -16,12 +16,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from ...core import ambient
-from ...core.errors import summarize
-from ...core.frames import transparent
-from ...core.helpers import spawn
-from ..patches import Patches
-from ..stalls import Stall, note
+from nbcancel._util import Patches, spawn
+from nbcancel.adapters.stalls import Stall, note
+from nbcancel.cancel import context, summarize, transparent
+
 from . import private
 from .eager import RESETS, SPOILED, cancelled_here
 from .tripwires import Signature, Tripwire
@@ -66,7 +64,7 @@ class SessionHooks:
         def run(
             session: Any, options: Any, feeds: Any, fetches: Any, targets: Any, metadata: Any
         ) -> Any:
-            scope = ambient.current().scope
+            scope = context.current().scope
             ops, state = self._prepare(session, fetches, targets)
             # A trace or a partition graph would show the tripwire.
             traced = metadata is not None and options is not None and self._is_traced(options)

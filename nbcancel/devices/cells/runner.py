@@ -15,16 +15,21 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionResult
 
-from ... import variables
-from ...adapters.patches import Patches
-from ...core import ambient, family
-from ...core.frames import call_interruptibly, transparent, without_our_frames
-from ...core.manager import CancellationManager
-from ...core.scope import Scope
-from ...variables import randomness, tensors
-from ...variables.incoming import reply_again
-from ...variables.residents import reachable_from
-from .. import caller
+from nbcancel import variables
+from nbcancel._util import Patches
+from nbcancel.cancel import (
+    CancellationManager,
+    Scope,
+    call_interruptibly,
+    checkpoint,
+    child_work,
+    context,
+    transparent,
+    without_our_frames,
+)
+from nbcancel.devices import caller
+from nbcancel.variables import randomness, reachable_from, reply_again, tensors
+
 from .messages import CellReply, CellRequest, Prompt, VariableQuestion
 from .shell import WorkerShell
 
@@ -44,18 +49,18 @@ def run(request: CellRequest) -> CellReply:
     global _last
     shell, _last = _shell(), None
     randomness.independence.lose()
-    incoming = variables.Incoming(
+    incoming = variables.WorkerSide(
         request.variables, request.source, lambda question: caller.ask(VariableQuestion(question))
     )
     # A scope of its own, so that its threads have stopped before the variables are packed.
-    scope = Scope(ambient.owner() or CancellationManager())
+    scope = Scope(context.owner() or CancellationManager())
     scope.open()
     try:
         value, error = _execute(shell, request)
     finally:
         scope.close()
     if scope.manager.is_cancelled:
-        family.settle(scope)
+        child_work.settle(scope)
     packed_error = error and variables.pack_error(without_our_frames(_explained(error)))
     if not request.wants_variables:
         incoming.keep_state()
@@ -149,6 +154,6 @@ def _getpass(prompt: str = "Password: ", stream: object = None) -> Any:
 
 def _answer(answer: object) -> object:
     if isinstance(answer, BaseException):
-        ambient.checkpoint()
+        checkpoint()
         raise answer
     return answer

@@ -15,11 +15,10 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ...core import activity, ambient, family
-from ...core.frames import call_interruptibly
-from ...core.scope import Scope
-from ...core.waiting import deliver_to
-from .. import caller
+from nbcancel.cancel import Scope, call_interruptibly, child_work, context, deliver_to
+from nbcancel.devices import caller
+from nbcancel.steps import activity
+
 from .messages import Clear, Display, Result
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -102,14 +101,14 @@ class WorkerShell(InteractiveShell):
         self, code_obj: CodeType, result: Any = None, *, async_: bool = False
     ) -> bool:
         """Run a statement. Its error is kept for the kernel to show, or raised if it is nested."""
-        if step := ambient.live().step:
+        if step := context.live().step:
             first_line = min((line for *_, line in code_obj.co_lines() if line), default=0)
-            step._announce(activity.at(code_obj.co_filename, first_line))
+            step.announce(activity.at(code_obj.co_filename, first_line))
         try:
             if async_:
                 self.loop.run_until_complete(self._await_statement(code_obj))
             else:
-                ambient.live().scope.raise_if_owed()  # type: ignore[union-attr]
+                context.live().scope.raise_if_owed()  # type: ignore[union-attr]
                 with self._loop_counts_as_running():
                     call_interruptibly(exec, code_obj, self.user_global_ns, self.user_ns)
         except BaseException as error:
@@ -130,7 +129,7 @@ class WorkerShell(InteractiveShell):
             asyncio._set_running_loop(None)
 
     async def _await_statement(self, code: CodeType) -> None:
-        outer = ambient.live().scope
+        outer = context.live().scope
         assert outer is not None
         scope, around = Scope(outer.manager), list(outer.enclosing())
         scope.delivered = outer.delivered
@@ -144,7 +143,7 @@ class WorkerShell(InteractiveShell):
             enclosing.delivered = scope.delivered
             enclosing.attempt()
         if scope.manager.is_cancelled:
-            await family.settle_async(scope)
+            await child_work.settle_async(scope)
 
     def follow_matplotlib(self) -> None:
         """Its inline backend joins a shell when it is imported, which may have been earlier."""

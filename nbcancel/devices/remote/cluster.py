@@ -7,30 +7,29 @@ import os
 import threading
 from typing import TYPE_CHECKING, Any
 
-from ... import variables
-from ...core.durations import Duration
-from ...core.errors import DeviceLost
-from ...core.frames import call_interruptibly
-from ...core.helpers import spawn
-from ...core.step import Step
+from nbcancel import variables
+from nbcancel._util import Duration, spawn
+from nbcancel.cancel import DeviceLost, call_interruptibly
+from nbcancel.steps import Step
+
 from .connection import Connection, Site
 from .device import RemoteDevice
 from .target import Target, check_name, read_target
 
 if TYPE_CHECKING:
-    from ..session import Session
+    from nbcancel.devices.session import Session
 
 _CONNECT_SECONDS = 60
 
 
 def connect(session: Session, where: Any, name: str, keep_alive: Duration | None) -> None:
-    session._check_open()
+    session.check_open()
     check_name(name)
     cluster = Cluster(session, name, read_target(where, keep_alive))
     try:
         cluster.open()
         with session._lock:
-            session._check_open()
+            session.check_open()
             old = _find(session, name)
             cluster.register(old)
     except BaseException:
@@ -38,25 +37,25 @@ def connect(session: Session, where: Any, name: str, keep_alive: Duration | None
         raise
     if old:
         old.close(f"{name} was connected anew, to {cluster.target.address}")
-    session._changed()
+    session.notify()
 
 
 def disconnect(session: Session, name: str) -> None:
-    session._check_open()
+    session.check_open()
     with session._lock:
         cluster = _find(session, name)
         if cluster is None:
-            names = [key for key in list(session._devices) if _find(session, key)]
+            names = [key for key in list(session.devices_by_name) if _find(session, key)]
             raise ValueError(
                 f"no cluster is connected as {name!r}; connected: {', '.join(names) or 'none'}"
             )
         cluster.unregister()
     cluster.close(f"{name} was disconnected")
-    session._changed()
+    session.notify()
 
 
 def _find(session: Session, name: object) -> Cluster | None:
-    device = session._devices.get(name) if isinstance(name, str) else None
+    device = session.devices_by_name.get(name) if isinstance(name, str) else None
     return device.cluster if isinstance(device, RemoteDevice) and device.number is None else None
 
 
@@ -93,14 +92,14 @@ class Cluster:
             for name, device in self.devices.items():
                 if predecessor and name in predecessor.devices:
                     device.setups.update(predecessor.devices[name].setups)
-            self.session._devices.update(self.devices)
+            self.session.devices_by_name.update(self.devices)
             self._is_registered = True
 
     def unregister(self) -> None:
         with self._lock:
             self._is_registered = False
             for name in self.devices:
-                self.session._devices.pop(name, None)
+                self.session.devices_by_name.pop(name, None)
 
     def ensure_connected(self, step: Step | None) -> None:
         """Connect again, without waiting, if need be. An expired lease is first reported, once."""
@@ -120,9 +119,9 @@ class Cluster:
                 )
             self._reconnect(connection, release_old=True)
         elif step and connection.is_silent:
-            step._note(f"{self.name} is not answering; {step._title} waits for it.")
+            step.note(f"{self.name} is not answering; {step.title} waits for it.")
         elif step and connection.is_listed and not connection.sites and step.device == self.name:
-            step._note(f"{self.name} has no Dask worker; {step._title} waits for one to join.")
+            step.note(f"{self.name} has no Dask worker; {step.title} waits for one to join.")
 
     def count_as_told(self, connection: Connection) -> None:
         if connection.lost:
@@ -166,7 +165,7 @@ class Cluster:
             if connection.lost and device.steps():
                 self._told = connection  # those steps are about to be
             device.adapt()
-        self.session._changed()
+        self.session.notify()
 
     def _number(self, sites: dict[str, Site]) -> None:
         """A Dask worker keeps its number. A newcomer takes its namesake's, or the lowest free."""
@@ -184,4 +183,4 @@ class Cluster:
             device.site = site
             self.devices = {**self.devices, device.name: device}
             if self._is_registered:
-                self.session._devices[device.name] = device
+                self.session.devices_by_name[device.name] = device

@@ -21,10 +21,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...core.helpers import call_and_log, spawn
-from ..channel import Channel
-from ..interpreter import start_interpreter
-from ..launcher import blocking_pair, open_log
+from nbcancel._util import call_and_log, spawn
+from nbcancel.devices.channel import Channel
+from nbcancel.devices.interpreter import start_interpreter
+from nbcancel.devices.launcher import blocking_pair, open_log
 
 if TYPE_CHECKING:
     from .process import RemoteProcess

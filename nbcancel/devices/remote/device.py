@@ -12,17 +12,14 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any, cast
 
-from ... import variables
-from ...core import clock
-from ...core.device import Device, DeviceStatus, Holder, Job
-from ...core.durations import format_duration
-from ...core.errors import DeviceLost
-from ...core.helpers import spawn
-from ...core.manager import Level
-from ...core.step import Step
-from ..device import WorkerDevice
-from ..link import Ending, Worker
-from ..pool import Lane, Pool
+from nbcancel import variables
+from nbcancel._util import Recovery, clock, format_duration, spawn
+from nbcancel.cancel import DeviceLost, Level
+from nbcancel.devices.device import WorkerDevice
+from nbcancel.devices.link import Ending, Worker
+from nbcancel.devices.pool import Lane, Pool
+from nbcancel.steps import DeviceStatus, Holder, Job, Step
+
 from . import following
 from .connection import Context, Site
 from .process import RemoteProcess
@@ -93,7 +90,7 @@ class RemoteDevice(WorkerDevice):
         return [self.site] if self.site and sites.get(self.site.address) is self.site else []
 
     def start(self, job: Job) -> None:
-        self._session._check_open()
+        self._session.check_open()
         self.cluster.ensure_connected(job.step)
         if job.items is not None:  # how wide a map is must be known before it starts
             self._wait_for_sites(job.step)
@@ -140,17 +137,20 @@ class RemoteDevice(WorkerDevice):
     def retire(self, reason: str) -> None:
         self._closed = True
         for ticket in self.pool.tickets():
-            ticket.step._stop(Level.CANCEL, reason)
+            ticket.step.request_stop(Level.CANCEL, reason)
         self._end_workers(reason)
 
-    def descriptors(self) -> set[int] | None:
+    def before_snapshot(self) -> set[int] | None:
         return set()
 
-    def take_over(self, steps: list[Step]) -> None:
+    def after_recovery(self, recovery: Recovery) -> None:
+        if recovery.restarts:
+            return
+        cause = f"{self.name} was cut off when the kernel went back to its snapshot"
         for worker in self.pool.workers:
-            worker.lost = f"{self.name} was cut off when the kernel went back to its snapshot"
+            worker.lost = cause
         self._begin_afresh()
-        Device.take_over(self, steps)
+        self._lose_steps(cause)
         self.cluster.take_over()
 
     def adapt(self) -> None:

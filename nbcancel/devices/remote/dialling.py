@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from ...core.errors import summarize
+from nbcancel.cancel import summarize
 
 _PROBE_SECONDS = 1.0
 

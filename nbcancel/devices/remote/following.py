@@ -14,8 +14,8 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ... import variables
-from ...variables.modules import origins
+from nbcancel import variables
+from nbcancel.variables import origins
 
 _added_folders: list[str] = []
 _replaced: dict[str, str | None] = {}

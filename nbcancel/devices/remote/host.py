@@ -16,11 +16,12 @@ from typing import Any
 
 from distributed import WorkerPlugin
 
-from ...core.errors import summarize
-from ...core.helpers import call_and_log, spawn
-from ...variables.modules import origins
-from .. import sizes
-from ..launcher import Launcher
+from nbcancel._util import call_and_log, spawn
+from nbcancel.cancel import summarize
+from nbcancel.devices import sizes
+from nbcancel.devices.launcher import Launcher
+from nbcancel.variables import origins
+
 from .hosted import Hosted
 from .hub import HOST_OPERATION
 from .stream import Countdown

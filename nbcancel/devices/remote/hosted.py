@@ -14,17 +14,15 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ...core import activity
-from ...core.deadline import Patience
-from ...core.helpers import spawn
-from ...core.manager import CancellationManager, Level
-from ...core.outlet import Outlet, Stream
-from ...core.step import Step
-from .. import sizes
-from ..channel import _HEADER, Channel, Parcel
-from ..launcher import Launcher
-from ..process import WorkerProcess
-from ..protocol import DONE
+from nbcancel._util import spawn
+from nbcancel.cancel import CancellationManager, GracePeriods, Level
+from nbcancel.devices import sizes
+from nbcancel.devices.channel import _HEADER, Channel, Parcel
+from nbcancel.devices.launcher import Launcher
+from nbcancel.devices.process import WorkerProcess
+from nbcancel.devices.protocol import DONE
+from nbcancel.steps import Outlet, Step, Stream, activity
+
 from .window import CHUNK_BYTES, Receipts, Window
 
 Post = Callable[..., None]
@@ -54,7 +52,7 @@ class Hosted:
     def on_begin(self, about: tuple[int, str, str]) -> None:
         self._begun += 1
         self._step = _Mirror(about, self._begun, self._post)
-        self._step._outlet = self._outlet
+        self._step.outlet = self._outlet
         self._output.lift(False)
         self.process.begin(self._step, Parcel(b"", []))
 
@@ -64,7 +62,7 @@ class Hosted:
     def on_stop(self, number: int, level: int, reason: str | None) -> None:
         if self._step and number == self._begun:
             self._output.lift()  # the thread that waits there is the one that would kill
-            self._step.manager._escalate(Level(level), reason)
+            self._step.manager.escalate(Level(level), reason)
 
     def on_share(self, threads: int | None) -> None:
         self.process.share(threads)
@@ -193,13 +191,13 @@ class _Mirror(Step):
     def __init__(self, about: tuple[int, str, str], number: int, post: Post) -> None:
         self._number = number
         self._post = post
-        super().__init__(*about, CancellationManager(), Patience(0, 0))
+        super().__init__(*about, CancellationManager(), GracePeriods(0, 0))
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "progress" and value:
             self._post("progress", self._number, value)
 
-    def _set_shielded(self, key: object, shielded: bool) -> None:
-        super()._set_shielded(key, shielded)
+    def set_shielded(self, key: object, shielded: bool) -> None:
+        super().set_shielded(key, shielded)
         self._post("shield", self._number, shielded)

@@ -12,14 +12,12 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
-from ...core import clock
-from ...core.activity import Activity, Inquiry
-from ...core.helpers import call_and_log, spawn
-from ...core.manager import Level
-from ...core.outlet import Outlet, Stream
-from ...core.step import Step
-from ..channel import Channel, Parcel
-from ..trail import Record
+from nbcancel._util import call_and_log, clock, spawn
+from nbcancel.cancel import Level
+from nbcancel.devices.channel import Channel, Parcel
+from nbcancel.devices.trail import Record
+from nbcancel.steps import Activity, Inquiry, Outlet, Step, Stream
+
 from .connection import Context
 from .window import CHUNK_BYTES, Receipts, Window
 
@@ -63,11 +61,11 @@ class RemoteProcess:
     def begin(self, step: Step, order: Parcel) -> None:
         with self._guard:
             self._number += 1
-            step._look = self._inquiry = Inquiry(self._ask_what_it_does, is_local=False)
+            step.inquire = self._inquiry = Inquiry(self._ask_what_it_does, is_local=False)
             self._step = step
             self._send("begin", (step.id, step.name, step.device))
-        self.output.outlet = step._outlet
-        step.manager._watch(self._pass_stop_on)
+        self.output.outlet = step.outlet
+        step.manager.watch(self._pass_stop_on)
         self.jobs.send_parcel(order, self._number)
 
     def end(self) -> None:
@@ -76,8 +74,8 @@ class RemoteProcess:
             self.hear_shield(self._number, False)
             self._step = None
         if step:
-            step._look = None
-            step.manager._unwatch(self._pass_stop_on)
+            step.inquire = None
+            step.manager.unwatch(self._pass_stop_on)
 
     def wait_outside_gate(self) -> None:
         """No snapshot can take it over."""
@@ -149,8 +147,8 @@ class RemoteProcess:
         with self._guard:
             step = self._step
             if step and number == self._number and shielded != (self in step._shields):
-                for each in step._lineage():
-                    each._set_shielded(self, shielded)
+                for each in step.lineage():
+                    each.set_shielded(self, shielded)
 
     def hear_gone(self, facts: dict[str, Any], last_words: str, jobs_read: int) -> None:
         with self._guard:
@@ -186,7 +184,7 @@ class RemoteProcess:
             step, number = self._step, self._number
             if step is None or not step.manager.is_cancelled:
                 return
-            reason, level = step.manager.reason, step.manager._level
+            reason, level = step.manager.reason, step.manager.level
             self._send("stop", number, int(level), None if reason is None else str(reason))
             if level >= Level.FORCE:
                 self._police(step, number, time.monotonic())
@@ -196,7 +194,7 @@ class RemoteProcess:
         with self._guard:
             if self._step is not step or number != self._number or self.is_gone:
                 return
-        since = time.monotonic() if step._is_shielded else since
+        since = time.monotonic() if step.is_shielded else since
         waited = time.monotonic() - since
         if waited > _FORCE_SECONDS or (waited > _POLL_SECONDS and self._is_out_of_reach()):
             spawn("finish", self._abandon, step)
@@ -209,8 +207,8 @@ class RemoteProcess:
                 return
             self.was_forced = True
             self.kill()
-        step._note(
-            f"{step.device} does not answer, so {step._title} may still be running there. Its "
+        step.note(
+            f"{step.device} does not answer, so {step.title} may still be running there. Its "
             "worker is ended as soon as the cluster hears of this, or when the lease runs out."
         )
         self.lose("it was given up")

@@ -26,11 +26,11 @@ from typing import Any
 
 import psutil
 
-from ... import __version__
-from ...core.durations import format_duration
-from ...core.errors import summarize
-from ...core.helpers import spawn
-from ..channel import Channel
+from nbcancel import __version__
+from nbcancel._util import format_duration, spawn
+from nbcancel.cancel import summarize
+from nbcancel.devices.channel import Channel
+
 from . import greeting, stream
 from .connection import send_all
 from .dialling import dial, exchange, explain, is_refusal

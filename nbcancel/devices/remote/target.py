@@ -9,7 +9,7 @@ import sys
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from ...core.durations import Duration, parse_timeout
+from nbcancel._util import Duration, parse_timeout
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
 _TAKEN = ("kernel", "cpu", "gpu", "cuda")

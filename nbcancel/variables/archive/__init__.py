@@ -10,6 +10,6 @@ an interpreter of the same Python on the same machine, and is never stored.
 
 from .contents import Archive, Header
 from .loading import Loader
-from .writing import pack
+from .writing import RuntimesGo, pack
 
-__all__ = ["Archive", "Header", "Loader", "pack"]
+__all__ = ["Archive", "Header", "Loader", "RuntimesGo", "pack"]

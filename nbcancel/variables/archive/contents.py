@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from .. import process
-from ..handles import Unusable
-from ..packing import Parcel
-from ..places import Name, Place
-from ..state import State
+from nbcancel.variables import process
+from nbcancel.variables.handles import Unusable
+from nbcancel.variables.packing import Pickled
+from nbcancel.variables.places import Name, Place
+from nbcancel.variables.state import State
 
 
 @dataclass
@@ -33,9 +33,9 @@ class Group:
     """Values that share objects or memory. The places come first."""
 
     names: list[Name]
-    parcel: Parcel
+    parcel: Pickled
     #: The smaller ones once more, each alone, in case the group fails to load.
-    spares: dict[Name, Parcel]
+    spares: dict[Name, Pickled]
     #: The modules that loading it imports.
     needs: list[str]
     #: It is plain data or a library, which load wherever there is room for them.
@@ -46,7 +46,7 @@ class Group:
         return sum(map(size_of, (self.parcel, *self.spares.values())))
 
 
-def size_of(parcel: Parcel) -> int:
+def size_of(parcel: Pickled) -> int:
     parts = (parcel.pickles, *parcel.buffers, *(block.data for block in parcel.blocks))
     return sum(memoryview(part).nbytes for part in parts)
 

@@ -9,17 +9,15 @@ import pickle
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from ...core.blocks import timeout
-from ...core.errors import summarize
-from ...core.frames import call_interruptibly
-from ...core.scope import scope_here
-from .. import modules, process, state, stopping
-from ..modules import origins
-from ..packing import Parcel, Unpacker, collector_paused
-from ..places import Name, Place
-from ..receiver import Receiver
-from ..table import settings
-from ..tracking import tracker
+from nbcancel.cancel import call_interruptibly, scope_here, summarize, timeout
+from nbcancel.variables import modules, process, state, stopping
+from nbcancel.variables.modules import origins
+from nbcancel.variables.packing import Pickled, Unpacker, collector_paused
+from nbcancel.variables.places import Name, Place
+from nbcancel.variables.receiver import Receiver
+from nbcancel.variables.table import settings
+from nbcancel.variables.tracking import tracker
+
 from .contents import Group, Header, NotLoaded
 
 # Nobody may be there to press Stop.
@@ -94,7 +92,7 @@ class Loader:
 
     @collector_paused
     def _load(
-        self, names: list[Name], parcel: Parcel, is_plain: bool
+        self, names: list[Name], parcel: Pickled, is_plain: bool
     ) -> tuple[list[Name], BaseException | None]:
         """After a failure the later names stay unbound, as their objects may be half made."""
         remaining, scope = list(names), scope_here()
@@ -125,6 +123,6 @@ class Loader:
         return later
 
 
-def _load_all(names: list[Name], parcel: Parcel, namespace: dict[str, Any]) -> dict[Name, Any]:
+def _load_all(names: list[Name], parcel: Pickled, namespace: dict[str, Any]) -> dict[Name, Any]:
     unpacker = Unpacker(parcel, Receiver(namespace, is_worker=False))
     return {name: call_interruptibly(unpacker.load) for name in names}

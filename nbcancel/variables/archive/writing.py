@@ -11,19 +11,20 @@ from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, Literal
 
-from ...adapters import runtimes
-from ...core import memory
-from .. import functions, process, state
-from ..handles import Handle
-from ..modules import origins, versions
-from ..modules.loaded import registry
-from ..packing import HoldsRuntime, Packer, why_not
-from ..places import Name, Place, show
-from ..receiver import RECEIVER
-from ..residents import ATOMS, HostCopy, describe
-from ..settings.library import Reach
-from ..table import settings
-from ..tracking import tracker
+from nbcancel._util import memory
+from nbcancel.adapters import runtimes
+from nbcancel.variables import functions, process, state
+from nbcancel.variables.handles import Handle
+from nbcancel.variables.modules import origins, versions
+from nbcancel.variables.modules.loaded import registry
+from nbcancel.variables.packing import HoldsRuntime, Packer, why_not
+from nbcancel.variables.places import Name, Place, show
+from nbcancel.variables.receiver import RECEIVER
+from nbcancel.variables.residents import ATOMS, HostCopy, describe
+from nbcancel.variables.settings.library import Reach
+from nbcancel.variables.table import settings
+from nbcancel.variables.tracking import tracker
+
 from .contents import Archive, Group, Header, KeptOnHost, size_of
 
 _SPARE_BYTES = 64 * 2**20

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import sys
 from collections.abc import Iterable
 from types import ModuleType
 
 import cloudpickle
+
+from nbcancel._util import suppress_and_log
 
 
 def goes_by_value(module: ModuleType) -> bool:
@@ -32,5 +33,5 @@ def import_quietly(names: Iterable[str]) -> None:
     """One that is really needed fails again where it is used."""
     for name in names:
         if name not in sys.modules:
-            with contextlib.suppress(Exception):
+            with suppress_and_log():
                 importlib.import_module(name)

@@ -15,10 +15,10 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ...core.errors import summarize
-from ...core.frames import call_interruptibly
-from .. import finalizers, paths
-from ..paths import Path
+from nbcancel.cancel import call_interruptibly, summarize
+from nbcancel.variables import finalizers, paths
+from nbcancel.variables.paths import Path
+
 from .loaded import Loaded, note_source, registry
 
 

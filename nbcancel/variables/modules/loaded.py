@@ -22,8 +22,9 @@ from pathlib import Path as File
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from .. import paths, references
-from ..paths import Path
+from nbcancel.variables import paths, references
+from nbcancel.variables.paths import Path
+
 from . import origins, scanning
 
 # Their objects are part of the code, and are often compared by identity.

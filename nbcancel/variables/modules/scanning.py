@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..paths import Path
+from nbcancel.variables.paths import Path
 
 #: At the end of a path, it stands for an attribute whose name is computed.
 ANY = "*"

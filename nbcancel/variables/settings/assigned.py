@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from .. import paths, references
-from ..modules import origins
-from ..modules.scanning import ANY, Scan
-from ..paths import ABSENT, Path
-from ..references import Reference
+from nbcancel.variables import paths, references
+from nbcancel.variables.modules import origins
+from nbcancel.variables.modules.scanning import ANY, Scan
+from nbcancel.variables.paths import ABSENT, Path
+from nbcancel.variables.references import Reference
 
 # These belong to a process, or travel with the working folder.
 _NOT_SETTINGS = {

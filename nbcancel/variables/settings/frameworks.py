@@ -11,9 +11,10 @@ import re
 import sys
 from typing import Any
 
-from .. import paths
-from ..modules.origins import was_written_by_user
-from ..paths import ABSENT
+from nbcancel.variables import paths
+from nbcancel.variables.modules.origins import was_written_by_user
+from nbcancel.variables.paths import ABSENT
+
 from .library import Library, Reach, of_functions
 
 # Which devices a worker uses is up to the device that it serves.

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..modules import origins
+from nbcancel.variables.modules import origins
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 

@@ -8,8 +8,9 @@ import re
 import sys
 from typing import Any
 
-from ..modules.origins import was_written_by_user
-from ..paths import ABSENT
+from nbcancel.variables.modules.origins import was_written_by_user
+from nbcancel.variables.paths import ABSENT
+
 from .library import Library, Reach, of_functions
 
 _DECIMAL = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")

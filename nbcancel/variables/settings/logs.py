@@ -11,8 +11,9 @@ import sys
 import weakref
 from typing import Any
 
-from ..modules import origins
-from ..paths import ABSENT
+from nbcancel.variables.modules import origins
+from nbcancel.variables.paths import ABSENT
+
 from .library import Library, Reach
 
 _UNSET = (logging.NOTSET, True, False)

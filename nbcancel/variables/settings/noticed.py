@@ -16,9 +16,10 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from ..modules import origins
-from ..paths import ABSENT, CONTENTS, Path
-from ..references import Reference
+from nbcancel.variables.modules import origins
+from nbcancel.variables.paths import ABSENT, CONTENTS, Path
+from nbcancel.variables.references import Reference
+
 from . import intent
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})

@@ -1,0 +1,16 @@
+"""Plumbing that knows nothing of cancels, steps or notebooks, on the standard library alone."""
+
+from .durations import Duration, format_duration, parse_duration, parse_timeout
+from .formatting import format_bytes, list_names
+from .log import call_and_log, debug, describe_error, report_failure, suppress_and_log
+from .participation import Participant, Recovery, Stage, participants
+from .patches import Patches
+from .stuck import StuckWatch
+from .threads import HelperThread, on_main_thread, spawn
+
+__all__ = [
+    "Duration", "HelperThread", "Participant", "Patches", "Recovery", "Stage",
+    "StuckWatch", "call_and_log", "debug", "describe_error",
+    "format_bytes", "format_duration", "list_names", "on_main_thread", "parse_duration",
+    "parse_timeout", "participants", "report_failure", "spawn", "suppress_and_log",
+]  # fmt: skip

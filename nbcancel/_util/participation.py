@@ -1,0 +1,134 @@
+"""The one interface of everything that must act around a fork or a recovery.
+
+A *snapshot* is a sleeping fork of the kernel, made before a cell. A *recovery* gives the kernel's
+process up for another: it *rolls back* to the snapshot, or *restarts* in a fresh interpreter.
+Threads survive neither, so whatever owns a thread, a lock, a descriptor or a child has something to
+do. It says so by subclassing ``Participant`` and adding itself to ``participants``.
+
+    kernel          before_snapshot -+- the cell ends: after_snapshot
+                                     `- the cell is stuck: losses, before_recovery
+    snapshot        after_fork(is_snapshot=True) ........ after_recovery
+    fresh interpreter .................................... after_recovery
+    a user's fork   after_fork(is_snapshot=False)
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from .log import call_and_log
+
+
+class Stage(IntEnum):
+    """When a participant's ``after_recovery`` is called."""
+
+    #: The kernel has sockets again, but no front end can hear it yet.
+    PLUMBING = 1
+    #: The user's files, pools and databases are mended.
+    OBJECTS = 2
+    #: Timers and signals go on. No earlier: an overdue timer may want to send something.
+    TIMERS = 3
+    #: The front ends are connected, and the variables are back.
+    NOTEBOOK = 4
+
+
+@dataclass
+class Recovery:
+    """One rollback or restart, as its participants see it."""
+
+    restarts: bool
+    #: The id and the title of the abandoned cell's step, if a cell is being abandoned.
+    step_id: int | None = None
+    step_title: str = ""
+    #: On a restart, what ``before_recovery`` leaves for ``after_recovery``. It is pickled.
+    carried: dict[str, Any] = field(default_factory=dict)
+
+
+class Participant:
+    """Something that acts around a fork or a recovery. Override only the methods that it needs."""
+
+    stage = Stage.NOTEBOOK
+
+    def before_snapshot(self) -> set[int] | None:
+        """Return the descriptors that the snapshot must keep, or None to be asked again soon."""
+        return set()
+
+    def after_snapshot(self) -> None:
+        """The snapshot has been dropped, so nothing more need be noted for it."""
+
+    def after_fork(self, is_snapshot: bool) -> None:
+        """This is the child, and has no other thread. Any lock may be held for good."""
+
+    def losses(self, recovery: Recovery) -> list[str]:
+        """Name, for the user, what ``recovery`` costs. This changes nothing."""
+        return []
+
+    def before_recovery(self, recovery: Recovery) -> None:
+        """This process is being given up. Be quick: a stuck one may never get this far."""
+
+    def after_recovery(self, recovery: Recovery) -> None:
+        """This process is now the kernel."""
+
+
+class Participants:
+    """The participants of this process, oldest first. It keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self._all: weakref.WeakKeyDictionary[Participant, None] = weakref.WeakKeyDictionary()
+        self._snapshot_taker: int | None = None
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def add(self, participant: Participant) -> None:
+        self._all[participant] = None
+
+    def remove(self, participant: Participant) -> None:
+        self._all.pop(participant, None)
+
+    @property
+    def is_forking_snapshot(self) -> bool:
+        """Whether this thread is inside ``fork_snapshot``, for hooks that wrap ``os.fork``."""
+        return self._snapshot_taker == threading.get_ident()
+
+    def before_snapshot(self) -> set[int] | None:
+        kept = [participant.before_snapshot() for participant in self._now()]
+        return None if None in kept else set().union(*filter(None, kept))
+
+    def fork_snapshot(self) -> int:
+        """``os.fork``, with the participants told that the child may become the kernel."""
+        self._snapshot_taker = threading.get_ident()
+        try:
+            return os.fork()
+        finally:
+            self._snapshot_taker = None
+
+    def after_snapshot(self) -> None:
+        for participant in self._now():
+            participant.after_snapshot()
+
+    def losses(self, recovery: Recovery) -> list[str]:
+        return [loss for participant in self._now() for loss in participant.losses(recovery)]
+
+    def before_recovery(self, recovery: Recovery) -> None:
+        for participant in self._now():
+            call_and_log(participant.before_recovery, recovery)
+
+    def after_recovery(self, recovery: Recovery, stage: Stage) -> None:
+        for participant in self._now():
+            if participant.stage is stage:
+                call_and_log(participant.after_recovery, recovery)
+
+    def _after_fork(self) -> None:
+        for participant in self._now():
+            call_and_log(participant.after_fork, self.is_forking_snapshot)
+
+    def _now(self) -> list[Participant]:
+        return [each for reference in self._all.keyrefs() if (each := reference()) is not None]
+
+
+participants = Participants()

@@ -1,0 +1,16 @@
+"""Which mechanisms this platform has.
+
+``NBCANCEL_PORTABLE=1`` makes Linux use the paths that macOS takes, and ``NBCANCEL_PORTABLE=2``
+also does without signals between threads, as Windows must.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+_portable = os.environ.get("NBCANCEL_PORTABLE", "")
+
+LINUX = sys.platform == "linux" and _portable in ("", "0")
+WITHOUT_SIGNALS = not hasattr(signal, "pthread_kill") or _portable == "2"

@@ -1,0 +1,59 @@
+"""What Linux's /proc says about threads. Elsewhere none seems to run, or to use any CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+from . import platform
+
+
+def read(path: str) -> str:
+    """A small file of /proc or /sys, with the fewest system calls."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(fd, 8192).decode(errors="replace")
+    finally:
+        os.close(fd)
+
+
+def is_running(pid: int, thread_id: int) -> bool:
+    """Whether the thread wants a CPU. The GIL is kept, so no Python thread starts meanwhile."""
+    if not platform.LINUX:
+        return False
+    import ctypes
+
+    libc, text = _libc_with_gil(), ctypes.create_string_buffer(128)
+    if (fd := libc.open(f"/proc/{pid}/task/{thread_id}/stat".encode(), os.O_RDONLY)) < 0:
+        return False
+    libc.read(fd, text, len(text) - 1)
+    libc.close(fd)
+    return text.value.rpartition(b") ")[2].startswith(b"R")
+
+
+def thread_ids(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return []
+
+
+def cpu_seconds(pid: int, thread_id: int) -> float:
+    """The CPU time that a thread has used, or 0 if it has ended."""
+    folder = f"/proc/{pid}/task/{thread_id}"
+    if platform.LINUX:
+        with contextlib.suppress(OSError):
+            return int(read(f"{folder}/schedstat").split()[0]) / 1e9
+        with contextlib.suppress(OSError):  # sandboxes have only this one, which counts in 10 ms
+            fields = read(f"{folder}/stat").rpartition(") ")[2].split()
+            return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return 0.0
+
+
+@functools.cache
+def _libc_with_gil() -> Any:
+    import ctypes
+
+    return ctypes.PyDLL(None)

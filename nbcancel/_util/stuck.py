@@ -1,0 +1,46 @@
+"""The one judge of whether a thread is stuck in native code."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from . import procfs
+
+
+class StuckWatch:
+    """Watches a thread, of any process, that has been asked to run Python and has yet to do so.
+
+    Silence alone proves nothing, as a busy machine may have given the thread no core. So it is
+    stuck once it has computed for ``cpu`` seconds, or is asleep after ``blocked`` seconds, or
+    whatever it does after ``at_most`` seconds. Call ``reset`` whenever it gives a sign of life.
+    """
+
+    def __init__(
+        self,
+        pid: int,
+        thread_id: int,
+        *,
+        cpu: float = 0.08,
+        blocked: float = math.inf,
+        at_most: float = math.inf,
+    ) -> None:
+        self._thread = pid, thread_id
+        self._cpu, self._blocked, self._at_most = cpu, blocked, at_most
+        self.reset()
+
+    def reset(self) -> None:
+        #: The monotonic time of the last sign of life.
+        self.since = time.monotonic()
+        self._cpu_before = procfs.cpu_seconds(*self._thread)
+
+    @property
+    def cpu_used(self) -> float:
+        return procfs.cpu_seconds(*self._thread) - self._cpu_before
+
+    @property
+    def is_stuck(self) -> bool:
+        silent_for = time.monotonic() - self.since
+        if silent_for >= self._at_most or self.cpu_used >= self._cpu:
+            return True
+        return silent_for >= self._blocked and not procfs.is_running(*self._thread)

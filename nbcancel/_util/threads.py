@@ -1,0 +1,21 @@
+"""nbcancel's own threads."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+
+class HelperThread(threading.Thread):
+    """A thread that belongs to no step, whichever step happened to start it."""
+
+
+def spawn(name: str, target: Callable[..., object], *args: object) -> HelperThread:
+    """Start a helper thread, which does not keep the process alive."""
+    thread = HelperThread(target=target, args=args, name=f"nbcancel-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident

@@ -1,0 +1,230 @@
+"""The processes that a family has started, with all their descendants.
+
+Invariant: a process is signalled only if it was started by the family, descends from one that
+was, or bears the family's mark. A recorded id counts only while its process is no younger than
+the record, because ids are used again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from nbcancel._util import platform, spawn
+from nbcancel.cancel import ChildWork, Member, Round
+
+from . import tags
+
+if TYPE_CHECKING:
+    import psutil
+
+_CLOCK_SLACK = 1.0
+_KILL_SECONDS = 2.0
+
+
+def _now() -> float:
+    if sys.platform == "linux":  # where the wall clock may be set without moving start times
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.time()
+
+
+def _start_time(process: psutil.Process) -> float:
+    import psutil
+
+    return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
+
+
+def brood_of(family: ChildWork) -> ChildProcesses:
+    return family.obtain(ChildProcesses, ChildProcesses)
+
+
+class ChildProcesses(Member):
+    def __init__(self) -> None:
+        self.tag = tags.new()
+        self._tags = {self.tag}
+        self._children: dict[int, float] = {}
+        self._living: list[psutil.Process] = []
+        self._asked: set[psutil.Process] = set()
+        self._terminated: set[psutil.Process] = set()
+        self._children_seen = 0
+        self._killed_at = 0.0
+
+    def record(self, pid: int) -> None:
+        self._children[pid] = _now()
+        self.is_gone = False
+
+    def absorb(self, other: Member) -> bool:
+        if isinstance(other, ChildProcesses):
+            self._tags |= other._tags
+            self._children.update(other._children)
+            other._children, self.is_gone = self._children, False
+        return isinstance(other, ChildProcesses)
+
+    def holds(self, awaited: object) -> bool:
+        return pid_of(awaited) in self._children
+
+    def describe(self) -> list[str]:
+        return [_describe(process) for process in self._find()]
+
+    def stop(self, now: Round) -> bool:
+        self._living = [process for process in self._living if _is_alive(process)]
+        recorded = len(self._children)
+        if now.overdue or not self._living or recorded != self._children_seen:
+            self._children_seen = recorded
+            self._living = self._find()
+            if not now.overdue:
+                self._ask()
+        if now.overdue and self._living:
+            return self._kill(now)
+        self._end_deaf_orphans()
+        return not self._living
+
+    def kill(self) -> None:
+        _kill_all(self._find())
+
+    def _find(self) -> list[psutil.Process]:
+        """Parents come before their children, so that no shell goes on to its next command."""
+        import psutil
+
+        found = dict.fromkeys(self._living)
+        for pid, recorded_at in self._children.copy().items():
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if _start_time(process) <= recorded_at + _CLOCK_SLACK:
+                    found[process] = None
+        for pid in tags.bearers(self._tags):
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if process.ppid() != os.getpid():  # native code may have started that one
+                    found[process] = None
+        living = [process for process in found if _is_alive(process)]
+        children = _children_by_parent(living)
+        for process in living:
+            living += children.pop(process.pid, set()) - found.keys()
+        return [process for process in living if _is_alive(process)]
+
+    def _ask(self) -> None:
+        import psutil
+
+        for process in self._living:
+            if process not in self._asked:
+                self._asked.add(process)
+                with contextlib.suppress(psutil.Error):
+                    if os.name == "posix":
+                        process.send_signal(signal.SIGINT)
+                    else:
+                        process.terminate()
+
+    def _end_deaf_orphans(self) -> None:
+        """A shell's background jobs ignore SIGINT, and have nobody left to pass the word on."""
+        import psutil
+
+        parents = {os.getpid(), *(process.pid for process in self._living)}
+        for process in set(self._living) - self._terminated if platform.LINUX else ():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.ppid() not in parents and _ignores_sigint(process.pid):
+                    self._terminated.add(process)
+                    process.terminate()
+
+    def _kill(self, now: Round) -> bool:
+        if not self._killed_at:
+            self._killed_at = time.monotonic()
+            if asked := [_describe(process) for process in self._living if process in self._asked]:
+                now.note(f"killed what did not end when it was asked to: {now.some(asked)}.")
+        _kill_all(self._living)
+        if time.monotonic() - self._killed_at < _KILL_SECONDS:
+            return False
+        now.note(
+            "still running, because it is another user's or is stuck in a system call: "
+            f"{now.some([_describe(process) for process in self._living])}."
+        )
+        return True
+
+
+def claim(family: ChildWork, awaited: object) -> str | None:
+    """Take over a process of an earlier step."""
+    import psutil
+
+    pid = pid_of(awaited)
+    if pid is None or getattr(awaited, "returncode", None) is not None or not is_running(awaited):
+        return None
+    with contextlib.suppress(psutil.Error):
+        description = _describe(psutil.Process(pid))
+        brood_of(family).record(pid)
+        return description
+    return None
+
+
+def reap_later(pid: int) -> None:
+    """Leave no zombie of a child that nobody else will wait for."""
+
+    def wait() -> None:
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, 0)
+
+    spawn("reap", wait)
+
+
+def pid_of(handle: Any) -> int | None:
+    with contextlib.suppress(AttributeError, ValueError):  # a closed Process has none
+        return int(handle.pid or 0) or None
+    return None
+
+
+def is_running(handle: object) -> bool:
+    """Whether a ``Popen`` or a ``Process`` still runs. Unlike they, this never reaps it."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return (pid := pid_of(handle)) is not None and _is_alive(psutil.Process(pid))
+    return False
+
+
+def _children_by_parent(roots: list[psutil.Process]) -> dict[int, set[psutil.Process]]:
+    """For all descendants of ``roots``. Each ``children()`` reads the whole process table."""
+    import psutil
+
+    descendants = set(psutil.Process().children(recursive=True) if roots else ())
+    for orphan in roots:
+        if orphan not in descendants:
+            with contextlib.suppress(psutil.Error):
+                descendants.update(orphan.children(recursive=True))
+    children: dict[int, set[psutil.Process]] = {}
+    for process in descendants:
+        with contextlib.suppress(psutil.Error):
+            children.setdefault(process.ppid(), set()).add(process)
+    return children
+
+
+def _kill_all(processes: list[psutil.Process]) -> None:
+    import psutil
+
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _describe(process: psutil.Process) -> str:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return f"process {process.pid} ({process.name()})"
+    return f"process {process.pid}"
+
+
+def _ignores_sigint(pid: int) -> bool:
+    with open(f"/proc/{pid}/status") as status:
+        masks = [int(line.split()[1], 16) for line in status if line.startswith("SigIgn")]
+    return any(mask >> (signal.SIGINT - 1) & 1 for mask in masks)

@@ -1,0 +1,259 @@
+"""Every way in which Python starts a process: each is recorded, marked and sheltered."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from nbcancel._util import on_main_thread
+from nbcancel.adapters.ownership import USER, Starters, hide_own_frame
+from nbcancel.adapters.registry import Adapter
+from nbcancel.cancel import call_interruptibly, reaper, transparent
+
+from . import child_process_group, child_processes, tags
+
+_starters = Starters(
+    plumbing=[
+        "anyio",
+        "asyncio",
+        "multiprocessing.context",
+        "multiprocessing.popen_fork",
+        "multiprocessing.popen_spawn_posix",
+        "multiprocessing.process",
+        "multiprocessing.util",
+        "os",
+        "pexpect",
+        "psutil",
+        "pty",
+        "ptyprocess",
+        "subprocess",
+    ],
+    for_user=[
+        "IPython.core.interactiveshell",
+        "IPython.utils._process_common",
+        "IPython.utils._process_posix",
+        "IPython.utils._process_win32",
+    ],
+    loop=USER,
+)
+
+_SAME_GROUP = -1
+# Where `_posixsubprocess.fork_exec` takes `call_setsid`; the process group comes next.
+_SETSID_POSITION = 15
+
+
+def _start(caller: FrameType, start: Callable[[], Any], pid_of: Callable[[Any], int | None]) -> Any:
+    family = _starters.family_for(caller)
+    brood = family and child_processes.brood_of(family)
+    tag = brood.tag if brood else tags.NONE
+    tags.begin(tag)
+    try:
+        result = start()
+    finally:
+        tags.end(tag)
+    if brood and (pid := pid_of(result)):
+        brood.record(pid)
+    return result
+
+
+class ProcessAdapter(Adapter):
+    module = "os"
+
+    def install(self) -> None:
+        self._hook_popen()
+        if os.name == "posix":
+            self._hook_fork_exec()
+            self._hook_os("fork", _fork_hook)
+            self._hook_os("forkpty", _forkpty_hook)
+            self._hook_os("posix_spawn", _posix_spawn_hook)
+            self._hook_os("posix_spawnp", _posix_spawn_hook)
+            self._hook_os("system", _system_hook)
+        reaper.claimers.append(child_processes.claim)
+
+    def uninstall(self) -> None:
+        if child_processes.claim in reaper.claimers:
+            reaper.claimers.remove(child_processes.claim)
+
+    def _hook_os(self, name: str, make: Callable[[Any], Any]) -> None:
+        if stock := getattr(os, name, None):
+            hook = functools.wraps(stock)(make(stock))
+            hook.__module__ = "os"  # so that it can be pickled, as in `pool.map(os.system, ...)`
+            self.patch(os, name, hook)
+
+    def _hook_popen(self) -> None:
+        stock = subprocess.Popen._execute_child  # type: ignore[attr-defined]
+        last = list(inspect.signature(stock).parameters)[-2:]
+        can_shelter = os.name == "posix" and last == ["start_new_session", "process_group"]
+
+        @functools.wraps(stock)
+        def execute_child(self: Any, *args: Any, **kwargs: Any) -> None:
+            stays = can_shelter and not kwargs and not args[-2] and args[-1] == _SAME_GROUP
+            if stays and (group := child_process_group.group()):
+                args = (*args[:-1], group)
+            try:
+                _start(sys._getframe(1), lambda: stock(self, *args, **kwargs), lambda _: self.pid)
+            except BaseException as error:
+                hide_own_frame(error)
+                raise
+
+        self.patch(subprocess.Popen, "_execute_child", execute_child)
+        if hasattr(os, "waitid"):
+            self.patch(subprocess.Popen, "_try_wait", _keeping_status(subprocess.Popen._try_wait))  # type: ignore[attr-defined]
+
+    def _hook_fork_exec(self) -> None:
+        """multiprocessing and loky call this themselves. ``subprocess`` has its own reference."""
+        import _posixsubprocess
+
+        stock: Any = _posixsubprocess.fork_exec
+
+        @functools.wraps(stock)
+        def fork_exec(*args: Any) -> Any:
+            at = _SETSID_POSITION
+            stays = args[at : at + 2] == (False, _SAME_GROUP)
+            if stays and (group := child_process_group.group()):
+                args = (*args[: at + 1], group, *args[at + 2 :])
+            return _start(sys._getframe(1), lambda: stock(*args), int)
+
+        self.patch(_posixsubprocess, "fork_exec", fork_exec)
+
+
+def _keeping_status(reap: Callable[..., Any]) -> Callable[..., Any]:
+    """Have ``reap(process, flags)`` first wait without reaping, on any thread but the main one.
+
+    There ``Cancelled`` comes out of the wait as it returns. The exit status would be lost, and
+    ``Popen`` would then report a child that was killed as having succeeded.
+    """
+
+    @functools.wraps(reap)
+    @transparent
+    def wait(process: Any, *flags: int, **options: int) -> Any:
+        if flags == (0,) and process.returncode is None and not on_main_thread():
+            with contextlib.suppress(OSError):
+                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        return reap(process, *flags, **options)
+
+    return wait
+
+
+def _fork_hook(stock: Callable[[], int]) -> Callable[[], int]:
+    def fork() -> int:
+        group = child_process_group.group()
+        pid: int = _start(sys._getframe(1), stock, int)
+        if pid == 0 and group:
+            child_process_group.enter(group)
+        return pid
+
+    return fork
+
+
+def _forkpty_hook(stock: Callable[[], tuple[int, int]]) -> Callable[[], Any]:
+    def forkpty() -> Any:
+        return _start(sys._getframe(1), stock, lambda result: result[0])
+
+    return forkpty
+
+
+def _posix_spawn_hook(stock: Callable[..., int]) -> Callable[..., Any]:
+    def posix_spawn(*args: Any, **options: Any) -> Any:
+        caller = sys._getframe(1)
+        if caller.f_globals is vars(subprocess):  # which has been through the hook of `Popen`
+            return stock(*args, **options)
+        stays = "setpgroup" not in options and not options.get("setsid")
+        if stays and (group := child_process_group.group()):
+            options["setpgroup"] = group
+        return _start(caller, lambda: stock(*args, **options), int)
+
+    return posix_spawn
+
+
+def _system_hook(stock: Callable[[Any], int]) -> Callable[[Any], int]:
+    """C's ``system`` cannot be woken, tells no pid, and ignores SIGINT in its caller meanwhile."""
+    spawn = inspect.unwrap(os.posix_spawn)
+
+    def start_shell(caller: FrameType, command: bytes) -> int:
+        group = child_process_group.group()
+        options = {"setpgroup": group} if group else {}
+        arguments = [b"sh", b"-c", command]
+        # Only 3.13 can pass on what `os.putenv` has set, as C's `system` does.
+        environment: Any = None if sys.version_info >= (3, 13) else _c_environment()
+        return int(_start(caller, lambda: spawn("/bin/sh", arguments, environment, **options), int))
+
+    def system(command: Any) -> int:
+        caller = sys._getframe(1)
+        if not (child_process_group.group() or _starters.family_for(caller)):
+            return stock(command)
+        encoded = os.fsencode(command)
+        sys.audit("os.system", encoded)
+        try:
+            pid = start_shell(caller, encoded)
+        except OSError:
+            return 127 << 8
+        try:
+            return int(call_interruptibly(os.waitpid, pid, 0)[1])
+        except ChildProcessError:  # SIGCHLD is being ignored
+            return -1
+        except BaseException:
+            child_processes.reap_later(pid)
+            raise
+
+    return system
+
+
+def _c_environment() -> dict[bytes, bytes]:
+    import ctypes
+
+    try:
+        entries = ctypes.POINTER(ctypes.c_char_p).in_dll(_libc(), "environ")
+    except ValueError:
+        return dict(os.environb)
+    environment, index = {}, 0
+    while (entry := entries[index]) is not None:
+        name, _, value = entry.partition(b"=")
+        if name:
+            environment[name] = value
+        index += 1
+    return environment
+
+
+@functools.cache
+def _libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None)
+
+
+class MultiprocessingAdapter(Adapter):
+    """Records the children of a fork server, and those that run the user's code for a library."""
+
+    module = "multiprocessing.process"
+
+    def install(self) -> None:
+        process = sys.modules[self.module].BaseProcess
+        stock = process.start
+
+        @functools.wraps(stock)
+        @transparent  # a forked child runs above this frame
+        def start(self: Any) -> None:
+            target = getattr(self, "_target", None) or type(self).run
+            family = _starters.family_for(sys._getframe(1), target)
+            stock(self)
+            if family and self.pid:
+                child_processes.brood_of(family).record(self.pid)
+
+        self.patch(process, "start", start)
+
+
+class ForkedProcessAdapter(Adapter):
+    module = "multiprocessing.popen_fork"
+
+    def install(self) -> None:
+        if hasattr(os, "waitid"):
+            popen = sys.modules[self.module].Popen
+            self.patch(popen, "poll", _keeping_status(popen.poll))

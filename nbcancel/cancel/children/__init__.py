@@ -1,0 +1,1 @@
+"""The threads, tasks and processes that a step starts, and stopping them with it."""

@@ -1,0 +1,88 @@
+"""What is current for this thread or asyncio task."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nbcancel.steps import Step
+
+    from .manager import CancellationManager
+    from .scope import Scope
+
+
+class CancelContext:
+    """One immutable layer. The three managers differ only in shields and ``with manager:``.
+
+    ``visible`` is what ``context()`` gives, ``checked`` is what ``checkpoint()`` looks at, and
+    ``owner`` is what new work belongs to. ``chosen`` is set by ``with manager:``.
+    """
+
+    __slots__ = ("checked", "chosen", "outer", "owner", "scope", "step", "visible")
+
+    def __init__(
+        self,
+        visible: CancellationManager | None,
+        checked: CancellationManager | None,
+        owner: CancellationManager | None,
+        scope: Scope | None,
+        step: Step | None,
+        chosen: CancellationManager | None,
+        outer: CancelContext | None,
+    ) -> None:
+        self.visible = visible
+        self.checked = checked
+        self.owner = owner
+        self.scope = scope
+        self.step = step
+        self.chosen = chosen
+        self.outer = outer
+
+
+NOTHING = CancelContext(None, None, None, None, None, None, None)
+_current: ContextVar[CancelContext] = ContextVar("nbcancel", default=NOTHING)
+current = _current.get
+
+
+def push(
+    visible: CancellationManager | None,
+    checked: CancellationManager | None,
+    owner: CancellationManager | None,
+    scope: Scope | None,
+    step: Step | None,
+    chosen: CancellationManager | None = None,
+) -> CancelContext:
+    layer = CancelContext(visible, checked, owner, scope, step, chosen, current())
+    _current.set(layer)
+    return layer
+
+
+def pop(layer: CancelContext) -> None:
+    _current.set(layer.outer or NOTHING)
+
+
+def live() -> CancelContext:
+    """The current layer, less those of ended scopes: a task's context outlives its cell."""
+    layer = current()
+    while layer.scope and not layer.scope.is_open and not layer.chosen and layer.outer:
+        layer = layer.outer
+    return layer
+
+
+def owner() -> CancellationManager | None:
+    """The manager that work started now belongs to, or None outside all steps.
+
+    Work started in a shield, or by a handler that is cleaning up after ``Cancelled``, gets a
+    manager that the first cancel does not reach. Adapters should listen to this one.
+    """
+    layer = live()
+    manager = layer.owner
+    if manager is not None and manager.level and layer.scope and layer.scope.delivered:
+        return manager.for_cleanup()
+    return manager
+
+
+def context() -> CancellationManager | None:
+    """The current cancellation manager of this thread or asyncio task, or None."""
+    return live().visible

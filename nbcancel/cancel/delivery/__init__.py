@@ -1,0 +1,1 @@
+"""How an exception gets into a thread or task that is busy."""

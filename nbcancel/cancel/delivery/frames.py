@@ -1,0 +1,149 @@
+"""Where on a stack an exception may be raised from outside.
+
+Invariant: nbcancel's own code is never interrupted, so it needs no defences. Walking outwards
+from the running frame, a *landing* (where nbcancel calls the user's code and is ready for any
+exception) must come before any other frame of ours. Frames marked *transparent* do not count.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# Keyed by id, as equal code objects of different cells compare equal.
+_landings: dict[int, CodeType] = {}
+_transparent: dict[int, CodeType] = {}
+
+_NOT_THE_USERS = (
+    "<frozen ",
+    os.path.dirname(functools.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
+)
+
+# Functions that hold a lock with no `try` around it: an exception there leaks the lock for good.
+_FRAGILE = {
+    "threading": {
+        "__enter__",
+        "__exit__",
+        "_acquire_restore",
+        "_is_owned",
+        "_release_save",
+        "notify",
+        "notify_all",
+    },
+    "concurrent.futures._base": {"__enter__", "__exit__"},  # `wait` locks all of its futures
+    "logging": {"_acquireLock", "_releaseLock", "acquire", "release"},
+    "importlib._bootstrap": {"__enter__", "__exit__", "acquire", "cb", "release"},
+}
+
+
+def add_boundary(code: CodeType) -> None:
+    _landings[id(code)] = code
+
+
+def remove_boundary(code: CodeType) -> None:
+    _landings.pop(id(code), None)
+
+
+def transparent(fn: _F) -> _F:
+    """Mark a thin wrapper of ours as being as interruptible as its caller."""
+    _transparent[id(fn.__code__)] = fn.__code__
+    return fn
+
+
+def call_interruptibly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call foreign code from ours. ``Cancelled`` may come out, even after ``fn`` has returned."""
+    return fn(*args, **kwargs)
+
+
+add_boundary(call_interruptibly.__code__)
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_ours(frame: FrameType) -> bool:
+    name = frame.f_globals.get("__name__")
+    return isinstance(name, str) and name.startswith("nbcancel.")
+
+
+def is_boundary(frame: FrameType) -> bool:
+    return id(frame.f_code) in _landings
+
+
+def is_transparent(frame: FrameType) -> bool:
+    return id(frame.f_code) in _transparent
+
+
+@functools.lru_cache(4096)
+def is_library_file(path: str) -> bool:
+    """Whether code is installed or part of Python, rather than the user's own."""
+    installed = {"site-packages", "dist-packages"} & set(path.split(os.sep))
+    is_compiled = path.endswith((".pyx", ".pxi", ".pxd")) and not os.path.isabs(path)
+    return bool(installed) or is_compiled or path.startswith(_NOT_THE_USERS)
+
+
+def is_interruptible(top: FrameType | None, task_frame: FrameType | None = None) -> bool:
+    """``task_frame``, the outermost frame of an asyncio task, is as good as a landing."""
+    for frame in outwards(top):
+        if is_boundary(frame):
+            return True
+        if is_ours(frame) and not is_transparent(frame):
+            return False
+        if frame is task_frame:
+            return True
+    return top is not None
+
+
+def entry_to_ours(top: FrameType) -> FrameType | None:
+    """The call by which the work came into the code of ours that it is running."""
+    entry = None
+    for frame in outwards(top):
+        if is_boundary(frame):
+            break
+        if is_ours(frame) and not is_transparent(frame):
+            entry = frame
+    return entry
+
+
+def of_the_work(stack: list[FrameType]) -> list[FrameType]:
+    """Of a stack, innermost first, the frames that are neither ours nor outside every landing."""
+    landings = [depth for depth, frame in enumerate(stack) if is_boundary(frame)]
+    inside = stack[: landings[-1] + 1] if landings else stack
+    return [frame for frame in inside if not is_ours(frame)]
+
+
+def is_fragile(frame: FrameType) -> bool:
+    """Whether to wait a moment: an exception here would leak a lock or be dropped."""
+    name = frame.f_code.co_name
+    return name == "__del__" or name in _FRAGILE.get(frame.f_globals.get("__name__", ""), ())
+
+
+def is_asking_after_a_thread(frame: FrameType) -> bool:
+    """Before Python 3.13, an exception there leaves the thread looking dead for good.
+
+    Each print asks after ipykernel's sender. Without it, threads share its socket and garble it.
+    """
+    caller = frame.f_back if frame.f_code.co_name == "_wait_for_tstate_lock" else None
+    return caller is not None and caller.f_code is threading.Thread.is_alive.__code__
+
+
+def without_our_frames(error: BaseException) -> BaseException:
+    """Take nbcancel's plumbing out of the error's traceback."""
+    kept, entry = [], error.__traceback__
+    while entry is not None:
+        if not is_ours(entry.tb_frame):
+            kept.append(entry)
+        entry = entry.tb_next
+    for entry_before, entry in zip(kept, [*kept[1:], None], strict=False):
+        entry_before.tb_next = entry
+    return error.with_traceback(kept[0] if kept else None)

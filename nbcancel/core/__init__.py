@@ -1,1 +1,0 @@
-"""Cancellation, steps and sessions, on the standard library alone."""

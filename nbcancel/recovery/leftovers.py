@@ -1,0 +1,234 @@
+"""Objects in a resumed snapshot whose files, threads or children have moved on without them.
+
+Invariant: each ends up working, or closed so that using it raises. None writes what it remembers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import logging
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from nbcancel._util import spawn, suppress_and_log
+
+from . import descriptors, pools
+from .descriptors import Descriptor
+
+_LOCK_SECONDS = 0.25
+_COMPRESSORS = {"gzip": "GzipFile", "bz2": "BZ2File", "lzma": "LZMAFile"}
+_SHELVES = {"shelve": "Shelf", "dbm.dumb": "_Database"}
+
+
+def instances(*kinds: type) -> list[Any]:
+    """The live objects of these kinds. No attribute is read, as proxies act on that."""
+    matches: dict[type, bool] = {}
+    return [
+        candidate
+        for candidate in gc.get_objects()
+        if matches.get(kind := type(candidate))
+        or (kind not in matches and matches.setdefault(kind, issubclass(kind, kinds)))
+    ]
+
+
+def flush_files() -> None:
+    """In a process that is about to end abruptly: write what an orderly exit would have."""
+    compressors = _imported(_COMPRESSORS)
+    streams = instances(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, *compressors)
+    _within_a_moment(_flush, streams)
+    _within_a_moment(lambda stream: stream.close(), _of_kind(streams, *compressors))
+    if h5py := sys.modules.get("h5py"):
+        _within_a_moment(lambda _: [h5py.h5f.flush(file) for file in _hdf5_files()], [None])
+
+
+class Leftovers:
+    def __init__(self, cut: list[Descriptor]) -> None:
+        self._cut = {descriptor.number: descriptor for descriptor in cut}
+        #: The objects that can no longer be used, by id.
+        self.dead: dict[int, object] = {}
+        self.closed_paths: set[str] = set()
+        self.connections = 0
+        self.other_losses: list[str] = []
+
+    def mend(self) -> None:
+        sqlite: Any = sys.modules.get("sqlite3")
+        kinds = (
+            io.IOBase.__base__,
+            socket.socket,
+            logging.FileHandler,
+            *pools.kinds(),
+            *_imported(_SHELVES),
+        )
+        found = instances(*kinds, *([sqlite.Connection] if sqlite else []))  # type: ignore[arg-type]
+        mapped = _shared_maps()
+        for handler in _of_kind(found, logging.FileHandler):
+            self._reopen_log(handler)
+        self._cut_off_compressors(found)
+        self._close_shelves(_of_kind(found, *_imported(_SHELVES)))
+        self._reopen_files(_of_kind(found, io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom))
+        files = {d.target for d in self._cut.values() if d.is_file}
+        self.closed_paths = {path for path in files - mapped if not path.startswith("/memfd:")}
+        if sqlite and files:
+            self._close_sqlite(_of_kind(found, sqlite.Connection), files)
+        if "duckdb" in sys.modules and any(map(_is_duckdb_file, files)):
+            self._close_duckdb()
+        if "h5py" in sys.modules and files:
+            self._close_hdf5()
+        streams = [s for s in _of_kind(found, io.IOBase, socket.socket) if _number(s) in self._cut]
+        self.dead.update((id(stream), stream) for stream in streams)
+        linked = (s for s in _of_kind(streams, socket.socket) if not _is_a_loops_own(s))
+        self.connections = len(set(map(_number, linked)))
+        for raw in _of_kind(streams, io.FileIO):
+            with contextlib.suppress(OSError):
+                raw.close()  # or its buffer would go on taking writes that can never arrive
+        self.dead.update((id(pool), pool) for pool in pools.mend(found))
+
+    def _reopen_log(self, handler: Any) -> None:
+        """A log only ever adds lines, whichever mode it was opened in."""
+        if (descriptor := self._cut.get(_number(handler.stream))) and descriptor.is_file:
+            del self._cut[descriptor.number]
+            with suppress_and_log():
+                handler.stream.buffer.raw.close()
+            handler.mode, handler.stream = "a", None
+
+    def _cut_off_compressors(self, found: list[Any]) -> None:
+        """They append, but what they add depends on all that went before."""
+        for stream in _of_kind(found, *_imported(_COMPRESSORS)):
+            if descriptor := self._cut.get(_number(stream)):
+                descriptor.flags &= ~os.O_APPEND
+
+    def _close_shelves(self, shelves: list[Any]) -> None:
+        """``dbm.dumb`` holds no descriptor, and rewrites its index by name when it is closed."""
+        for shelf in shelves:
+            if type(shelf).__module__ == "dbm.dumb":
+                shelf._index = None
+            elif not isinstance(shelf.dict, dict):
+                shelf.cache = {}
+            else:
+                continue
+            self.dead[id(shelf)] = shelf
+
+    def _reopen_files(self, streams: list[Any]) -> None:
+        # The stuck process has written what these buffers hold, if their files have grown.
+        grown = {d.number for d in self._cut.values() if d.appends and _has_grown(d)}
+        for number in grown:
+            descriptors.point_at_scratch(number)
+        _within_a_moment(_flush, [stream for stream in streams if _number(stream) in grown])
+        for descriptor in list(self._cut.values()):
+            if descriptor.may_go_on and descriptors.reopen(descriptor):
+                del self._cut[descriptor.number]
+
+    def _close_sqlite(self, connections: list[Any], files: set[str]) -> None:
+        """With dead descriptors it can take no lock, so closing touches neither journal nor WAL."""
+        for connection in connections:
+            with suppress_and_log():
+                try:
+                    paths = {row[2] for row in connection.execute("PRAGMA database_list")}
+                except sys.modules["sqlite3"].OperationalError:
+                    paths = files
+                if any(path and os.path.realpath(path) in files for path in paths):
+                    self.dead[id(connection)] = connection
+                    connection.close()
+
+    def _close_duckdb(self) -> None:
+        kind = sys.modules["duckdb"].DuckDBPyConnection
+        # These are not tracked by the collector, so they are found through what holds them.
+        held = {id(v): v for v in gc.get_referents(*gc.get_objects()) if type(v) is kind}
+        default = sys.modules["duckdb"].default_connection
+        for connection in (*held.values(), default() if callable(default) else default):
+            with suppress_and_log():
+                query = "select 1 from duckdb_databases() where path is not null"
+                if connection.execute(query).fetchall():
+                    connection.execute("PRAGMA disable_checkpoint_on_shutdown")
+                    self.dead[id(connection)] = connection
+                    connection.close()
+
+    def _close_hdf5(self) -> None:
+        """HDF5 cannot close a file without writing, so it writes into a scratch file."""
+        h5py = sys.modules["h5py"]
+        for file in _hdf5_files():
+            with suppress_and_log():
+                if (number := file.get_vfd_handle()) in self._cut:
+                    descriptors.point_at_scratch(number)
+                    h5py.File(file).close()
+        for wrapper in instances(h5py.File):
+            if not wrapper.id.valid:
+                self.dead[id(wrapper)] = wrapper
+
+
+def _imported(classes: dict[str, str]) -> list[type]:
+    return [
+        kind
+        for home, name in classes.items()
+        if (kind := getattr(sys.modules.get(home), name, None))
+    ]
+
+
+def _hdf5_files() -> list[Any]:
+    h5f = sys.modules["h5py"].h5f
+    return list(h5f.get_obj_ids(types=h5f.OBJ_FILE))
+
+
+def _of_kind(objects: Iterable[Any], *kinds: type) -> list[Any]:
+    return [candidate for candidate in objects if issubclass(type(candidate), kinds)]
+
+
+def _number(stream: Any) -> int:
+    if not type(stream).__module__.startswith(
+        ("_io", "io", "socket", "ssl", "gzip", "bz2", "lzma")
+    ):
+        return -1  # another class may do anything on being asked, such as rolling over to disk
+    try:
+        return int(stream.fileno())
+    except Exception:
+        return -1
+
+
+def _is_a_loops_own(connection: socket.socket) -> bool:
+    """Event loops wake themselves through local socket pairs, which no user would miss."""
+    return connection.family == socket.AF_UNIX
+
+
+def _has_grown(descriptor: Descriptor) -> bool:
+    try:
+        now = os.stat(descriptor.target)
+    except OSError:
+        return False
+    return os.path.samestat(now, descriptor.status) and now.st_size != descriptor.status.st_size
+
+
+def _is_duckdb_file(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(12)[8:] == b"DUCK"
+    return False
+
+
+def _shared_maps() -> set[str]:
+    lines = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines())
+    return {fields[5] for fields in lines if fields[1].endswith("s") and len(fields) > 5}
+
+
+def _flush(stream: Any) -> None:
+    stream.flush()
+
+
+def _within_a_moment(action: Callable[[Any], object], objects: list[Any]) -> None:
+    """Act on each, skipping one whose lock is held by a thread that will never release it."""
+    remaining = iter(objects)
+
+    def act() -> None:
+        for each in remaining:
+            with suppress_and_log():
+                action(each)
+
+    for _ in range(3 if objects else 0):
+        thread = spawn("flush", act)
+        thread.join(_LOCK_SECONDS)
+        if not thread.is_alive():
+            return

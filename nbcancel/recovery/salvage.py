@@ -1,0 +1,182 @@
+"""Saves what an abandoned cell had bound or changed, before its process ends.
+
+Invariant: it takes a second at most and leaves the snapshot its memory, small values go first, and
+nothing is loaded until it is asked for, as loading may import a library.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import xxhash
+
+from nbcancel._util import memory, spawn, suppress_and_log
+from nbcancel.variables import Packer, Pickled, Receiver, Unpacker, usage
+
+_SECONDS = 0.9
+# Roughly how fast bytes get to the snapshot, to tell beforehand what will not make it.
+_BYTES_PER_SECOND = 400e6
+# Of a value's pickle: one more here, and two as the snapshot receives it.
+_COPIES = 3
+# The newest salvage is always kept, and older ones up to this much in all.
+_OLDER_BYTES = 16 * 2**20
+
+
+class Baseline:
+    """The namespace as a cell found it. It keeps no value alive but classes."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+        self._attributes: set[str] = set()
+        values = namespace.copy()
+        self._identities = dict(zip(values, map(id, values.values()), strict=True))
+        # Both processes have these, so a salvaged instance keeps its class.
+        self._classes = [value for value in values.values() if issubclass(type(value), type)]
+
+    def candidates(self, source: str, hidden: Mapping[str, object]) -> list[str]:
+        """The names that the cell has bound or may have changed, smallest value first."""
+        values = {
+            name: value
+            for name, value in self.namespace.copy().items()
+            if name not in hidden and not name.startswith("__")
+        }
+        names = set(filter(self.is_rebound, values))
+        used = usage.of_source(source)
+        self._attributes = {part for name in used.imports for part in name.split(".")}
+        mentioned, seen = [*used.names(), *used.binds], set()
+        while mentioned:
+            if (name := mentioned.pop()) in values and name not in seen:
+                seen.add(name)
+                if type(values[name]) is FunctionType:
+                    mentioned += usage.of_function(values[name].__code__).names()
+        return sorted(names | seen, key=lambda name: _rough_size(values[name]))
+
+    def existed(self, name: str) -> bool:
+        return name in self._identities
+
+    def is_rebound(self, name: str) -> bool:
+        return self._identities.get(name) != id(self.namespace.get(name))
+
+    def pack(self, name: str) -> Any:
+        packer = Packer(
+            self.namespace, is_outbound=True, keeps_views=False, twins=self._classes, copies=_COPIES
+        )
+        if self.is_rebound(name):  # so that `import a.b` brings `b` along
+            packer.usage.attributes |= self._attributes
+        packer.dump_checked(self.namespace[name])
+        return packer.seal()
+
+    def digest(self, name: str) -> bytes | None:
+        """A snapshot may lack the thread that would release a lock which packing needs."""
+        packed = _in_time(self.pack, name, _SECONDS / 2)
+        return _measure(packed)[0] if isinstance(packed, Pickled) else None
+
+    def unpack(self, packed: bytes) -> Any:
+        receiver = Receiver(self.namespace, is_worker=False)
+        return Unpacker(pickle.loads(packed), receiver, self._classes).load()
+
+
+def save(
+    baseline: Baseline,
+    names: list[str],
+    old_digest: Callable[[str], object],
+    send: Callable[[str, bytes], None],
+) -> list[str]:
+    """Send each value that differs from the snapshot's. Returns those that were missed."""
+    end, missed = time.monotonic() + _SECONDS, []
+    for name in names:
+        packed = _in_time(baseline.pack, name, min(end - time.monotonic(), _SECONDS / 2))
+        if not isinstance(packed, Pickled):
+            # If it cannot be pickled at all, a change cannot be seen.
+            if isinstance(packed, TimeoutError | MemoryError) or baseline.is_rebound(name):
+                missed.append(name)
+            continue
+        digest, size = _measure(packed)
+        if baseline.existed(name) and digest == old_digest(name):
+            continue
+        is_late = time.monotonic() + size / _BYTES_PER_SECOND > end
+        if is_late or memory.would_be_fatal((_COPIES + 1) * size):
+            missed.append(name)
+        else:
+            send(name, pickle.dumps(packed, 5))
+    return missed
+
+
+class Salvaged(Mapping[str, Any]):
+    def __init__(self, packed: dict[str, bytes], baseline: Baseline) -> None:
+        self._names = list(packed)
+        self._packed = packed
+        self._baseline = baseline
+        self._loaded: dict[str, Any] = {}
+        self._size = sum(map(len, packed.values()))
+        kept = [older for reference in _kept if (older := reference())]
+        while sum(older._size for older in kept) > _OLDER_BYTES:
+            oldest = kept.pop(0)
+            oldest._names, oldest._packed, oldest._loaded = [], {}, {}
+        _kept[:] = map(weakref.ref, [*kept, self])
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._loaded:
+            self._loaded[name] = self._baseline.unpack(self._packed[name])
+            del self._packed[name]
+        return self._loaded[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<salvaged: {', '.join(self._names)}>"
+
+
+# Weakly, as one that no step holds is out of the user's reach.
+_kept: list[weakref.ref[Salvaged]] = []
+
+
+def _in_time(pack: Callable[[str], Any], name: str, seconds: float) -> Pickled | Exception:
+    outcome: list[Pickled | Exception] = [TimeoutError()]
+
+    def work() -> None:
+        try:
+            outcome[0] = pack(name)
+        except Exception as error:
+            outcome[0] = error.with_traceback(None)
+
+    if seconds > 0:
+        spawn("salvage", work).join(seconds)
+    return outcome[0]
+
+
+def _measure(parcel: Any) -> tuple[bytes, int]:
+    hasher, size = xxhash.xxh3_128(), 0
+
+    def write(data: Any) -> None:
+        nonlocal size
+        view = data.raw() if isinstance(data, pickle.PickleBuffer) else data
+        hasher.update(view)
+        size += len(view)
+
+    pickle.dump(parcel, SimpleNamespace(write=write), 5)
+    return hasher.digest(), size
+
+
+def _rough_size(value: Any) -> int:
+    with suppress_and_log():
+        if isinstance(size := getattr(type(value), "nbytes", None) and value.nbytes, int):
+            return size
+        if type(value) in (list, tuple, set, dict):
+            return sys.getsizeof(value) * 8
+        if isinstance(size := getattr(type(value), "size", None) and value.size, int):
+            return size * 8
+    return sys.getsizeof(value) if type(value).__module__ == "builtins" else 10_000

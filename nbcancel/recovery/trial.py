@@ -1,0 +1,128 @@
+"""A throwaway interpreter, which shows that a fresh one starts and what it will fail to load.
+
+Invariant: it leaves no trace. It frees nothing, so no finalizer runs, and it shares the kernel's
+resource tracker, as one of its own would unlink the shared memory that it had opened.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Collection
+from multiprocessing.connection import Connection
+from typing import IO, Any, NoReturn
+
+from nbcancel.cancel import unowned
+from nbcancel.variables import tracker
+from nbcancel.variables.archive import Loader
+
+from . import descriptors, hangs, pools
+
+_PROGRAM = "import sys; sys.path[:] = {path}; from {module} import main; main({line}, {app!r})"
+_START_SECONDS = 60
+_LOOK_SECONDS = 0.05
+
+
+class CannotStart(Exception):
+    """Why a fresh interpreter is of no use."""
+
+
+class Trial:
+    """It starts at once, so that its imports overlap with the packing. Close it."""
+
+    def __init__(self, command: list[str], path: list[str], folder: str, app_module: str) -> None:
+        self._arguments = command, path, folder, app_module
+        self._start()
+
+    def _start(self) -> None:
+        command, path, folder, app = self._arguments
+        self._line, theirs = multiprocessing.Pipe()
+        self._log: IO[bytes] = descriptors.file_in_memory()
+        self._shared = pools.Shared.here()
+        program = _PROGRAM.format(path=path, module=__name__, line=theirs.fileno(), app=app)
+        with theirs, unowned():
+            self._process = subprocess.Popen(
+                [*command, "-c", program],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._log,
+                pass_fds=[theirs.fileno(), *self._shared.descriptors()],
+                cwd=folder,
+                start_new_session=True,
+            )
+
+    def close(self) -> None:
+        if self._process.returncode is None:  # with whatever a value has started as it loaded
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._line.close()
+        self._log.close()
+
+    def wait_for_start(self) -> None:
+        try:
+            self._receive(time.monotonic() + _START_SECONDS)
+        except (EOFError, ConnectionError):
+            self._log.seek(0)
+            lines = self._log.read().decode(errors="replace").strip().splitlines()
+            cause = lines[-1] if lines else "it gave no reason"
+            raise CannotStart(f"a fresh interpreter does not start ({cause})") from None
+
+    def load(self, archive: IO[bytes], groups: Collection[int]) -> tuple[dict[str, str], set[int]]:
+        """Try those groups. Returns what fails and why, and the groups that end the process."""
+        fatal: set[int] = set()
+        while True:
+            at = None
+            self._line.send(
+                (f"/proc/{os.getpid()}/fd/{archive.fileno()}", {*groups} - fatal, self._shared)
+            )
+            try:
+                while isinstance(message := self._receive(), int):
+                    at = message
+            except (EOFError, ConnectionError):
+                if at is None:
+                    raise CannotStart("importing your modules ends a fresh interpreter") from None
+                fatal.add(at)
+                self.close()
+                self._start()
+                self.wait_for_start()
+            else:
+                return message, fatal
+
+    def _receive(self, give_up_at: float = float("inf")) -> Any:
+        while not self._line.poll(_LOOK_SECONDS):
+            hangs.raise_if_stopped()
+            if time.monotonic() > give_up_at:
+                raise CannotStart("a fresh interpreter did not start in time")
+        return self._line.recv()
+
+
+def main(descriptor: int, app_module: str) -> NoReturn:
+    line, alive = Connection(descriptor), list[object]()
+    os.set_inheritable(descriptor, False)
+    for module in (app_module, f"{__package__}.arrival", "nbcancel._api"):
+        importlib.import_module(module)
+    try:
+        line.send("started")
+        path, groups, shared = line.recv()
+        shared.adopt()
+        gc.disable()
+        tracker.start()
+        with open(path, "rb") as file:
+            loader = Loader(file, vars(sys.modules["__main__"]))
+            loader.on_unpacker = alive.append
+            with loader.with_state():
+                for index, group in enumerate(loader.groups()):
+                    if index in groups:
+                        line.send(index)
+                        loader.load(group)
+        line.send({name: why.removeprefix("lost: ") for name, why in loader.troubles.items()})
+    finally:
+        os._exit(0)

@@ -1,0 +1,14 @@
+"""Steps, the session that owns them, and the interface of the devices that run them."""
+
+from .activity import Activity, Inquiry
+from .device import Device, DeviceStatus, Holder, Job
+from .kernel_device import FORCE_ADVICE, run_here
+from .outlet import Outlet, Stream
+from .partial_run import PartialRun
+from .session import BaseSession
+from .step import Step
+
+__all__ = [
+    "FORCE_ADVICE", "Activity", "BaseSession", "Device", "DeviceStatus", "Holder", "Inquiry", "Job",
+    "Outlet", "PartialRun", "Step", "Stream", "run_here",
+]  # fmt: skip

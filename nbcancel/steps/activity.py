@@ -1,0 +1,128 @@
+"""What a running step is doing just now. It is found out only when a panel asks."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from nbcancel.cancel import frames, interrupts, owned, tasks
+
+if TYPE_CHECKING:
+    from nbcancel.cancel import ChildWork, Scope
+
+    from .step import Step
+
+_SILENCE_SECONDS = 1.5
+_LONGEST_SOURCE = 200
+# What IPython makes of a magic, and what the user had typed.
+_MAGICS = {
+    r"run_line_magic\('(\w+)', ['\"](.*)['\"]\)": r"%\1 \2",
+    r"run_cell_magic\('(\w+)'.*": r"%%\1",
+    r"(?:system|getoutput)\(['\"](.*)['\"]\)": r"!\1",
+}
+
+
+class Activity(NamedTuple):
+    #: The innermost line of the user's own code, as in "line 3 in train", and its text.
+    place: str = ""
+    source: str = ""
+    #: The library function that this line has called.
+    library: str = ""
+    #: Its threads and processes, if they were asked for.
+    children: tuple[str, ...] = ()
+    #: Its process runs no Python, so all this is as it was last seen.
+    is_stale: bool = False
+
+
+def of_step(step: Step, with_children: bool) -> Activity:
+    """Any thread may call this, and it does not wait."""
+    if look := step.inquire:
+        return look(with_children)
+    scope = step.scope
+    if step.is_cell and step.device != "kernel":
+        return Activity("waiting for the worker, or moving variables")
+    if scope is None:
+        return Activity()
+    filename, line, function, library = _position(scope)
+    children = tuple(_children(scope)) if with_children else ()
+    return at(filename, line, function)._replace(library=library, children=children)
+
+
+def at(filename: str, line: int, function: str = "<module>") -> Activity:
+    if not line:
+        return Activity()
+    place = f"line {line}" if function == "<module>" else f"line {line} in {function}"
+    if os.path.isfile(filename) and "ipykernel_" not in filename:
+        place = f"{os.path.basename(filename)}, {place}"
+    source = linecache.getline(filename, line).strip()[:_LONGEST_SOURCE]
+    for translated, typed in _MAGICS.items():
+        source = re.sub(rf"get_ipython\(\)\.{translated}", typed, source)
+    return Activity(place, source)
+
+
+class Inquiry:
+    """Asks another process, one question at a time, as that may read none for hours."""
+
+    def __init__(self, ask: Callable[[bool], None], *, is_local: bool) -> None:
+        self.latest = Activity()
+        self._ask = ask
+        self._asked_at = 0.0
+        self._is_local = is_local  # so that silence means native code, and not the network
+
+    def __call__(self, with_children: bool) -> Activity:
+        now = time.monotonic()
+        if not self._asked_at:
+            self._asked_at = now
+            self._ask(with_children)
+        elif self._is_local and now - self._asked_at > _SILENCE_SECONDS:
+            return self.latest._replace(library="", is_stale=True)
+        return self.latest
+
+    def hear(self, answer: Activity) -> None:
+        if self.latest.place and not answer.place:  # as between statements
+            answer = self.latest._replace(library="", children=answer.children, is_stale=False)
+        self.latest, self._asked_at = answer, 0.0
+
+
+def _position(scope: Scope) -> tuple[str, int, str, str]:
+    """It returns no frame and does no I/O, as a frame that is held keeps its variables alive."""
+    if scope.task and not tasks.is_executing(scope.task):
+        stack = list(tasks.suspended_frames(scope.task.get_coro()))[::-1]
+    else:
+        stack = list(frames.outwards(interrupts.top_frame(scope.thread_id)))
+    library = ""
+    for frame in frames.of_the_work(stack):
+        code = frame.f_code
+        if not (frames.is_library_file(code.co_filename) or code.co_filename == "<string>"):
+            return code.co_filename, frame.f_lineno or 0, code.co_name, library
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "importlib":
+            library = "an import"
+        elif package in ("IPython", "ipykernel"):
+            library = ""
+        elif "<" not in code.co_qualname and not code.co_name.startswith("_"):  # no wrapper
+            library = f"{package}.{code.co_qualname}"
+    return "", 0, "", library
+
+
+def _children(scope: Scope) -> Iterator[str]:
+    roots = [each.family for each in (scope, *scope._nested()) if each.family]
+    families = [family for root in roots for family in _with_sides_and_branches(root)]
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    for thread_id, owner in owned.running.copy().items():
+        if owner.home in families and thread_id in names:
+            yield f"thread {names[thread_id]}"
+    for family in families:
+        for member in list(family.members.values()):
+            yield from member.describe()
+
+
+def _with_sides_and_branches(family: ChildWork) -> Iterator[ChildWork]:
+    yield family
+    for relative in (*family.sides.copy().values(), *family.branches.copy().values()):
+        yield from _with_sides_and_branches(relative)
