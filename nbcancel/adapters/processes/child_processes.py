@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from nbcancel._util import platform, spawn
 from nbcancel.cancel import ChildWork, Member, Round
 
-from . import tags
+from . import process_marks
 
 if TYPE_CHECKING:
     import psutil
@@ -44,7 +44,7 @@ def brood_of(family: ChildWork) -> ChildProcesses:
 
 class ChildProcesses(Member):
     def __init__(self) -> None:
-        self.tag = tags.new()
+        self.tag = process_marks.new()
         self._tags = {self.tag}
         self._children: dict[int, float] = {}
         self._living: list[psutil.Process] = []
@@ -96,7 +96,7 @@ class ChildProcesses(Member):
                 process = psutil.Process(pid)
                 if _start_time(process) <= recorded_at + _CLOCK_SLACK:
                     found[process] = None
-        for pid in tags.bearers(self._tags):
+        for pid in process_marks.bearers(self._tags):
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 if process.ppid() != os.getpid():  # native code may have started that one

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from nbcancel.adapters.native_calls.blocked_calls import Stall, StallAdapter
 from nbcancel.adapters.registry import _warn_once
-from nbcancel.adapters.stalls import Stall, StallAdapter
 from nbcancel.cancel import summarize
 
-from . import private
+from . import private_api
 from .eager import EagerHooks
 from .python_ops import PythonOps
-from .sessions import SessionHooks
+from .v1_sessions import SessionHooks
 
 # A training step that is nearly done may finish, so that it updates all weights or none.
 _PATIENCE = 0.02
@@ -21,10 +21,10 @@ class TensorFlowAdapter(StallAdapter):
     module = "tensorflow"
 
     def install(self) -> None:
-        names = private.Eager()
+        names = private_api.Eager()
         self._python_ops = PythonOps(names.python_op_code)
         self._parts: list[EagerHooks | SessionHooks] = [EagerHooks(self.patches, names)]
-        private.exempt_from_autograph(self.patches, "nbcancel")
+        private_api.exempt_from_autograph(self.patches, "nbcancel")
         try:
             self._parts.append(SessionHooks(self.patches))
         except (AttributeError, ImportError, OSError) as error:

@@ -16,10 +16,10 @@ from typing import Any
 import tensorflow as tf
 
 from nbcancel._util import Patches
-from nbcancel.adapters.stalls import Stall, owed_here, swallowed_here
+from nbcancel.adapters.native_calls.blocked_calls import Stall, owed_here, swallowed_here
 from nbcancel.cancel import context, transparent
 
-from . import private
+from . import private_api
 
 SPOILED = (
     "this iterator was cancelled while it was being read, and has lost its place in the data: "
@@ -68,7 +68,7 @@ _recent: deque[_Switch] = deque(maxlen=1000)
 
 
 class EagerHooks:
-    def __init__(self, patches: Patches, names: private.Eager) -> None:
+    def __init__(self, patches: Patches, names: private_api.Eager) -> None:
         self._tf = names
         self._spoiled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._any_spoiled = False

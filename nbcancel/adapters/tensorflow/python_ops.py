@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Collection
 from types import CodeType, FrameType
 
-from nbcancel.adapters.stalls import Stall
+from nbcancel.adapters.native_calls.blocked_calls import Stall
 from nbcancel.cancel import Cancelled, frames, interrupts, top_frames
 
 

@@ -94,12 +94,12 @@ def test_closing_the_last_session_removes_every_hook():
 
 
 def test_the_operands_of_a_call_can_be_read_on_this_python():
-    from nbcancel.adapters import operands
+    from nbcancel.adapters.native_calls import call_arguments
 
     seen = []
 
     def key(_):
-        seen.append(operands.addresses(sys._getframe(1)))
+        seen.append(call_arguments.addresses(sys._getframe(1)))
 
     items = [1]
     assert (seen, max(items, key=key))[0][0] >= {id(max), id(items), id(key)}

@@ -17,7 +17,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from . import private
+from . import private_api
 
 v1 = tf.compat.v1
 
@@ -31,7 +31,7 @@ Signature = tuple[str, ...]
 class Tripwire:
     """Serves one run at a time. It does not hold its session, which would then never be freed."""
 
-    def __init__(self, names: private.Sessions, session: Any) -> None:
+    def __init__(self, names: private_api.Sessions, session: Any) -> None:
         self._tf = names
         self._prefix = f"nbcancel/{uuid.uuid4().hex}/"
         self._stand_ins = tf.Graph()

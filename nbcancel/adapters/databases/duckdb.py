@@ -19,10 +19,17 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import duckdb
 
 from nbcancel._util import clock
+from nbcancel.adapters.native_calls import call_arguments
+from nbcancel.adapters.native_calls.blocked_calls import (
+    Stall,
+    StallAdapter,
+    note,
+    owed_here,
+    quietly,
+    scopes_here,
+    swallowed_here,
+)
 from nbcancel.cancel import Cancelled, Scope, frames, interrupts, scope
-
-from . import operands
-from .stalls import Stall, StallAdapter, note, owed_here, quietly, scopes_here, swallowed_here
 
 _PATIENCE = 0.005
 _EXECUTES = {"execute", "executemany"}
@@ -140,7 +147,7 @@ def _connections_among(objects: list[object]) -> list[object]:
         for found in objects
         if type(found) is duckdb.DuckDBPyRelation or type(found).__name__.endswith("method")
     ]
-    candidates = [*objects, *operands.held_by(holders)]
+    candidates = [*objects, *call_arguments.held_by(holders)]
     return [found for found in candidates if type(found) is duckdb.DuckDBPyConnection]
 
 

@@ -16,9 +16,8 @@ import psycopg
 from psycopg.pq import ExecStatus, TransactionStatus
 
 from nbcancel._util import spawn
+from nbcancel.adapters.native_calls.blocked_calls import Stall, StallAdapter, note, owed_here
 from nbcancel.cancel import context, transparent
-
-from .stalls import Stall, StallAdapter, note, owed_here
 
 _PATIENCE = 0.005
 _SERVER_SECONDS = 5.0

@@ -7,10 +7,9 @@ import sys
 import weakref
 from typing import Any
 
+from nbcancel.adapters.ownership import exemption
+from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import Member, Round, current, transparent
-
-from .ownership import exemption
-from .registry import Adapter
 
 
 class JoblibAdapter(Adapter):

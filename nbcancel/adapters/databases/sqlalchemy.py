@@ -11,9 +11,8 @@ from typing import Any
 from sqlalchemy import event
 from sqlalchemy.engine import Engine
 
+from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import Cancelled
-
-from .registry import Adapter
 
 _ALWAYS_IN_ORDER = {"pysqlite", "duckdb_engine"}
 

@@ -27,9 +27,8 @@ from types import FrameType
 from typing import Any
 
 from nbcancel._util import platform
+from nbcancel.adapters.processes.child_processes import is_running
 from nbcancel.cancel import Cancelled, Member, Round, StepCancelled, context, frames
-
-from .processes.child_processes import is_running
 
 # Ignored by default, so that it is harmless to a worker that has no handler.
 _SIGNAL = None if platform.WITHOUT_SIGNALS else getattr(signal, "SIGURG", None)

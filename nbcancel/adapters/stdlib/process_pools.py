@@ -13,11 +13,11 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from nbcancel.adapters.ownership import pool_starters, pool_task_starters
+from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import Round, transparent
 
-from . import tickets
-from .ownership import pool_starters, pool_task_starters
-from .registry import Adapter
+from . import pool_tasks
 
 _ticket_numbers = itertools.count()
 
@@ -47,7 +47,7 @@ class ProcessPoolAdapter(Adapter):
             ticket = next(_ticket_numbers)
             try:
                 return stock_submit(
-                    self, tickets.run_ticket, batch.address, ticket, fn, *args, **kwargs
+                    self, pool_tasks.run_ticket, batch.address, ticket, fn, *args, **kwargs
                 )
             finally:
                 batch.attach(self)
@@ -62,7 +62,7 @@ class LokyAdapter(ProcessPoolAdapter):
     makes_shared_pools = True
 
 
-class _Tasks(tickets.Batch):
+class _Tasks(pool_tasks.Batch):
     def __init__(self) -> None:
         super().__init__()
         # The executor's manager thread has all that is needed, and outlives `shutdown`.
@@ -115,7 +115,7 @@ class _Tasks(tickets.Batch):
         successor.start()
         manager.processes[successor.pid] = successor
         del manager.processes[worker.pid]
-        manager.result_queue.put(stock._ResultItem(work_id, exception=tickets.stopped()))
+        manager.result_queue.put(stock._ResultItem(work_id, exception=pool_tasks.stopped()))
         # Once it has taken that result, the manager no longer watches for the worker's death.
         concurrent.futures.wait([item.future], timeout=5)
         worker.kill()
@@ -126,12 +126,12 @@ class _Tasks(tickets.Batch):
         return {
             work_id: item
             for work_id, item in (manager.pending_work_items.copy() if manager else {}).items()
-            if item.fn is tickets.run_ticket and item.args[0] == self.address
+            if item.fn is pool_tasks.run_ticket and item.args[0] == self.address
             if not item.future.done()
         }
 
 
-class _OwnExecutor(tickets.OwnPool):
+class _OwnExecutor(pool_tasks.OwnPool):
     def __init__(self, executor: Any) -> None:
         super().__init__()
         self._executor = weakref.ref(executor)

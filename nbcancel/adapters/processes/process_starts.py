@@ -17,7 +17,7 @@ from nbcancel.adapters.ownership import USER, Starters, hide_own_frame
 from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import call_interruptibly, reaper, transparent
 
-from . import child_process_group, child_processes, tags
+from . import child_process_group, child_processes, process_marks
 
 _starters = Starters(
     plumbing=[
@@ -52,12 +52,12 @@ _SETSID_POSITION = 15
 def _start(caller: FrameType, start: Callable[[], Any], pid_of: Callable[[Any], int | None]) -> Any:
     family = _starters.family_for(caller)
     brood = family and child_processes.brood_of(family)
-    tag = brood.tag if brood else tags.NONE
-    tags.begin(tag)
+    tag = brood.tag if brood else process_marks.NONE
+    process_marks.begin(tag)
     try:
         result = start()
     finally:
-        tags.end(tag)
+        process_marks.end(tag)
     if brood and (pid := pid_of(result)):
         brood.record(pid)
     return result

@@ -17,12 +17,12 @@ from typing import Any
 import tensorflow as tf
 
 from nbcancel._util import Patches, spawn
-from nbcancel.adapters.stalls import Stall, note
+from nbcancel.adapters.native_calls.blocked_calls import Stall, note
 from nbcancel.cancel import context, summarize, transparent
 
-from . import private
+from . import private_api
+from .abort_queues import Signature, Tripwire
 from .eager import RESETS, SPOILED, cancelled_here
-from .tripwires import Signature, Tripwire
 
 v1 = tf.compat.v1
 
@@ -55,7 +55,7 @@ class _Run:
 
 class SessionHooks:
     def __init__(self, patches: Patches) -> None:
-        self._tf = names = private.Sessions()
+        self._tf = names = private_api.Sessions()
         self._states: weakref.WeakKeyDictionary[Any, _SessionState] = weakref.WeakKeyDictionary()
         self._shared_pool_has_one_thread: bool | None = None
         plain_run = names.plain_run

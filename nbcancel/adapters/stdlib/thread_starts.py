@@ -9,10 +9,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from nbcancel.adapters.ownership import USER, Starters, hide_own_frame
+from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import Cancelled, ChildWork, context, deliver_to, known, owned, scope_here
-
-from .ownership import USER, Starters, hide_own_frame
-from .registry import Adapter
 
 _starters = Starters(plumbing=["multiprocessing.dummy"])
 _set = object.__setattr__

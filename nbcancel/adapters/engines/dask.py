@@ -9,10 +9,9 @@ from typing import Any
 
 import distributed
 
+from nbcancel.adapters.ownership import exemption
+from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import Member, Round, child_work, scope_here, transparent
-
-from .ownership import exemption
-from .registry import Adapter
 
 
 class DaskAdapter(Adapter):

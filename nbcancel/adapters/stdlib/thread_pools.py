@@ -9,10 +9,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from nbcancel.adapters.ownership import USER, pool_task_starters
+from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import ChildWork, context, known, reaper, run_owned, transparent
-
-from .ownership import USER, pool_task_starters
-from .registry import Adapter
 
 
 class ThreadPoolAdapter(Adapter):

@@ -8,10 +8,9 @@ import sys
 from typing import Any
 from weakref import ref
 
+from nbcancel.adapters.ownership import LOOP, USER, Starters
+from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import child_work, context, owned, transparent
-
-from .ownership import LOOP, USER, Starters
-from .registry import Adapter
 
 _starters = Starters(plumbing=["asyncio", "anyio", "nest_asyncio", "nest_asyncio2"], loop=LOOP)
 

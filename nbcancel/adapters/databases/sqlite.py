@@ -16,9 +16,16 @@ from dataclasses import dataclass
 from types import BuiltinMethodType
 from weakref import WeakKeyDictionary
 
+from nbcancel.adapters.native_calls.blocked_calls import (
+    Stall,
+    StallAdapter,
+    note,
+    owed_here,
+    quietly,
+    scopes_here,
+    swallowed_here,
+)
 from nbcancel.cancel import Cancelled, Scope
-
-from .stalls import Stall, StallAdapter, note, owed_here, quietly, scopes_here, swallowed_here
 
 _PATIENCE = 0.005
 # Interrupting a write loses the whole transaction, so a short statement in one may finish.

@@ -16,12 +16,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nbcancel._util import spawn
+from nbcancel.adapters.ownership import pool_starters, pool_task_starters
+from nbcancel.adapters.processes.child_processes import is_running
+from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import ChildWork, Round, context, run_owned, transparent
 
-from . import tickets
-from .ownership import pool_starters, pool_task_starters
-from .processes.child_processes import is_running
-from .registry import Adapter
+from . import pool_tasks
 
 _Task = tuple[int, int, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -121,7 +121,7 @@ class _Ticketed:
         self._arguments = arguments
 
     def __reduce__(self) -> Any:
-        return functools.partial, (tickets.run_ticket, *self._arguments)
+        return functools.partial, (pool_tasks.run_ticket, *self._arguments)
 
 
 def _call_back(family: ChildWork, callback: Callable[[Any], object], value: object) -> None:
@@ -138,7 +138,7 @@ def _own(
     reraise = stock._helper_reraises_exception  # type: ignore[attr-defined]
     for job, index, func, args, kwds in tasks:
         if family.manager.level:
-            yield job, index, reraise, (tickets.stopped(),), {}
+            yield job, index, reraise, (pool_tasks.stopped(),), {}
             if not has_length:
                 return
         elif func is reraise:
@@ -147,7 +147,7 @@ def _own(
             yield job, index, run_owned, (family, func, args, kwds), {}
         else:
             ticket = job << _INDEX_BITS | index
-            yield job, index, tickets.run_ticket, (batch.address, ticket, func, *args), kwds
+            yield job, index, pool_tasks.run_ticket, (batch.address, ticket, func, *args), kwds
 
 
 class _OfPool:
@@ -164,7 +164,7 @@ class _OfPool:
         return list(pool._pool) if pool else []
 
 
-class _Tasks(_OfPool, tickets.Batch):
+class _Tasks(_OfPool, pool_tasks.Batch):
     def is_finished(self) -> bool:
         return self.is_spent() or not self._jobs()
 
@@ -178,7 +178,7 @@ class _Tasks(_OfPool, tickets.Batch):
             job, index = divmod(ticket, 1 << _INDEX_BITS)
             if ticket < 0:
                 job, index = self._jobs().get(ticket, -1), 0
-            pool._outqueue.put((job, index, (False, tickets.stopped())))
+            pool._outqueue.put((job, index, (False, pool_tasks.stopped())))
 
     def _jobs(self) -> dict[int | None, int]:
         """The unfinished jobs, by the ticket of those that have a single task."""
@@ -190,7 +190,7 @@ class _Tasks(_OfPool, tickets.Batch):
         return jobs
 
 
-class _OwnPool(_OfPool, tickets.OwnPool):
+class _OwnPool(_OfPool, pool_tasks.OwnPool):
     def end(self) -> None:
         if pool := self._pool():
             spawn("end-pool", pool.terminate)

@@ -22,9 +22,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from nbcancel._util import Patches, call_and_log, spawn
+from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import Cancelled, Scope, context, frames, interrupts, scope, top_frames
-
-from .registry import Adapter
 
 # Searching all of memory for an operand is slow, so unknown calls get a while to end first.
 _SEARCH_AFTER = 0.04
@@ -97,13 +96,13 @@ class Stall:
 
     def is_shared(self, resource: object, used: Callable[[list[object]], Iterable[object]]) -> bool:
         """Whether an uncancelled thread has all along been in a call on ``resource``."""
-        from . import operands
+        from . import call_arguments
 
         for top in self.bystanders():
             if self._others_were_at.get(top) != top.f_lasti:
                 continue  # it came later, and is only waiting for its turn
-            wanted = operands.addresses(top)
-            given = list(operands.named(top, wanted).values())
+            wanted = call_arguments.addresses(top)
+            given = list(call_arguments.named(top, wanted).values())
             uses_it = id(resource) in wanted or any(found is resource for found in used(given))
             if uses_it and top in self.bystanders():  # a frame that has ended holds rubbish
                 return True
@@ -139,11 +138,11 @@ class Stall:
         return self.seconds > _SEARCH_AFTER and not (known or waits or self._attempts)
 
     def _wanted(self) -> set[int]:
-        from . import operands  # needs ctypes and dis, which only a cancel should pay for
+        from . import call_arguments  # needs ctypes and dis, which only a cancel should pay for
 
         if self._addresses is None:
-            self._addresses = operands.addresses(self.frame)
-            self._operands = operands.named(self.frame, self._addresses)
+            self._addresses = call_arguments.addresses(self.frame)
+            self._operands = call_arguments.named(self.frame, self._addresses)
         return self._addresses
 
 
@@ -154,15 +153,15 @@ def _other_threads_frames() -> list[FrameType]:
 
 
 def _search_memory(stalls: list[Stall]) -> None:
-    from . import operands
+    from . import call_arguments
 
     stalls = [stall for stall in stalls if not stall._searched]
-    found = operands.among(gc.get_objects(), set().union(*(s._wanted() for s in stalls)))
+    found = call_arguments.among(gc.get_objects(), set().union(*(s._wanted() for s in stalls)))
     for stall in stalls:
         stall._searched = True
-        stall._operands |= operands.among(found.values(), stall._wanted())
-        stall._operands |= operands.among(
-            operands.held_by(stall._operands.values()), stall._wanted()
+        stall._operands |= call_arguments.among(found.values(), stall._wanted())
+        stall._operands |= call_arguments.among(
+            call_arguments.held_by(stall._operands.values()), stall._wanted()
         )
 
 

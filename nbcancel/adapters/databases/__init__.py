@@ -1,0 +1,1 @@
+"""Adapters that interrupt a database's query, and leave its connection usable."""

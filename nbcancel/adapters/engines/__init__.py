@@ -1,0 +1,1 @@
+"""Adapters for libraries that spread work over workers of their own."""

@@ -1,0 +1,1 @@
+"""What adapters share to stop a thread that is blocked in a library's native code."""

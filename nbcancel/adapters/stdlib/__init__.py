@@ -1,0 +1,1 @@
+"""Adapters for the standard library's threads, asyncio tasks and pools."""
