@@ -16,10 +16,10 @@ from nbcancel.adapters.runtimes import free_caches, live_runtimes
 from nbcancel.cancel import Deadline, Level, context, frames, summarize
 from nbcancel.steps import Step
 
-from . import reset_hooks, sizes
+from . import reset_hooks, resources
 
 if TYPE_CHECKING:
-    from .device import WorkerDevice
+    from .client.worker_device import WorkerDevice
     from .session import Session
 
 
@@ -63,7 +63,7 @@ def reset(session: Session, devices: list[WorkerDevice], *, start_all: bool) -> 
     report = ResetReport([device.name for device in devices])
     report.lost = [name for device in devices for name in device.held()]
     _stop_steps(session, devices, report)
-    before = sizes.resident_bytes([os.getpid()])
+    before = resources.resident_bytes([os.getpid()])
     started = begin_hooks(report)
     try:
         # A step that was cancelled may have left more behind.
@@ -73,7 +73,7 @@ def reset(session: Session, devices: list[WorkerDevice], *, start_all: bool) -> 
         own: list[Callable[[], object]] = [gc.collect, free_caches, _return_free_memory]
         for release in [*session.reset_hooks, *own]:
             _try(report, release, release)
-        report.bytes_freed += max(0, before - sizes.resident_bytes([os.getpid()]))
+        report.bytes_freed += max(0, before - resources.resident_bytes([os.getpid()]))
         report.not_reset = list(live_runtimes())
         for device in devices:
             try:

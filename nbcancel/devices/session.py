@@ -14,7 +14,7 @@ from nbcancel.cancel import deliver_to
 from nbcancel.steps import BaseSession, Device, DeviceStatus
 
 if TYPE_CHECKING:
-    from .device import WorkerDevice
+    from .client.worker_device import WorkerDevice
     from .reset import ResetReport
 
 
@@ -54,13 +54,13 @@ class Session(BaseSession):
         What runs or lives there is destroyed once the cluster has not heard from this process for
         ``keep_alive``; 0 means never. A cluster that had the name before is released.
         """
-        from .remote.cluster import connect
+        from .remote.kernel.cluster import connect
 
         connect(self, address_or_client, name, keep_alive)
 
     def disconnect(self, name: str = "cluster") -> None:
         """Cancel the steps on that cluster, and free all that this session has there."""
-        from .remote.cluster import disconnect
+        from .remote.kernel.cluster import disconnect
 
         disconnect(self, name)
 
@@ -84,7 +84,7 @@ class Session(BaseSession):
                 self._resetter = None
 
     def statuses(self, runtimes_here: list[str]) -> list[DeviceStatus]:
-        from .sizes import resident_bytes
+        from .resources import resident_bytes
 
         self._add_cpu()
         self._add_gpus()
@@ -100,7 +100,7 @@ class Session(BaseSession):
         return [name for device in self._worker_devices(names) for name in device.held()]
 
     def _worker_devices(self, names: tuple[str, ...]) -> list[WorkerDevice]:
-        from .device import WorkerDevice
+        from .client.worker_device import WorkerDevice
 
         devices = [self.find_device(name) for name in names] or list(self.devices_by_name.values())
         for name, device in list(
@@ -126,14 +126,14 @@ class Session(BaseSession):
 
     def _add_cpu(self) -> None:
         if "cpu" not in self.devices_by_name:
-            from .device import WorkerDevice
+            from .client.worker_device import WorkerDevice
 
             self.devices_by_name.setdefault("cpu", WorkerDevice(self, "cpu"))
 
     def _add_gpus(self, again: bool = False) -> None:
         """Once a GPU has a name it keeps it, as CUDA's own numbering would."""
         from . import gpus
-        from .device import WorkerDevice
+        from .client.worker_device import WorkerDevice
 
         if self._why_no_gpu is None or (again and self._why_no_gpu):
             try:

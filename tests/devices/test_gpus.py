@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from nbcancel.devices import gpus
-from nbcancel.devices.device import WorkerDevice
+from nbcancel.devices.client.worker_device import WorkerDevice
 from tests.devices import work
 from tests.devices.support import pid_in, status
 from tests.harness.waiting import wait_until

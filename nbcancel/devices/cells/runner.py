@@ -27,7 +27,7 @@ from nbcancel.cancel import (
     transparent,
     without_our_frames,
 )
-from nbcancel.devices import caller
+from nbcancel.devices.worker import caller
 from nbcancel.variables import randomness, reachable_from, reply_again, tensors
 
 from .messages import CellReply, CellRequest, Prompt, VariableQuestion

@@ -16,7 +16,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from nbcancel.cancel import Scope, call_interruptibly, child_work, context, deliver_to
-from nbcancel.devices import caller
+from nbcancel.devices.worker import caller
 from nbcancel.steps import activity
 
 from .messages import Clear, Display, Result

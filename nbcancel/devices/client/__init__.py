@@ -1,1 +1,1 @@
-"""The caller's side of a worker device."""
+"""The caller's side of any worker device, local or remote."""

@@ -29,12 +29,13 @@ import psutil
 from nbcancel import __version__
 from nbcancel._util import format_duration, spawn
 from nbcancel.cancel import summarize
-from nbcancel.devices.channel import Channel
+from nbcancel.devices.wire.channel import Channel
 
-from . import greeting, stream
-from .connection import send_all
+from . import plugin_installer
 from .dialling import dial, exchange, explain, is_refusal
-from .stream import RENEW_SECONDS, Countdown, Stream, beat_seconds, lease_seconds
+from .kernel.connection import send_all
+from .scheduler import reliable_stream
+from .scheduler.reliable_stream import RENEW_SECONDS, Countdown, Stream, beat_seconds, lease_seconds
 
 _CONNECT_SECONDS = 5
 _OPEN_SECONDS = 20
@@ -89,7 +90,7 @@ class _Relay:
         import dask.config
         from distributed.security import Security
 
-        from . import hub
+        from .scheduler import scheduler_plugin
 
         config, security = pickle.loads(access)
         if config and kernel != psutil.Process().pid:
@@ -99,10 +100,13 @@ class _Relay:
         self._address, self._token, self._keep_alive = address, token, keep_alive
         self._check, self._stale = check, stale
         self._kernel = psutil.Process(kernel)
-        modules = {"stream": stream, "hub": hub}
+        modules = {"reliable_stream": reliable_stream, "scheduler_plugin": scheduler_plugin}
         self._sources = {name: inspect.getsource(module) for name, module in modules.items()}
         digest = hashlib.sha256("".join(self._sources.values()).encode()).hexdigest()
-        self._operation, self._host_operation = f"nbcancel_{digest[:16]}", hub.HOST_OPERATION
+        self._operation, self._host_operation = (
+            f"nbcancel_{digest[:16]}",
+            scheduler_plugin.HOST_OPERATION,
+        )
         self._routes: dict[int, str] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._asking: set[asyncio.Task[None]] = set()
@@ -197,10 +201,10 @@ class _Relay:
         self._expire()
 
     async def _introduce(self, comm: Any) -> dict[str, Any]:
-        source = inspect.getsource(greeting)
+        source = inspect.getsource(plugin_installer)
         parts = {"package": self._operation, "sources": self._sources}
         reply = await exchange(
-            comm, greeting.request("run_function", source, "install_hub", **parts)
+            comm, plugin_installer.request("run_function", source, "install_hub", **parts)
         )
         if not reply:
             return {"problem": f"{self._address} is not a scheduler; is it a Dask worker?"}
@@ -208,7 +212,7 @@ class _Relay:
             for token in self._stale:
                 await self._ask(comm, "release", token)
             python = "{}.{}".format(*sys.version_info)
-            hello = greeting.request(
+            hello = plugin_installer.request(
                 "run", source, "install_host", version=__version__, python=python
             )
             reply = await self._ask(

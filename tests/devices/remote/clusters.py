@@ -143,7 +143,7 @@ def _address_in(file):
 
 def connect_as_cpu(session, address):
     """Put the cluster in the place of ``cpu``, which ``connect`` would refuse to do."""
-    from nbcancel.devices.remote import cluster, target
+    from nbcancel.devices.remote.kernel import cluster, target
 
     named = cluster.Cluster(session, "cpu", target.read_target(address, 600))
     named.open()

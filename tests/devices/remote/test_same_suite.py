@@ -8,10 +8,12 @@ import threading
 import pytest
 
 import nbcancel
-from nbcancel.devices.remote import connection
+from nbcancel.devices.remote.kernel import connection
 from nbcancel.variables import process
-from tests.devices import test_calls, test_crashes, test_pool, test_reset, test_stopping
+from tests.devices import test_reset
+from tests.devices.client import test_calls, test_crashes, test_pool
 from tests.devices.remote.clusters import ROOT, connect_as_cpu
+from tests.devices.worker import test_stopping
 from tests.extension import test_step_cells
 
 SHARED = {

@@ -1,0 +1,292 @@
+"""One job's way through a device: wait for a worker, set it up, run, and explain a death.
+
+A foreground job does all of it on its caller's thread, which saves two thread switches a call. A
+background job gets a thread only once it has a worker.
+"""
+
+from __future__ import annotations
+
+import pickle
+import queue
+import threading
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+from nbcancel import variables
+from nbcancel._util import list_names, spawn
+from nbcancel.cancel import DeviceLost, Level, describe_reason, summarize
+from nbcancel.steps import Holder, Job, partial_run
+from nbcancel.variables import Streams
+
+from .job_journal import Trail
+from .pool import Lane, Ticket
+from .worker_client import Ending, Worker, WorkerGone
+
+if TYPE_CHECKING:
+    from .worker_device import MakeJob, WorkerDevice
+
+
+class Dispatch:
+    """``width`` is given for a chunk of a map: how many of them run side by side.
+
+    The chunks share their ``streams``.
+    """
+
+    def __init__(
+        self, device: WorkerDevice, job: Job, width: int = 0, streams: Streams | None = None
+    ) -> None:
+        self._device = device
+        self._pool = device.pool
+        self.job = job
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._has_thread = job.foreground
+        self._is_granted = False
+        self._call: Any
+        holder = job.holder
+        if job.raw:
+            self._call = job.fn, job.args
+        else:
+            if not (streams or job.foreground or job.needs_home):
+                streams = Streams()
+            self._call, needed = _pack(job, device.name, streams)
+            if holder and needed and needed is not holder:
+                raise ValueError(f"{job.step.title} needs values that live in different workers")
+            holder = holder or needed
+        lane: Lane | Worker
+        if holder is not None:
+            self._device = device = device.place(holder)
+            self._pool = device.pool
+            if not isinstance(holder, Worker) or holder.device != device.name:
+                raise ValueError(
+                    f"{job.step.title} runs on {device.name} but uses a value that lives on "
+                    f"{holder.device}; run it there, or pass the value's .fetch()"
+                )
+            lane = holder
+            other = self._pool.running.get(holder)
+            if job.foreground and other and other.thread == threading.get_ident():
+                raise RuntimeError(f"{job.step.title} needs the worker that its caller is using")
+        elif job.needs_home:
+            lane = Lane.HOME
+        else:
+            lane = Lane.MAP if width else Lane.FOREGROUND if job.foreground else Lane.BACKGROUND
+        self._ticket = Ticket(lane, job.step, self._on_grant, width or 1)
+        self._ticket.is_foreground = job.foreground
+        self._is_running_already = False
+        if not job.foreground:
+            self.trail = Trail()
+
+    def start(self) -> None:
+        if self.job.foreground:
+            self._pool.enter(self._ticket)
+            self._run()
+            return
+        self._device.background[self.trail.key] = self
+        self._pool.enter(self._ticket)
+        self.job.step.manager.watch(self._on_stop)
+        if self._is_granted:
+            self.job.step.manager.unwatch(self._on_stop)
+
+    @property
+    def is_finishing(self) -> bool:
+        return (self.trail.has_reply or self._call is None) and not self.job.step.done()
+
+    def queue_again(self) -> None:
+        """In a resumed snapshot, for a job that was never sent."""
+        self._forget_thread()
+        self.start()
+
+    def listen_again(self, worker: Worker) -> None:
+        """In a resumed snapshot, for a job that ``worker`` is running."""
+        self._forget_thread()
+        self._pool.running[worker], self._ticket.worker = self._ticket, worker
+        self._device.background[self.trail.key] = self
+        self._is_running_already = True
+        self._on_grant()
+
+    def let_go(self) -> None:
+        """No cycle may keep the arguments alive, nor the stack of a thread that a resume lost."""
+        self._ticket.grant, self._call, self.job.args = str, None, ()
+
+    def _forget_thread(self) -> None:
+        self._bell, self._has_thread, self._is_granted = queue.SimpleQueue(), False, False
+        self.trail.journal = None
+        self.job.step.manager.unwatch(self._on_stop)
+
+    def _on_grant(self) -> None:
+        self._is_granted = True
+        if self._has_thread:
+            self._bell.put(None)
+        else:
+            self._has_thread = True
+            spawn(f"job-{self.job.step.id}", self._run)
+
+    def _on_stop(self) -> None:
+        if self._is_called_off():
+            self._pool.withdraw(self._ticket)
+        self._bell.put(None)
+
+    def _is_called_off(self) -> bool:
+        manager = self.job.step.manager
+        return manager.is_forced if self.job.is_cleanup else manager.is_cancelled
+
+    def _run(self) -> None:
+        job, ticket = self.job, self._ticket
+        ticket.thread = threading.get_ident()
+        if not job.foreground:
+            job.step.manager.unwatch(self._on_stop)
+        try:
+            ending = self._attempt(may_retry=True)
+        except BaseException as error:
+            if worker := ticket.worker:  # the exchange may have been cut anywhere
+                self._device.give_up(worker, f"was ended after {summarize(error)} in its caller")
+            self._finish(Ending(error=error))
+            if not isinstance(error, Exception):
+                raise
+            return
+        self._finish(ending)
+
+    def _finish(self, ending: Ending) -> None:
+        job = self.job
+        if not self._is_granted:
+            self._pool.withdraw(self._ticket)
+        self._give_back()
+        self.let_go()
+        if not job.foreground and self.trail.journal:
+            manager = job.step.manager
+            reason = describe_reason(manager) if manager.is_cancelled else None
+            loss = str(ending.error) if isinstance(ending.error, DeviceLost) else None
+            self.trail.note("ended", (reason, loss))
+        try:
+            job.finish(ending.result, ending.error, got_away=ending.got_away)
+        finally:
+            if not job.foreground:
+                self._device.background.pop(self.trail.key, None)
+
+    def _give_back(self) -> None:
+        if worker := self._ticket.worker:
+            self._pool.leave(self._ticket)
+            if worker.process.is_gone:
+                self._device.check(worker)
+
+    def _attempt(self, may_retry: bool) -> Ending:
+        job, ticket = self.job, self._ticket
+        if not (self._is_granted and ticket.worker and ticket.worker.process.is_ready):
+            self._wait_for_worker()
+        worker = ticket.worker
+        if self._is_called_off() and not self._is_running_already:
+            return Ending()
+        if worker is None:
+            return Ending(error=self._why_no_worker())
+        trail = None if job.foreground else self.trail
+        try:
+            if self._is_running_already:
+                return worker.see_through(job, None, trail)
+            if not worker.process.is_ready:
+                raise WorkerGone(had_job=False)
+            self._device.announce(job.step)
+            if self._device.setups:
+                self._set_up(worker)
+            if self._is_called_off():
+                return Ending()
+            if job.on_home_lost:
+                worker.suspended = {s: worker.suspended[s] for s in worker.waiting_steps()}
+                worker.suspended[job.step] = job.on_home_lost
+            return worker.exchange(job, self._call, ticket.share, trail)
+        except WorkerGone as gone:
+            worker.suspended.pop(job.step, None)
+            self._device.await_death(worker, job.step if gone.had_job else None)
+            retry = may_retry and not gone.had_job and not isinstance(ticket.lane, Worker)
+            if not retry or self._is_called_off():
+                return self._mourn(worker)
+        self._device.tell_later(worker)
+        self._give_back()
+        self._is_granted, job.holder = False, None
+        self._pool.enter(ticket)
+        return self._attempt(may_retry=False)
+
+    def _wait_for_worker(self) -> None:
+        manager = self.job.step.manager
+        manager.watch(self._on_stop)
+        try:
+            while not self._is_granted:
+                self._bell.get()
+            if worker := self._ticket.worker:
+                process = worker.process
+                process.on_ready = lambda: self._bell.put(None)
+                while not (process.is_ready or process.is_gone or self._is_called_off()):
+                    self._bell.get()
+                process.on_ready = None
+        finally:
+            manager.unwatch(self._on_stop)
+
+    def _why_no_worker(self) -> BaseException:
+        lane, error = self._ticket.lane, self._ticket.error
+        if isinstance(lane, Worker):
+            return DeviceLost(f"{self.job.step.title} needs a worker that is gone: {lane.lost}")
+        assert error is not None
+        return DeviceLost(f"{self._device.name} could not start a worker: {summarize(error)}")
+
+    def _set_up(self, worker: Worker) -> None:
+        for key, make_job in list(self._device.setups.items()):
+            if make_job not in worker.setups and not self._is_called_off():
+                self._replay(worker, key, make_job)
+
+    def _replay(self, worker: Worker, key: Hashable, make_job: MakeJob) -> None:
+        device, caller = self._device, self.job.step
+        step = device.open_step_for(caller, "setup")
+        finish, ending = step.conclude, Ending()
+        try:
+            job = make_job(step, worker is self._pool.home)
+            finish, call = job.finish, (job.fn, job.args)
+            if not job.raw:
+                call = _pack(job, device.name, None)[0]
+            ending = worker.exchange(job, call, self._ticket.share)
+        except WorkerGone as gone:
+            device.await_death(worker, step if gone.had_job else None)
+            ending = Ending(error=DeviceLost(worker.lost))
+            if gone.had_job and not step.manager.is_cancelled:
+                device.setups.pop(key, None)
+                caller.note(f"A setup cell crashed {device.name}, so it will not be run again.")
+            raise
+        except Exception as error:
+            ending = Ending(error=error)
+        finally:
+            finish(ending.result, ending.error, got_away=ending.got_away)
+            step.conclude(error=ending.error)
+            caller.callees -= 1
+        if not step.manager.is_cancelled:
+            worker.setups.add(make_job)
+        if step.state == "failed":
+            caller.note(f"A setup cell failed on a fresh worker of {device.name}: {step.summary}")
+
+    def _mourn(self, worker: Worker) -> Ending:
+        step, process, name = self.job.step, worker.process, self._device.name
+        held = worker.losses
+        losses = f" Lost with the worker: {list_names(held)}." if held else ""
+        after = f"Your notebook's variables are unchanged.{losses}"
+        if worker.was_dismissed:  # it raced with a reset
+            step.request_stop(Level.CANCEL, worker.lost)
+            return Ending()
+        if worker.was_home:
+            after += " The device has been started afresh."
+        if process.was_forced:
+            step.note(f"{step.title} was forced to stop by ending its {name} worker. {after}")
+            return Ending()
+        if not process.is_ready:
+            how = "no process came" if process.pid is None else f"it {worker.describe_death()[0]}"
+            cause = process.last_words() or how
+            return Ending(error=DeviceLost(f"{name} could not start a worker: {cause}"))
+        if step.manager.is_cancelled:
+            step.note(f"{worker.lost}. {after}")
+            return Ending()
+        return Ending(error=DeviceLost(f"{worker.lost}. {after}"))
+
+
+def _pack(job: Job, device: str, streams: Streams | None) -> tuple[Any, Holder | None]:
+    args = job.args if job.items is None else tuple(job.items)
+    try:
+        return variables.pack_call(job.fn, args, streams=streams, device=device)
+    except pickle.PicklingError:
+        if job.fn is partial_run.advance and (recipe := args[1]):  # name it as the user passed it
+            variables.pack_call(*recipe, device=device)
+        raise

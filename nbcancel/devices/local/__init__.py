@@ -1,0 +1,1 @@
+"""The caller's side of workers on this machine: ``cpu`` and ``gpu:N``."""

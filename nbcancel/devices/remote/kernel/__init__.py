@@ -1,0 +1,1 @@
+"""The part of a remote device that runs in the kernel, which never imports Dask."""

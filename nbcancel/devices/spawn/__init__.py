@@ -1,0 +1,1 @@
+"""Starting a worker, and ending it with all its descendants."""

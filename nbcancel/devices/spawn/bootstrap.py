@@ -1,0 +1,111 @@
+"""Starts a fresh interpreter in one of nbcancel's roles. It never imports the user's script."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from nbcancel.cancel import unowned
+from nbcancel.devices.wire.protocol import Ends
+
+# nbcancel is loaded from where this copy is, without putting that folder on sys.path.
+_BOOT = """\
+import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN)
+from importlib import machinery, util
+spec = machinery.PathFinder.find_spec("nbcancel", [sys.argv[1]])
+sys.modules["nbcancel"] = util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["nbcancel"])
+from nbcancel.devices.spawn.bootstrap import main; main()
+"""
+_SOCKETS = 3  # how many of a worker's ends are sockets; pipes follow
+
+
+def start_interpreter(
+    role: str,
+    descriptors: Sequence[int],
+    environment: Mapping[str, str],
+    *,
+    detach: bool = True,
+    log: IO[bytes] | None = None,
+) -> subprocess.Popen[bytes]:
+    """A descriptor of -1 stands for none."""
+    options: dict[str, Any]
+    if sys.platform == "win32":
+        import msvcrt
+
+        pipes = map(msvcrt.get_osfhandle, descriptors[_SOCKETS:])
+        descriptors = [*descriptors[:_SOCKETS], *pipes]
+        handles = [handle for handle in descriptors if handle >= 0]
+        for handle in handles:
+            os.set_handle_inheritable(handle, True)
+        options = {
+            "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
+            "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
+        }
+    else:
+        options = {"pass_fds": [fd for fd in descriptors if fd >= 0], "start_new_session": detach}
+    folder = str(Path(__file__).parents[3])
+    flags = ["-P", "-u", *["-O"] * sys.flags.optimize, *["-s"] * sys.flags.no_user_site]
+    with unowned(), _InterruptsBlocked():
+        return subprocess.Popen(
+            [sys.executable, *flags, "-c", _BOOT, folder, role, *map(str, descriptors)],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            **options,
+        )
+
+
+class _InterruptsBlocked:
+    """The child inherits the mask, which covers the time until it can ignore SIGINT."""
+
+    def __enter__(self) -> None:
+        if sys.platform != "win32":
+            self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+
+    def __exit__(self, *exc_info: object) -> None:
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+
+def close_inherited(ends: Ends) -> None:
+    for descriptor in ends[:_SOCKETS]:
+        if descriptor >= 0:
+            socket.close(descriptor)
+    for descriptor in ends[_SOCKETS:]:
+        os.close(descriptor)
+
+
+def main() -> None:
+    role, descriptors = sys.argv[2], [int(word) for word in sys.argv[3:]]
+    sys.argv[:] = [""]
+    if sys.platform == "win32":
+        import msvcrt
+
+        descriptors[_SOCKETS:] = [msvcrt.open_osfhandle(h, 0) for h in descriptors[_SOCKETS:]]
+    else:
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    if role == "template":
+        from .fork_server import serve_first
+
+        serve_first(descriptors[0])
+    elif role == "keeper":
+        from .worker_supervisor import keep_spawned
+
+        keep_spawned(Ends(*descriptors))
+    elif role == "relay":
+        from nbcancel.devices.remote import relay
+
+        relay.main(descriptors[0])
+    else:
+        from nbcancel.devices.worker.job_loop import prepare, serve
+
+        prepare()
+        serve(Ends(*descriptors))

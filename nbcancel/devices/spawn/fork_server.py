@@ -1,0 +1,149 @@
+"""The process that workers are forked from, so that they start with their imports done.
+
+Invariant: a template has run no user code, and has no thread or live runtime that a fork would
+break. So it never imports in place. It forks a successor, which imports, checks itself, and either
+reports for duty or exits. The older template serves meanwhile, and stays if the successor is unfit.
+
+A request is one byte, with descriptors attached. Every template descends from the first, which
+adopts them all and is the last to exit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from nbcancel.adapters.runtimes import live_runtimes
+from nbcancel.devices.wire.channel import Channel
+from nbcancel.devices.wire.protocol import Ends
+from nbcancel.devices.worker import imported_packages, job_loop
+
+from . import worker_supervisor
+
+# Threads that their library stops, restarts or does without in a forked child.
+_HARMLESS_THREADS = ("jemalloc_bg_thd",)
+
+
+def serve_first(descriptor: int) -> NoReturn:
+    worker_supervisor.adopt_orphans()
+    job_loop.prepare()
+    first = os.getpid()
+    requests: socket.socket | None = socket.socket(fileno=descriptor)
+    try:
+        while requests and (descriptors := _serve(requests)):
+            if len(descriptors) == len(Ends._fields):
+                ends = Ends(*descriptors)
+                worker_supervisor.keep_forked(ends, functools.partial(job_loop.serve, ends))
+            requests = _succeed(*descriptors)
+        if os.getpid() == first:
+            with contextlib.suppress(ChildProcessError):
+                os.wait()  # as SIGCHLD is ignored, this waits for all children
+    except BaseException:
+        traceback.print_exc()
+    os._exit(0)
+
+
+def _serve(requests: socket.socket) -> list[int]:
+    """Returns in each fork, with its request's descriptors, and here with none once dismissed."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    gc.freeze()  # a worker's collections then neither visit nor copy these pages
+    with requests, contextlib.suppress(ConnectionError):
+        while descriptors := socket.recv_fds(requests, 1, len(Ends._fields))[1]:
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            try:
+                if os.fork() == 0:
+                    return descriptors
+            except OSError:
+                traceback.print_exc()
+            for descriptor in descriptors:
+                os.close(descriptor)
+    return []
+
+
+def _succeed(requests: int, report: int) -> socket.socket | None:
+    """Import what is asked for. Report the name of a package that spoils this process, or None."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    channel = Channel(socket.socket(fileno=report))
+    with contextlib.suppress(ConnectionError):
+        names, path = channel.receive()
+        _die_with(channel.socket)
+        own_path, sys.path[:] = sys.path[:], path
+        sys.meta_path.append(missed := _Missed())
+        culprit = _import_all(names)
+        sys.meta_path.remove(missed)
+        added = [entry for entry in imported_packages.search_path() if entry not in path]
+        sys.path[:] = dict.fromkeys([*own_path, *added])
+        signal.signal(signal.SIGIO, signal.SIG_IGN)
+        sought = {name for name in (*sys.modules, *missed) if "." not in name}
+        channel.send((culprit, dict(os.environ), added, sought))
+        channel.close()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if culprit is None:
+            return socket.socket(fileno=requests)
+    return None
+
+
+class _Missed(set[str]):
+    """The last finder: it notes the modules that a package looked for, and does without."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        self.add(name)
+
+
+def _import_all(names: list[str]) -> str | None:
+    own = imported_packages.modules()[1]
+    for name in names:
+        if name not in sys.modules:
+            with contextlib.suppress(Exception, SystemExit):  # the worker will meet the same
+                importlib.import_module(name)
+            if not _is_fit() or imported_packages.modules()[1] != own:
+                return name.partition(".")[0]
+    return None
+
+
+def _is_fit() -> bool:
+    if _threads() and not live_runtimes() and threading.active_count() == 1:
+        # OpenBLAS starts threads on import, but ends them before a fork.
+        _fork_and_wait()
+    return not _threads() and not live_runtimes()
+
+
+def _threads() -> list[str]:
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            if int(task.name) != os.getpid():
+                names.append((task / "comm").read_text().strip())
+    return [name for name in names if name not in _HARMLESS_THREADS]
+
+
+def _fork_and_wait() -> None:
+    if (pid := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(pid, 0)
+    for _ in range(20):  # a joined thread stays listed for an instant
+        if _threads():
+            time.sleep(0.005)
+
+
+def _die_with(connection: socket.socket) -> None:
+    """Have Linux end this process when the peer closes, even in the middle of an import."""
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
+    with contextlib.suppress(BlockingIOError):
+        connection.recv(1, socket.MSG_DONTWAIT)
+        os._exit(0)
