@@ -9,26 +9,28 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
-from nbcancel._util import Patches
+from nbcancel._util import Patches, debug, describe_error
 from nbcancel.cancel import (
     CancellationManager,
     OnCancel,
     child_work,
     context,
+    exemption,
     hooks,
     summarize,
+    transparent,
     unowned,
 )
 
 from .imports import ImportWatcher
-from .ownership import exemption
 
 ENTRY_POINT_GROUP = "nbcancel.adapters"
+_F = TypeVar("_F", bound=Callable[..., Any])
 
-# Library to "module:Class" in this package. The module is imported only after the library.
-_BUILT_IN: list[tuple[str, str]] = [
+# Each library, and its adapter in this package, which is imported only after the library.
+_BUILT_IN = [
     ("threading", "stdlib.thread_starts:ThreadAdapter"),
     ("asyncio", "stdlib.asyncio_tasks:AsyncioAdapter"),
     ("os", "processes.process_starts:ProcessAdapter"),
@@ -39,7 +41,7 @@ _BUILT_IN: list[tuple[str, str]] = [
     ("concurrent.futures.process", "stdlib.process_pools:ProcessPoolAdapter"),
     ("loky.process_executor", "stdlib.process_pools:LokyAdapter"),
     ("joblib.parallel", "engines.joblib:JoblibAdapter"),
-    ("IPython", "ipython:ShellEscapeAdapter"),
+    ("IPython", "processes.process_starts:ShellEscapeAdapter"),
     ("tensorflow", "tensorflow:TensorFlowAdapter"),
     ("sqlite3", "databases.sqlite:SqliteAdapter"),
     ("duckdb", "databases.duckdb:DuckDBAdapter"),
@@ -95,51 +97,122 @@ class Adapter:
         return unowned(sheltered=True)
 
 
-_lock = threading.RLock()
-_users = 0
-_registered: list[Adapter] = []
-_installed: list[Adapter] = []
-_watcher = ImportWatcher()
-_warned: set[str] = set()
+def hook(adapter: Adapter, target: object, name: str) -> Callable[[_F], _F]:
+    """Decorates the wrapper that replaces ``target.name``, as interruptible as its caller."""
+
+    def replace(wrapper: _F) -> _F:
+        functools.update_wrapper(transparent(wrapper), getattr(target, name))
+        adapter.patch(target, name, wrapper)
+        return wrapper
+
+    return replace
+
+
+class AdapterRegistry:
+    """The adapters of this process. They are on from ``acquire`` to the matching ``release``."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._registered: list[Adapter] = []
+        self._installed: list[Adapter] = []
+        self._watcher = ImportWatcher()
+        self._warned: set[str] = set()
+
+    def __bool__(self) -> bool:
+        return self._users > 0
+
+    def add(self, adapter: Adapter) -> None:
+        with self._lock:
+            self._registered.append(adapter)
+            active = self._users > 0
+        if active:
+            self._install_after_import(adapter.module, adapter)
+
+    def acquire(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users > 1:
+                return
+            adapters = [*self._registered, *self._from_entry_points()]
+        for module, where in _BUILT_IN:
+            self._install_after_import(module, where)
+        for adapter in adapters:
+            self._install_after_import(adapter.module, adapter)
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._watcher.clear()
+                while self._installed:
+                    self._uninstall(self._installed.pop())
+
+    def warn_once(self, key: str, problem: str, error: Exception) -> None:
+        debug("%s: %s", problem, describe_error(error))
+        if key not in self._warned:
+            self._warned.add(key)
+            text = f"nbcancel: {problem} ({summarize(error)}). The rest still works."
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+
+    def _from_entry_points(self) -> list[Adapter]:
+        adapters = []
+        for entry in _entry_points(tuple(sys.path)):
+            try:
+                adapters.append(_instantiate(entry.load()))
+            except Exception as error:
+                self.warn_once(entry.name, f"cannot load the adapter {entry.name!r}", error)
+        return adapters
+
+    def _install_after_import(self, module: str, source: Adapter | str) -> None:
+        if module in sys.modules:
+            self._install(module, source)
+        else:
+            self._watcher.after_import(module, lambda: self._install(module, source))
+
+    def _install(self, module: str, source: Adapter | str) -> None:
+        adapter = None
+        try:
+            adapter = _built_in(module, source) if isinstance(source, str) else source
+            adapter.install()
+        except Exception as error:
+            if adapter is not None:
+                self._uninstall(adapter)
+            self.warn_once(module, f"Stop cannot reach into {module}", error)
+            return
+        debug("installed the adapter of %s", module)
+        with self._lock:
+            if self._users:
+                self._installed.append(adapter)
+            else:
+                self._uninstall(adapter)
+
+    def _uninstall(self, adapter: Adapter) -> None:
+        try:
+            adapter.uninstall()
+        except Exception as error:
+            name = type(adapter).__name__
+            self.warn_once(name, f"cannot remove the hooks of {name}", error)
+        if patches := vars(adapter).pop("_nbcancel_patches", None):
+            patches.undo()
+
+
+_registry = _users = AdapterRegistry()
+acquire, release, warn_once = _registry.acquire, _registry.release, _registry.warn_once
+hooks.acquire, hooks.release, hooks.are_on = acquire, release, lambda: bool(_registry)
 
 
 def register_adapter(adapter: Adapter | type[Adapter]) -> Adapter | type[Adapter]:
     """Add an adapter, for all sessions of this process. It also works as a class decorator."""
-    instance = _instantiate(adapter)
-    with _lock:
-        _registered.append(instance)
-        active = _users > 0
-    if active:
-        _install_after_import(instance.module, instance)
+    _registry.add(_instantiate(adapter))
     return adapter
 
 
-def acquire() -> None:
-    """Turn the adapters on until the matching ``release``."""
-    global _users
-    with _lock:
-        _users += 1
-        if _users > 1:
-            return
-        adapters = [*_registered, *_from_entry_points()]
-    for module, where in _BUILT_IN:
-        _install_after_import(module, where)
-    for adapter in adapters:
-        _install_after_import(adapter.module, adapter)
-
-
-def release() -> None:
-    global _users
-    with _lock:
-        _users -= 1
-        if _users:
-            return
-        _watcher.clear()
-        while _installed:
-            _uninstall(_installed.pop())
-
-
-hooks.acquire, hooks.release, hooks.are_on = acquire, release, lambda: _users > 0
+def _built_in(module: str, where: str) -> Adapter:
+    path, name = where.split(":")
+    adapter: Adapter = getattr(importlib.import_module(f".{path}", __package__), name)()
+    adapter.module = module
+    return adapter
 
 
 def _instantiate(adapter: object) -> Adapter:
@@ -157,57 +230,3 @@ def _entry_points(path: tuple[str, ...]) -> list[Any]:
     from importlib.metadata import entry_points
 
     return list(entry_points(group=ENTRY_POINT_GROUP))
-
-
-def _from_entry_points() -> list[Adapter]:
-    adapters = []
-    for entry in _entry_points(tuple(sys.path)):
-        try:
-            adapters.append(_instantiate(entry.load()))
-        except Exception as error:
-            _warn_once(entry.name, f"cannot load the adapter {entry.name!r} ({summarize(error)})")
-    return adapters
-
-
-def _install_after_import(module: str, adapter: Adapter | str) -> None:
-    if module in sys.modules:
-        _install(module, adapter)
-    else:
-        _watcher.after_import(module, lambda: _install(module, adapter))
-
-
-def _install(module: str, source: Adapter | str) -> None:
-    adapter = None
-    try:
-        if isinstance(source, str):
-            path, name = source.split(":")
-            adapter = getattr(importlib.import_module(f".{path}", __package__), name)()
-        else:
-            adapter = source
-        adapter.install()
-    except Exception as error:
-        if adapter is not None:
-            _uninstall(adapter)
-        _warn_once(module, f"Stop cannot reach into {module} ({summarize(error)})")
-        return
-    with _lock:
-        if _users:
-            _installed.append(adapter)
-        else:
-            _uninstall(adapter)
-
-
-def _uninstall(adapter: Adapter) -> None:
-    try:
-        adapter.uninstall()
-    except Exception as error:
-        name = type(adapter).__name__
-        _warn_once(name, f"cannot remove the hooks of {name} ({summarize(error)})")
-    if patches := vars(adapter).pop("_nbcancel_patches", None):
-        patches.undo()
-
-
-def _warn_once(key: str, problem: str) -> None:
-    if key not in _warned:
-        _warned.add(key)
-        warnings.warn(f"nbcancel: {problem}. The rest still works.", RuntimeWarning, stacklevel=2)

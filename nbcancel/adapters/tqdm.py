@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from tqdm.std import tqdm
 
-from nbcancel.cancel import as_count, context, transparent
+from nbcancel.cancel import as_count, context
 from nbcancel.steps import Step
 
-from .registry import Adapter
+from .registry import Adapter, hook
 
 
 class TqdmAdapter(Adapter):
-    module = "tqdm"
-
-    def __init__(self) -> None:
-        self._shown: weakref.WeakKeyDictionary[Step, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+    """Hooks what every kind of bar calls, the notebook's too, and seldom: not once an item."""
 
     def install(self) -> None:
-        # Every kind of bar, the notebook's too, goes through these, and seldom: not once an item.
+        self._shown: weakref.WeakKeyDictionary[Step, weakref.ref[Any]] = weakref.WeakKeyDictionary()
         for name in ("__init__", "refresh", "close"):
-            self.patch(tqdm, name, self._reporting(getattr(tqdm, name)))
+            self._report_around(name)
 
-    def _reporting(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        @transparent
+    def _report_around(self, name: str) -> None:
+        method = getattr(tqdm, name)
+
+        @hook(self, tqdm, name)
         def report_and_call(bar: Any, *args: Any, **kwargs: Any) -> Any:
             self._report(bar)  # a bar is open only before close(), and only after __init__()
             result = method(bar, *args, **kwargs)
             self._report(bar)
             return result
-
-        return report_and_call
 
     def _report(self, bar: Any) -> None:
         step = context.live().step

@@ -9,45 +9,37 @@ blocks the next statement. Both are put right here.
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, cast
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from typing import Any
+from weakref import WeakValueDictionary
 
 import duckdb
 
-from nbcancel._util import clock
+from nbcancel._util import clock, debug
 from nbcancel.adapters.native_calls import call_arguments
-from nbcancel.adapters.native_calls.blocked_calls import (
-    Stall,
-    StallAdapter,
-    note,
-    owed_here,
-    quietly,
-    scopes_here,
-    swallowed_here,
-)
-from nbcancel.cancel import Cancelled, Scope, frames, interrupts, scope
+from nbcancel.adapters.native_calls.blocked_calls import BlockedCall, note, scopes_here
+from nbcancel.adapters.registry import hook
+from nbcancel.cancel import Cancelled, frames, interrupts, scope
 
-_PATIENCE = 0.005
+from .embedded import EmbeddedDatabaseAdapter, quietly
+
 _EXECUTES = {"execute", "executemany"}
 
 
-class DuckDBAdapter(StallAdapter):
-    module = "duckdb"
+class DuckDBAdapter(EmbeddedDatabaseAdapter):
+    """Finds a blocked call's connection, for the watcher's thread or for a signal handler."""
 
     def install(self) -> None:
         methods = vars(duckdb.DuckDBPyConnection)
         self._methods = set(map(id, methods.values()))
         self._functions = {id(vars(duckdb)[name]) for name in methods.keys() & duckdb.__all__}
-        self._interrupted: WeakKeyDictionary[Scope, Any] = WeakKeyDictionary()
         self._made: WeakValueDictionary[int, object] = WeakValueDictionary()
         if duckdb.__version__.startswith(("0.", "1.")):  # whose connections gc cannot find
             self._record_results(duckdb, "connect")
             self._record_results(duckdb.DuckDBPyConnection, "cursor")
-        self.intercept(duckdb.Error, self._replace_error)
+        self.replace_errors(duckdb.Error, _ate_cancel)
         scope.raise_hooks.append(self._before_raising)
         super().install()
 
@@ -56,89 +48,86 @@ class DuckDBAdapter(StallAdapter):
         if self._before_raising in scope.raise_hooks:
             scope.raise_hooks.remove(self._before_raising)
 
-    def on_stall(self, stall: Stall) -> None:
-        if stall.seconds < _PATIENCE or (connection := self._connection_of(stall)) is None:
+    def interrupt(self, call: BlockedCall) -> None:
+        if (connection := self._connection_of(call)) is None:
             return
-        if _is_shared(connection, stall):
-            stall.note_once(
+        if _is_shared(connection, call):
+            call.note_once(
                 "A DuckDB query goes on, as other work is using the same connection and would "
                 "be interrupted too. Give each thread its own connection.cursor()."
             )
-        elif stall.take_turn():
-            self._interrupted[stall.scope] = connection
-            with contextlib.suppress(duckdb.Error):  # it is closed
-                connection.interrupt()
+        elif call.begin_interrupt(self.module):
+            self.repairs[call.scope] = lambda message: _repair(connection)
+            _interrupt(connection)
 
     def _record_results(self, owner: Any, name: str) -> None:
         make = getattr(owner, name)
 
-        @functools.wraps(make)
-        @frames.transparent
+        @hook(self, owner, name)
         def make_and_record(*args: Any, **kwargs: Any) -> Any:
             connection = make(*args, **kwargs)
             self._made[id(connection)] = connection
             return connection
 
-        self.patches.replace(owner, name, make_and_record)
-
-    def _replace_error(self, message: str) -> Cancelled | None:
-        for here in scopes_here():
-            if (connection := self._interrupted.pop(here, None)) is not None:
-                _recover(connection)
-        from_python_function = "Python exception" in message and "Cancelled" in message
-        return owed_here() or (swallowed_here() if from_python_function else None)
-
     def _before_raising(self, frame: FrameType, cancelled: Cancelled) -> None:
         if not (scopes := scopes_here()):
             return
-        stall = Stall(scopes[0], frame)
-        connection = self._connection_of(stall)
+        call = BlockedCall(scopes[0], frame)
+        connection = self._connection_of(call)
 
         def interrupt() -> bool:
-            if connection is None or _is_shared(connection, stall):
+            if connection is None or _is_shared(connection, call):
                 return False
-            with contextlib.suppress(duckdb.Error), quietly():
-                connection.interrupt()
+            debug("interrupting duckdb on the main thread")
+            _interrupt(connection)
             return True
 
         # On its way out, DuckDB may wait for its own threads, which have not been told.
-        timer = clock.call_later(_PATIENCE, interrupt) if connection is not None else None
+        timer = clock.call_later(self.wait_seconds, interrupt) if connection is not None else None
 
         def on_event(error: object) -> None:
             if timer:
                 timer.cancel()
             if type(error) is RuntimeError and "Query interrupted" in str(error):
                 if interrupt():
-                    _recover(connection)
+                    _repair(connection)
                 elif connection is None:
-                    self._interrupt_relation(stall)
+                    self._interrupt_relation(call)
                 raise cancelled
 
         _watch_next_event(frame, on_event)
 
-    def _interrupt_relation(self, stall: Stall) -> None:
+    def _interrupt_relation(self, call: BlockedCall) -> None:
         """A relation of DuckDB 1 hides its connection, so try those that the code mentions."""
-        frame = stall.frame
+        frame = call.frame
         names = {*frame.f_code.co_names, *frame.f_code.co_varnames, *frame.f_code.co_freevars}
         named = [space.get(name) for space in (frame.f_locals, frame.f_globals) for name in names]
         made = list(self._made.values())
         only = made if len(made) == 1 else []
         guesses = _connections_among(named) or [*only, duckdb.default_connection()]
-        for connection in cast(list[Any], guesses):
-            if not _is_shared(connection, stall):
-                with contextlib.suppress(duckdb.Error), quietly():
-                    connection.interrupt()
+        for connection in guesses:
+            if not _is_shared(connection, call):
+                _interrupt(connection)
 
-    def _connection_of(self, stall: Stall) -> Any:
-        likely = stall.calls(self._methods) or stall.may_call(_EXECUTES)
+    def _connection_of(self, call: BlockedCall) -> Any:
+        likely = call.calls(self._methods) or call.may_call(_EXECUTES)
         found = (
-            _used_by_python_layer(stall.frame)
-            or stall.among(filter(None, (ref() for ref in self._made.valuerefs())))
-            or stall.find(_connections_among, likely=likely)
+            _used_by_python_layer(call.frame)
+            or call.among(filter(None, (ref() for ref in self._made.valuerefs())))
+            or call.find(_connections_among, likely=likely)
         )
-        if not found and stall.calls(self._functions):
+        if not found and call.calls(self._functions):
             return duckdb.default_connection()
         return found[0] if found else None
+
+
+def _interrupt(connection: Any) -> None:
+    with contextlib.suppress(duckdb.Error), quietly():  # it may be closed
+        connection.interrupt()
+
+
+def _ate_cancel(message: str) -> bool:
+    return "Python exception" in message and "Cancelled" in message
 
 
 def _connections_among(objects: list[object]) -> list[object]:
@@ -161,13 +150,15 @@ def _used_by_python_layer(top: FrameType) -> list[object]:
     return []
 
 
-def _is_shared(connection: object, stall: Stall) -> bool:
-    return stall.is_shared(connection, _connections_among) or any(
-        found is connection for top in stall.bystanders() for found in _used_by_python_layer(top)
+def _is_shared(connection: object, call: BlockedCall) -> bool:
+    return call.is_shared(connection, _connections_among) or any(
+        found is connection
+        for top in call.uncancelled_frames()
+        for found in _used_by_python_layer(top)
     )
 
 
-def _recover(connection: Any) -> None:
+def _repair(connection: Any) -> None:
     """An interrupt aborts an explicit transaction, and DuckDB has no way to save part of one."""
     with contextlib.suppress(duckdb.Error), quietly():
         if hasattr(connection, "abort"):  # or DuckDB 2 would report the interrupt a second time

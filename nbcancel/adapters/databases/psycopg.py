@@ -16,16 +16,21 @@ import psycopg
 from psycopg.pq import ExecStatus, TransactionStatus
 
 from nbcancel._util import spawn
-from nbcancel.adapters.native_calls.blocked_calls import Stall, StallAdapter, note, owed_here
+from nbcancel.adapters.native_calls.blocked_calls import (
+    BlockedCall,
+    BlockedCallAdapter,
+    note,
+    owed_here,
+)
 from nbcancel.cancel import context, transparent
 
-_PATIENCE = 0.005
 _SERVER_SECONDS = 5.0
 _COPYING_IN = (ExecStatus.COPY_IN, ExecStatus.COPY_BOTH)
+_wraps = functools.partial(functools.wraps, assigned=("__name__", "__doc__"))
 
 
-class PsycopgAdapter(StallAdapter):
-    module = "psycopg"
+class PsycopgAdapter(BlockedCallAdapter):
+    """Hooks ``wait``, in which every query blocks, and ``execute``, to notice savepoints."""
 
     def install(self) -> None:
         # The one private name: rollback() itself would wait for the lock that the query holds.
@@ -35,18 +40,17 @@ class PsycopgAdapter(StallAdapter):
         self._hook_async()
         super().install()
 
-    def on_stall(self, stall: Stall) -> None:
-        calls = stall.inside(self._wait_code)
-        if calls and stall.seconds >= _PATIENCE:
-            connection = calls[0]["connection"]
+    def interrupt(self, call: BlockedCall) -> None:
+        if waits := call.inside(self._wait_code):
+            connection = waits[0]["connection"]
             active = connection.pgconn.transaction_status == TransactionStatus.ACTIVE
-            if active and stall.take_turn():
+            if active and call.begin_interrupt(self.module):
                 spawn("psycopg", _cancel_query, connection)
 
     def _hook_blocking(self) -> None:
         plain_wait, plain_execute = psycopg.Connection.wait, psycopg.Cursor.execute
 
-        @functools.wraps(plain_wait, assigned=("__name__", "__doc__"))
+        @_wraps(plain_wait)
         @transparent
         def wait(connection: Any, *args: Any, **kwargs: Any) -> Any:
             before = connection.pgconn.transaction_status
@@ -67,7 +71,7 @@ class PsycopgAdapter(StallAdapter):
                     plain_wait(connection, self._rollback(connection))
                     _report_rollback(before)
 
-        @functools.wraps(plain_execute, assigned=("__name__", "__doc__"))
+        @_wraps(plain_execute)
         @transparent
         def execute(cursor: Any, *args: Any, **kwargs: Any) -> Any:
             result = plain_execute(cursor, *args, **kwargs)
@@ -76,13 +80,13 @@ class PsycopgAdapter(StallAdapter):
             return result
 
         self._wait_code = cast(Any, wait).__code__
-        self.patches.replace(psycopg.Connection, "wait", wait)
-        self.patches.replace(psycopg.Cursor, "execute", execute)
+        self.patch(psycopg.Connection, "wait", wait)
+        self.patch(psycopg.Cursor, "execute", execute)
 
     def _hook_async(self) -> None:
         plain_wait, plain_execute = psycopg.AsyncConnection.wait, psycopg.AsyncCursor.execute
 
-        @functools.wraps(plain_wait, assigned=("__name__", "__doc__"))
+        @_wraps(plain_wait)
         @transparent
         async def wait(connection: Any, *args: Any, **kwargs: Any) -> Any:
             before = connection.pgconn.transaction_status
@@ -96,7 +100,7 @@ class PsycopgAdapter(StallAdapter):
                         _report_rollback(before)
                 raise
 
-        @functools.wraps(plain_execute, assigned=("__name__", "__doc__"))
+        @_wraps(plain_execute)
         @transparent
         async def execute(cursor: Any, *args: Any, **kwargs: Any) -> Any:
             result = await plain_execute(cursor, *args, **kwargs)
@@ -104,8 +108,8 @@ class PsycopgAdapter(StallAdapter):
                 self._with_savepoints.add(cursor.connection)
             return result
 
-        self.patches.replace(psycopg.AsyncConnection, "wait", wait)
-        self.patches.replace(psycopg.AsyncCursor, "execute", execute)
+        self.patch(psycopg.AsyncConnection, "wait", wait)
+        self.patch(psycopg.AsyncCursor, "execute", execute)
 
     def _should_roll_back(self, connection: Any, before: int) -> bool:
         """Only if we aborted the transaction and no part of it can be saved.

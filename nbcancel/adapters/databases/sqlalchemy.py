@@ -18,7 +18,7 @@ _ALWAYS_IN_ORDER = {"pysqlite", "duckdb_engine"}
 
 
 class SQLAlchemyAdapter(Adapter):
-    module = "sqlalchemy"
+    """Listens to every engine's errors."""
 
     def install(self) -> None:
         event.listen(Engine, "handle_error", _keep_connection)

@@ -2,47 +2,38 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections import Counter
 from typing import Any
 
 import distributed
 
-from nbcancel.adapters.ownership import exemption
-from nbcancel.adapters.registry import Adapter
-from nbcancel.cancel import Member, Round, child_work, scope_here, transparent
+from nbcancel._util import debug
+from nbcancel.adapters.registry import Adapter, hook
+from nbcancel.cancel import Member, Round, child_work, exemption, scope_here
 
 
 class DaskAdapter(Adapter):
-    module = "distributed"
+    """Records each future: ``submit``, ``map``, ``compute``, ``persist`` and ``get`` make them."""
 
     def install(self) -> None:
         plain_init = distributed.Future.__init__
 
-        # submit, map, compute, persist and get all end here.
-        @functools.wraps(plain_init)
-        @transparent
+        @hook(self, distributed.Future, "__init__")
         def __init__(future: Any, /, *args: Any, **kwargs: Any) -> None:
             plain_init(future, *args, **kwargs)
             _record(future)
 
-        self.patch(distributed.Future, "__init__", __init__)
-
 
 def _record(future: Any) -> None:
     # The client's own thread inherits the step's context, but makes futures for others' tasks.
-    if (
-        future.client is not None
-        and scope_here()
-        and not exemption()
-        and (owner := child_work.current())
-    ):
+    is_submitted_here = future.client is not None and scope_here() and not exemption()
+    if is_submitted_here and (owner := child_work.current()):
         owner.obtain(_Submitted, _Submitted).add(future)
 
 
 class _Submitted(Member):
-    """Holds futures weakly, as dropping one is how a user frees its result."""
+    """A step's futures, held weakly, as dropping one is how a user frees its result."""
 
     def __init__(self) -> None:
         self._futures: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -85,5 +76,6 @@ class _Submitted(Member):
             finally:
                 self._sending.discard(send)
 
+        debug("cancelling %d Dask futures", len(unfinished))
         self._sending.add(send)
         client.loop.add_callback(send)

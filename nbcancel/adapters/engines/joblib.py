@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import weakref
 from typing import Any
 
-from nbcancel.adapters.ownership import exemption
-from nbcancel.adapters.registry import Adapter
-from nbcancel.cancel import Member, Round, current, transparent
+from nbcancel.adapters.registry import Adapter, hook
+from nbcancel.cancel import Member, Round, current, exemption
 
 
 class JoblibAdapter(Adapter):
-    module = "joblib.parallel"
+    """Records each generator of results, to throw into it after a cancel."""
 
     def install(self) -> None:
         parallel = sys.modules[self.module].Parallel
         stock = parallel.__call__
 
-        @functools.wraps(stock)
-        @transparent
+        @hook(self, parallel, "__call__")
         def call(self: Any, iterable: Any) -> Any:
             results = stock(self, iterable)
             if hasattr(results, "gi_frame") and not exemption() and (family := current()):
                 family.add(_Results(results))
             return results
-
-        self.patch(parallel, "__call__", call)
 
 
 class _Results(Member):

@@ -1,41 +1,37 @@
 """Finds threads that cannot be given ``Cancelled`` because they are inside a library's native call.
 
-Invariant: a library is only ever interrupted for a thread whose scope is *owed* a cancel and that
-has stayed in one call since. That alone spares shields, clean-up code and other steps, lets short
-calls finish, and costs nothing until something is cancelled.
+Wrapping each call would slow all of them. Instead a helper thread starts after a cancel, and shows
+each ``BlockedCall`` to each ``BlockedCallAdapter``. The one that knows the call interrupts its
+library, and raises ``owed_here()`` in place of the error that the library then makes.
 
-An adapter subclasses ``StallAdapter``, interrupts its library in ``on_stall``, and raises
-``owed_here()`` in place of the error that the library then makes.
+Invariant: a library is only ever interrupted for a thread whose scope is *owed* a cancel and that
+has stayed in one call since. That alone spares shields, clean-up code and other steps, and lets
+short calls finish.
 """
 
 from __future__ import annotations
 
-import contextlib
 import gc
-import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Iterable
 from types import CodeType, FrameType
 from typing import Any
 
-from nbcancel._util import Patches, call_and_log, spawn
+from nbcancel._util import Participant, call_and_log, debug, participants, spawn
 from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import Cancelled, Scope, context, frames, interrupts, scope, top_frames
 
-# Searching all of memory for an operand is slow, so unknown calls get a while to end first.
+# Searching all of memory for an argument is slow, so unknown calls get a while to end first.
 _SEARCH_AFTER = 0.04
 # How long an interrupted library has to return, before the usual delivery starts again.
-_TURN = 0.25
+_RETURN_SECONDS = 0.25
 _ATTEMPTS = 3
 _JUST_NOW = 1.0
 
-_is_quiet = ContextVar("nbcancel_quiet", default=False)
 
-
-class Stall:
+class BlockedCall:
     """One native call that keeps a scope from getting its ``Cancelled``."""
 
     def __init__(self, owed: Scope, frame: FrameType) -> None:
@@ -43,20 +39,36 @@ class Stall:
         self.frame = frame
         self._offset = frame.f_lasti
         self._since = time.monotonic()
-        self._others_were_at = {top: top.f_lasti for top in _other_threads_frames()}
-        self._attempts = 0
+        self._others_were_at = {top: top.f_lasti for top in _frames_of_others()}
+        self.attempts = 0
         self._next_attempt = 0.0
         self._notes: set[str] = set()
         self._addresses: set[int] | None = None
-        self._operands: dict[int, object] = {}
+        self._arguments: dict[int, object] = {}
         self.may_search = True
-        self._searched = False
+        self.has_searched = False
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._since
 
+    @property
+    def addresses(self) -> set[int]:
+        """The ids of the callee and its arguments."""
+        from . import call_arguments  # needs ctypes and dis, which only a cancel should pay for
+
+        if self._addresses is None:
+            self._addresses = call_arguments.addresses(self.frame)
+            self._arguments = call_arguments.named(self.frame, self._addresses)
+        return self._addresses
+
+    @property
+    def arguments(self) -> dict[int, object]:
+        """Those of them that have been found so far, by id."""
+        return self._arguments if self.addresses else {}
+
     def persists(self) -> bool:
+        """Whether the thread is still in this call, and still owed its cancel."""
         top = interrupts.top_frame(self.scope.thread_id)
         return top is self.frame and top.f_lasti == self._offset and self.scope.is_owed
 
@@ -66,129 +78,113 @@ class Stall:
 
     def calls(self, callees: Collection[int]) -> bool:
         """Whether the call is to one of the functions with these ids."""
-        return not self._wanted().isdisjoint(callees)
+        return not self.addresses.isdisjoint(callees)
 
     def among(self, objects: Iterable[object]) -> list[object]:
         """Those of ``objects`` that the call was given."""
-        return [found for found in objects if id(found) in self._wanted()]
+        return [found for found in objects if id(found) in self.addresses]
 
     def may_call(self, names: set[str]) -> bool:
         """Whether the frame's code mentions one of these: a bound method's id says nothing."""
         return not names.isdisjoint(self.frame.f_code.co_names)
 
     def find(self, pick: Callable[[list[object]], list[object]], *, likely: bool) -> list[object]:
-        """``pick`` of the operands. Memory is searched only if the quick ways find nothing."""
-        return pick(self.known_operands) or pick(self._all_operands(search=likely))
-
-    @property
-    def known_operands(self) -> list[object]:
-        self._wanted()
-        return list(self._operands.values())
-
-    def _all_operands(self, search: bool) -> list[object]:
-        missing = self._wanted() - self._operands.keys()
-        may_search = missing and self.may_search and not self._searched
-        if may_search and (search or self._is_unexplained()):
-            if search:
-                self.scope.hold_off(_TURN)  # or a forced thread is given up as blocked meanwhile
-            _search_memory([self, *_watcher.stalls()])
-        return list(self._operands.values())
+        """``pick`` of the arguments. Memory is searched only if the quick ways find nothing."""
+        if found := pick(list(self.arguments.values())):
+            return found
+        is_missing = self.addresses - self.arguments.keys() and not self.has_searched
+        if is_missing and self.may_search and (likely or self._is_unexplained()):
+            if likely:
+                self.scope.hold_off(_RETURN_SECONDS)  # or a force gives the thread up meanwhile
+            self._search_memory()
+        return pick(list(self.arguments.values()))
 
     def is_shared(self, resource: object, used: Callable[[list[object]], Iterable[object]]) -> bool:
         """Whether an uncancelled thread has all along been in a call on ``resource``."""
         from . import call_arguments
 
-        for top in self.bystanders():
+        for top in self.uncancelled_frames():
             if self._others_were_at.get(top) != top.f_lasti:
                 continue  # it came later, and is only waiting for its turn
             wanted = call_arguments.addresses(top)
             given = list(call_arguments.named(top, wanted).values())
             uses_it = id(resource) in wanted or any(found is resource for found in used(given))
-            if uses_it and top in self.bystanders():  # a frame that has ended holds rubbish
+            if uses_it and top in self.uncancelled_frames():  # a frame that has ended holds rubbish
                 return True
         return False
 
-    def bystanders(self) -> list[FrameType]:
+    def uncancelled_frames(self) -> list[FrameType]:
         """The running frame of each thread that is not being cancelled."""
-        exempt = {stall.scope.thread_id for stall in (self, *_watcher.stalls())}
-        exempt.add(threading.get_ident())
-        return [top for thread_id, top in top_frames().items() if thread_id not in exempt]
+        return _frames_of_others(*(call.scope.thread_id for call in (self, *_watcher.calls())))
 
-    def take_turn(self) -> bool:
+    def begin_interrupt(self, library: str) -> bool:
         """Whether to interrupt the library now. If so, the caller must deliver the cancel."""
         now = time.monotonic()
-        if self._attempts >= _ATTEMPTS or now < self._next_attempt or not self.persists():
+        if self.attempts >= _ATTEMPTS or now < self._next_attempt or not self.persists():
             return False
         # An interrupt that comes just before the library starts to listen is lost.
-        self._attempts += 1
-        self._next_attempt = now + 0.05 * self._attempts
-        self.scope.hold_off(_TURN)
+        self.attempts += 1
+        self._next_attempt = now + 0.05 * self.attempts
+        self.scope.hold_off(_RETURN_SECONDS)
+        debug("interrupting %s on thread %d", library, self.scope.thread_id)
         return True
 
     def note_once(self, text: str) -> None:
         if text not in self._notes and self.scope.step:
             self._notes.add(text)
+            debug("left running: a native call on thread %d", self.scope.thread_id)
             self.scope.step.note(text)
+
+    def _search_memory(self) -> None:
+        """One search serves all blocked calls."""
+        from . import call_arguments
+
+        calls = [call for call in (self, *_watcher.calls()) if not call.has_searched]
+        wanted = set().union(*(call.addresses for call in calls))
+        found = call_arguments.among(gc.get_objects(), wanted)
+        for call in calls:
+            call.has_searched, known = True, call.arguments
+            known |= call_arguments.among(found.values(), call.addresses)
+            known |= call_arguments.among(call_arguments.held_by(known.values()), call.addresses)
 
     def _is_unexplained(self) -> bool:
         """A search stops every thread for a while, so not for waits, nor for our own wrappers."""
         package = str(self.frame.f_globals.get("__name__")).partition(".")[0]
         known = package == "nbcancel" or package in sys.stdlib_module_names
         waits = self.calls({id(time.sleep)})
-        return self.seconds > _SEARCH_AFTER and not (known or waits or self._attempts)
-
-    def _wanted(self) -> set[int]:
-        from . import call_arguments  # needs ctypes and dis, which only a cancel should pay for
-
-        if self._addresses is None:
-            self._addresses = call_arguments.addresses(self.frame)
-            self._operands = call_arguments.named(self.frame, self._addresses)
-        return self._addresses
+        return self.seconds > _SEARCH_AFTER and not (known or waits or self.attempts)
 
 
-def _other_threads_frames() -> list[FrameType]:
-    frames_by_thread = top_frames()
-    del frames_by_thread[threading.get_ident()]
-    return list(frames_by_thread.values())
+def _frames_of_others(*exempt: int) -> list[FrameType]:
+    left_out = {threading.get_ident(), *exempt}
+    return [top for thread_id, top in top_frames().items() if thread_id not in left_out]
 
 
-def _search_memory(stalls: list[Stall]) -> None:
-    from . import call_arguments
-
-    stalls = [stall for stall in stalls if not stall._searched]
-    found = call_arguments.among(gc.get_objects(), set().union(*(s._wanted() for s in stalls)))
-    for stall in stalls:
-        stall._searched = True
-        stall._operands |= call_arguments.among(found.values(), stall._wanted())
-        stall._operands |= call_arguments.among(
-            call_arguments.held_by(stall._operands.values()), stall._wanted()
-        )
-
-
-class _Watcher:
-    """Its thread runs only while some scope is owed a cancel."""
+class _BlockedCallWatcher(Participant):
+    """Shows blocked calls to the adapters, on a thread that runs only while a cancel is owed."""
 
     def __init__(self) -> None:
-        self.handlers: list[Callable[[Stall], None]] = []
-        self.forget()
+        self.adapters: list[BlockedCallAdapter] = []
+        self.after_fork(False)
+        participants.add(self)
 
-    def forget(self) -> None:
+    def after_fork(self, is_snapshot: bool) -> None:
         self._lock = threading.RLock()
-        self._owed: dict[Scope, Stall | None] = {}
+        self._owed: dict[Scope, BlockedCall | None] = {}
         self._newest = 0.0
         self._running = False
 
-    def stalls(self) -> list[Stall]:
-        return [stall for stall in list(self._owed.values()) if stall]
+    def calls(self) -> list[BlockedCall]:
+        return [call for call in list(self._owed.values()) if call]
 
     def watch(self, owed: Scope) -> None:
         with self._lock:
             if owed not in self._owed:
-                self._owed[owed] = _stall_of(owed)
+                self._owed[owed] = _blocked_call_of(owed)
                 self._newest = time.monotonic()
             start, self._running = not self._running, True
         if start:
-            spawn("stalls", self._run)
+            spawn("blocked-calls", self._run)
 
     def _run(self) -> None:
         while self._look_without_collecting():
@@ -206,7 +202,7 @@ class _Watcher:
 
     def _look(self) -> bool:
         with self._lock:
-            self._owed = {owed: stall for owed, stall in self._owed.items() if owed.is_owed}
+            self._owed = {owed: call for owed, call in self._owed.items() if owed.is_owed}
             self._running = bool(self._owed)
             if not self._running:
                 return False
@@ -219,81 +215,53 @@ class _Watcher:
             if outer is not owed and outer.task is owed.task
         }
         for owed in scopes:
-            stall = self._owed[owed]
+            call = self._owed[owed]
             if owed in covered:
                 self._owed[owed] = None
-            elif stall and stall.persists():
+            elif call and call.persists():
                 # One library's search of memory must not hold up another that needs none.
                 for may_search in (False, True):
-                    stall.may_search = may_search
-                    for handler in list(self.handlers):
-                        call_and_log(handler, stall)
-                    if stall._attempts:
+                    call.may_search = may_search
+                    for adapter in list(self.adapters):
+                        if call.seconds >= adapter.wait_seconds:
+                            call_and_log(adapter.interrupt, call)
+                    if call.attempts:
                         break
             else:
-                self._owed[owed] = _stall_of(owed)
+                self._owed[owed] = _blocked_call_of(owed)
         return True
 
 
-def _stall_of(owed: Scope) -> Stall | None:
+def _blocked_call_of(owed: Scope) -> BlockedCall | None:
     top = interrupts.top_frame(owed.thread_id)
     if top is not None and frames.is_interruptible(top) and owed._is_running_at(top):
-        return Stall(owed, top)
+        return BlockedCall(owed, top)
     return None
 
 
-_watcher = _Watcher()
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_watcher.forget)
+_watcher = _BlockedCallWatcher()
 
 
-class StallAdapter(Adapter):
+class BlockedCallAdapter(Adapter):
     """An adapter for a library that has a call to interrupt it from another thread."""
 
-    def __init__(self) -> None:
-        self.patches = Patches()
+    #: How long a call may take to end by itself.
+    wait_seconds = 0.005
 
-    def on_stall(self, stall: Stall) -> None:
-        """Called again and again, on a helper thread, for every library's stalls. Never blocks."""
+    def interrupt(self, call: BlockedCall) -> None:
+        """Interrupt the call if it is this library's. Called repeatedly; it must not block."""
         raise NotImplementedError
 
     def install(self) -> None:
-        if not _watcher.handlers:
+        if not _watcher.adapters:
             scope.owed_hooks.append(_watcher.watch)
-        _watcher.handlers.append(self.on_stall)
+        _watcher.adapters.append(self)
 
     def uninstall(self) -> None:
-        self.patches.undo()
-        if self.on_stall in _watcher.handlers:
-            _watcher.handlers.remove(self.on_stall)
-            if not _watcher.handlers:
+        if self in _watcher.adapters:
+            _watcher.adapters.remove(self)
+            if not _watcher.adapters:
                 scope.owed_hooks.remove(_watcher.watch)
-
-    def intercept(self, kind: type[Exception], replace: Callable[[str], Cancelled | None]) -> None:
-        """Whenever the library makes a ``kind``, raise ``replace(message)`` if that is not None.
-
-        The native code then fails with that, so no handler of the user's ever sees the original.
-        """
-        original = kind.__init__
-
-        def __init__(error: Exception, /, *args: Any, **kwargs: Any) -> None:
-            original(error, *args, **kwargs)
-            message = args[0] if args and isinstance(args[0], str) else ""
-            if not _is_quiet.get() and (cancelled := replace(message)):
-                raise cancelled
-
-        self.patches.replace(kind, "__init__", __init__)
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """For an adapter's own use of its library, whose errors it wants as they are."""
-    token = _is_quiet.set(True)
-    try:
-        yield
-    finally:
-        _is_quiet.reset(token)
 
 
 def scopes_here() -> list[Scope]:
@@ -316,5 +284,6 @@ def swallowed_here(since: float | None = None) -> Cancelled | None:
 
 
 def note(text: str) -> None:
+    """Tell the user, through the current step."""
     if step := context.live().step:
         step.note(text)

@@ -1,6 +1,6 @@
 """Which objects another thread has handed to the native call that it is blocked in.
 
-A frame shows its variables but not its operands, and ``connect(path).execute(query)`` has no
+A frame shows its variables but not its stack, and ``connect(path).execute(query)`` has no
 variable. Wrapping every call to remember them would cost more than a small SQL statement does.
 
 Invariant: the words read from a frame's stack are only ever *compared* with the ids of objects
@@ -38,7 +38,7 @@ def addresses(frame: FrameType) -> set[int]:
     """The ids of what the frame's current instruction works on, a callee included."""
     header = _header_words()
     code, offset = frame.f_code, frame.f_lasti
-    spans = _operand_spans(code)
+    spans = _argument_spans(code)
     while offset > 0 and offset not in spans:  # it may point into the instruction's cache
         offset -= 2
     if header is None or offset not in spans:
@@ -98,8 +98,8 @@ def _header_words() -> int | None:
 
 
 @functools.lru_cache(maxsize=16)
-def _operand_spans(code: CodeType) -> dict[int, tuple[int, int]]:
-    """For each instruction's offset, the part of the stack that holds its operands."""
+def _argument_spans(code: CodeType) -> dict[int, tuple[int, int]]:
+    """For each instruction's offset, the part of the stack that holds its arguments."""
     bytecode = dis.Bytecode(code)
     instructions = list(bytecode)
     index_at = {instruction.offset: index for index, instruction in enumerate(instructions)}
@@ -113,7 +113,7 @@ def _operand_spans(code: CodeType) -> dict[int, tuple[int, int]]:
             continue
         instruction = instructions[index]
         end = min(max(depth, 0), code.co_stacksize)
-        spans[instruction.offset] = max(0, end - _operand_count(instruction)), end
+        spans[instruction.offset] = max(0, end - _argument_count(instruction)), end
         if instruction.opcode in _JUMPS:
             todo.append((index_at[instruction.argval], depth + _effect(instruction, jump=True)))
         if instruction.opname not in _NO_NEXT:
@@ -121,7 +121,7 @@ def _operand_spans(code: CodeType) -> dict[int, tuple[int, int]]:
     return spans
 
 
-def _operand_count(instruction: dis.Instruction) -> int:
+def _argument_count(instruction: dis.Instruction) -> int:
     if instruction.opname == "PRECALL":  # in Python 3.11, a specialized one makes the call itself
         return (instruction.arg or 0) + 2
     if instruction.opname.startswith("CALL"):

@@ -1,8 +1,8 @@
-"""The processes that a family has started, with all their descendants.
+"""The processes that a step has started, with all their descendants.
 
-Invariant: a process is signalled only if it was started by the family, descends from one that
-was, or bears the family's mark. A recorded id counts only while its process is no younger than
-the record, because ids are used again.
+Invariant: a process is signalled only if the step started it, it descends from such a one, or it
+has the step's mark. A recorded id counts only while its process is no younger than the record,
+because ids are used again. psutil is imported late, as only a cancel should pay for it.
 """
 
 from __future__ import annotations
@@ -12,12 +12,13 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from nbcancel._util import platform, spawn
+from nbcancel._util import debug, platform, spawn
 from nbcancel.cancel import ChildWork, Member, Round
 
-from . import process_marks
+from .process_marks import marks
 
 if TYPE_CHECKING:
     import psutil
@@ -38,14 +39,16 @@ def _start_time(process: psutil.Process) -> float:
     return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
 
 
-def brood_of(family: ChildWork) -> ChildProcesses:
+def processes_of(family: ChildWork) -> ChildProcesses:
     return family.obtain(ChildProcesses, ChildProcesses)
 
 
 class ChildProcesses(Member):
+    """One step's processes. A cancel sends them SIGINT, and SIGKILL once it is overdue."""
+
     def __init__(self) -> None:
-        self.tag = process_marks.new()
-        self._tags = {self.tag}
+        self.mark = marks.new()
+        self._marks = {self.mark}
         self._children: dict[int, float] = {}
         self._living: list[psutil.Process] = []
         self._asked: set[psutil.Process] = set()
@@ -59,7 +62,7 @@ class ChildProcesses(Member):
 
     def absorb(self, other: Member) -> bool:
         if isinstance(other, ChildProcesses):
-            self._tags |= other._tags
+            self._marks |= other._marks
             self._children.update(other._children)
             other._children, self.is_gone = self._children, False
         return isinstance(other, ChildProcesses)
@@ -80,11 +83,11 @@ class ChildProcesses(Member):
                 self._ask()
         if now.overdue and self._living:
             return self._kill(now)
-        self._end_deaf_orphans()
+        self._terminate_orphans()
         return not self._living
 
     def kill(self) -> None:
-        _kill_all(self._find())
+        kill_all(self._find())
 
     def _find(self) -> list[psutil.Process]:
         """Parents come before their children, so that no shell goes on to its next command."""
@@ -96,7 +99,7 @@ class ChildProcesses(Member):
                 process = psutil.Process(pid)
                 if _start_time(process) <= recorded_at + _CLOCK_SLACK:
                     found[process] = None
-        for pid in process_marks.bearers(self._tags):
+        for pid in marks.find(self._marks):
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 if process.ppid() != os.getpid():  # native code may have started that one
@@ -113,13 +116,14 @@ class ChildProcesses(Member):
         for process in self._living:
             if process not in self._asked:
                 self._asked.add(process)
+                debug("asking process %d to end", process.pid)
                 with contextlib.suppress(psutil.Error):
                     if os.name == "posix":
                         process.send_signal(signal.SIGINT)
                     else:
                         process.terminate()
 
-    def _end_deaf_orphans(self) -> None:
+    def _terminate_orphans(self) -> None:
         """A shell's background jobs ignore SIGINT, and have nobody left to pass the word on."""
         import psutil
 
@@ -128,6 +132,7 @@ class ChildProcesses(Member):
             with contextlib.suppress(psutil.Error, OSError):
                 if process.ppid() not in parents and _ignores_sigint(process.pid):
                     self._terminated.add(process)
+                    debug("terminating orphan %d", process.pid)
                     process.terminate()
 
     def _kill(self, now: Round) -> bool:
@@ -135,9 +140,10 @@ class ChildProcesses(Member):
             self._killed_at = time.monotonic()
             if asked := [_describe(process) for process in self._living if process in self._asked]:
                 now.note(f"killed what did not end when it was asked to: {now.some(asked)}.")
-        _kill_all(self._living)
+        kill_all(self._living)
         if time.monotonic() - self._killed_at < _KILL_SECONDS:
             return False
+        debug("left behind: processes %s", [process.pid for process in self._living])
         now.note(
             "still running, because it is another user's or is stuck in a system call: "
             f"{now.some([_describe(process) for process in self._living])}."
@@ -154,7 +160,7 @@ def claim(family: ChildWork, awaited: object) -> str | None:
         return None
     with contextlib.suppress(psutil.Error):
         description = _describe(psutil.Process(pid))
-        brood_of(family).record(pid)
+        processes_of(family).record(pid)
         return description
     return None
 
@@ -200,11 +206,13 @@ def _children_by_parent(roots: list[psutil.Process]) -> dict[int, set[psutil.Pro
     return children
 
 
-def _kill_all(processes: list[psutil.Process]) -> None:
+def kill_all(processes: Iterable[Any]) -> None:
+    """Kill each psutil or multiprocessing ``Process``."""
     import psutil
 
     for process in processes:
         with contextlib.suppress(psutil.Error):
+            debug("killing process %s", process.pid)
             process.kill()
 
 

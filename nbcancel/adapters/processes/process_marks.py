@@ -13,64 +13,61 @@ import itertools
 import os
 import threading
 
-from nbcancel._util import platform
+from nbcancel._util import Participant, participants, platform
 
 if platform.LINUX:
     import resource
 
 _RLIMIT_LOCKS = 10
-NONE = 0
-
-_lock = threading.RLock()
-_serials = itertools.count(1)
-_starting: list[int] = []
-_spoiled: set[int] = set()
-_stock_limits = (0, 0)
+NO_MARK = 0
 
 
-def new() -> int:
-    return 1 << 62 | os.getpid() << 36 | next(_serials) if platform.LINUX else NONE
+class ProcessMarks(Participant):
+    """Hands out marks, and sets one on this process between ``begin`` and ``end``."""
+
+    def __init__(self) -> None:
+        self._serials = itertools.count(1)
+        self._ambiguous: set[int] = set()
+        self._stock_limits = (0, 0)
+        self.after_fork(False)
+        participants.add(self)
+
+    def after_fork(self, is_snapshot: bool) -> None:
+        self._lock = threading.RLock()
+        self._starting: list[int] = []
+
+    def new(self) -> int:
+        return 1 << 62 | os.getpid() << 36 | next(self._serials) if platform.LINUX else NO_MARK
+
+    def begin(self, mark: int) -> None:
+        """Call before starting a process, even one that is to have no mark."""
+        if not platform.LINUX:
+            return
+        with self._lock:
+            if not self._starting:
+                self._stock_limits = resource.getrlimit(_RLIMIT_LOCKS)
+            elif set(self._starting) != {mark}:
+                self._ambiguous.update(self._starting, [mark])
+            self._starting.append(mark)
+            if mark and self._stock_limits[1] == resource.RLIM_INFINITY:
+                resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
+
+    def end(self, mark: int) -> None:
+        with self._lock:
+            if mark in self._starting:  # not in a forked child, which keeps its mark
+                self._starting.remove(mark)
+                if not self._starting and (mark or self._ambiguous):
+                    resource.setrlimit(_RLIMIT_LOCKS, self._stock_limits)
+
+    def find(self, wanted: set[int]) -> list[int]:
+        """The ids of the other processes that have one of these marks."""
+        found, wanted = [], wanted - self._ambiguous - {NO_MARK}
+        for name in os.listdir("/proc") if wanted else ():
+            if name.isdigit() and int(name) != os.getpid():
+                with contextlib.suppress(OSError):
+                    if resource.prlimit(int(name), _RLIMIT_LOCKS)[0] in wanted:
+                        found.append(int(name))
+        return found
 
 
-def begin(tag: int) -> None:
-    """Call before starting a process, even one that is to have no mark."""
-    global _stock_limits
-    if not platform.LINUX:
-        return
-    with _lock:
-        if not _starting:
-            _stock_limits = resource.getrlimit(_RLIMIT_LOCKS)
-        elif set(_starting) != {tag}:
-            _spoiled.update(_starting, [tag])
-        _starting.append(tag)
-        if tag and _stock_limits[1] == resource.RLIM_INFINITY:
-            resource.setrlimit(_RLIMIT_LOCKS, (tag, resource.RLIM_INFINITY))
-
-
-def end(tag: int) -> None:
-    with _lock:
-        if tag in _starting:  # not in a forked child, which keeps its mark
-            _starting.remove(tag)
-            if not _starting and (tag or _spoiled):
-                resource.setrlimit(_RLIMIT_LOCKS, _stock_limits)
-
-
-def bearers(tags: set[int]) -> list[int]:
-    """The ids of the other processes that have one of these marks."""
-    found, wanted = [], tags - _spoiled - {NONE}
-    for name in os.listdir("/proc") if wanted else ():
-        if name.isdigit() and int(name) != os.getpid():
-            with contextlib.suppress(OSError):
-                if resource.prlimit(int(name), _RLIMIT_LOCKS)[0] in wanted:
-                    found.append(int(name))
-    return found
-
-
-def _start_afresh() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _starting.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+marks = ProcessMarks()

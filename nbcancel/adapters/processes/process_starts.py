@@ -1,4 +1,4 @@
-"""Every way in which Python starts a process: each is recorded, marked and sheltered."""
+"""Hooks each way to start a process, to record it, mark it and set its process group."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from types import FrameType
 from typing import Any
 
 from nbcancel._util import on_main_thread
-from nbcancel.adapters.ownership import USER, Starters, hide_own_frame
-from nbcancel.adapters.registry import Adapter
-from nbcancel.cancel import call_interruptibly, reaper, transparent
+from nbcancel.adapters.ownership import USER, OwnerRules, hide_own_frame
+from nbcancel.adapters.registry import Adapter, hook
+from nbcancel.cancel import call_interruptibly, reaper, scope, transparent
 
-from . import child_process_group, child_processes, process_marks
+from . import child_process_group, child_processes
+from .process_marks import NO_MARK, marks
 
-_starters = Starters(
-    plumbing=[
+_rules = OwnerRules(
+    relays=[
         "anyio",
         "asyncio",
         "multiprocessing.context",
@@ -44,27 +45,36 @@ _starters = Starters(
     loop=USER,
 )
 
+_SHELL_ESCAPES = {
+    ("IPython.core.interactiveshell", "system_raw"),
+    ("IPython.core.magics.script", "shebang"),
+    ("IPython.utils._process_common", "process_handler"),
+    ("IPython.utils._process_posix", "getoutput"),
+    ("IPython.utils._process_posix", "system"),
+}
 _SAME_GROUP = -1
 # Where `_posixsubprocess.fork_exec` takes `call_setsid`; the process group comes next.
 _SETSID_POSITION = 15
 
 
-def _start(caller: FrameType, start: Callable[[], Any], pid_of: Callable[[Any], int | None]) -> Any:
-    family = _starters.family_for(caller)
-    brood = family and child_processes.brood_of(family)
-    tag = brood.tag if brood else process_marks.NONE
-    process_marks.begin(tag)
+def _start(
+    caller: FrameType, start: Callable[[], Any], pid_of: Callable[[Any], Any] = lambda pid: pid
+) -> Any:
+    family = _rules.owner_of(caller)
+    children = family and child_processes.processes_of(family)
+    mark = children.mark if children else NO_MARK
+    marks.begin(mark)
     try:
         result = start()
     finally:
-        process_marks.end(tag)
-    if brood and (pid := pid_of(result)):
-        brood.record(pid)
+        marks.end(mark)
+    if children and (pid := pid_of(result)):
+        children.record(pid)
     return result
 
 
 class ProcessAdapter(Adapter):
-    module = "os"
+    """``subprocess``, and the functions of ``os`` that start a process."""
 
     def install(self) -> None:
         self._hook_popen()
@@ -83,18 +93,18 @@ class ProcessAdapter(Adapter):
 
     def _hook_os(self, name: str, make: Callable[[Any], Any]) -> None:
         if stock := getattr(os, name, None):
-            hook = functools.wraps(stock)(make(stock))
-            hook.__module__ = "os"  # so that it can be pickled, as in `pool.map(os.system, ...)`
-            self.patch(os, name, hook)
+            wrapper = functools.wraps(stock)(make(stock))
+            wrapper.__module__ = "os"  # so that it can be pickled, as in `pool.map(os.system, ...)`
+            self.patch(os, name, wrapper)
 
     def _hook_popen(self) -> None:
         stock = subprocess.Popen._execute_child  # type: ignore[attr-defined]
         last = list(inspect.signature(stock).parameters)[-2:]
-        can_shelter = os.name == "posix" and last == ["start_new_session", "process_group"]
+        takes_group = os.name == "posix" and last == ["start_new_session", "process_group"]
 
         @functools.wraps(stock)
         def execute_child(self: Any, *args: Any, **kwargs: Any) -> None:
-            stays = can_shelter and not kwargs and not args[-2] and args[-1] == _SAME_GROUP
+            stays = takes_group and not kwargs and not args[-2] and args[-1] == _SAME_GROUP
             if stays and (group := child_process_group.group()):
                 args = (*args[:-1], group)
             try:
@@ -119,7 +129,7 @@ class ProcessAdapter(Adapter):
             stays = args[at : at + 2] == (False, _SAME_GROUP)
             if stays and (group := child_process_group.group()):
                 args = (*args[: at + 1], group, *args[at + 2 :])
-            return _start(sys._getframe(1), lambda: stock(*args), int)
+            return _start(sys._getframe(1), lambda: stock(*args))
 
         self.patch(_posixsubprocess, "fork_exec", fork_exec)
 
@@ -145,7 +155,7 @@ def _keeping_status(reap: Callable[..., Any]) -> Callable[..., Any]:
 def _fork_hook(stock: Callable[[], int]) -> Callable[[], int]:
     def fork() -> int:
         group = child_process_group.group()
-        pid: int = _start(sys._getframe(1), stock, int)
+        pid: int = _start(sys._getframe(1), stock)
         if pid == 0 and group:
             child_process_group.enter(group)
         return pid
@@ -168,7 +178,7 @@ def _posix_spawn_hook(stock: Callable[..., int]) -> Callable[..., Any]:
         stays = "setpgroup" not in options and not options.get("setsid")
         if stays and (group := child_process_group.group()):
             options["setpgroup"] = group
-        return _start(caller, lambda: stock(*args, **options), int)
+        return _start(caller, lambda: stock(*args, **options))
 
     return posix_spawn
 
@@ -183,11 +193,11 @@ def _system_hook(stock: Callable[[Any], int]) -> Callable[[Any], int]:
         arguments = [b"sh", b"-c", command]
         # Only 3.13 can pass on what `os.putenv` has set, as C's `system` does.
         environment: Any = None if sys.version_info >= (3, 13) else _c_environment()
-        return int(_start(caller, lambda: spawn("/bin/sh", arguments, environment, **options), int))
+        return int(_start(caller, lambda: spawn("/bin/sh", arguments, environment, **options)))
 
     def system(command: Any) -> int:
         caller = sys._getframe(1)
-        if not (child_process_group.group() or _starters.family_for(caller)):
+        if not (child_process_group.group() or _rules.owner_of(caller)):
             return stock(command)
         encoded = os.fsencode(command)
         sys.audit("os.system", encoded)
@@ -232,28 +242,33 @@ def _libc() -> Any:
 class MultiprocessingAdapter(Adapter):
     """Records the children of a fork server, and those that run the user's code for a library."""
 
-    module = "multiprocessing.process"
-
     def install(self) -> None:
         process = sys.modules[self.module].BaseProcess
         stock = process.start
 
-        @functools.wraps(stock)
-        @transparent  # a forked child runs above this frame
+        @hook(self, process, "start")  # a forked child runs above this frame
         def start(self: Any) -> None:
             target = getattr(self, "_target", None) or type(self).run
-            family = _starters.family_for(sys._getframe(1), target)
+            family = _rules.owner_of(sys._getframe(1), target)
             stock(self)
             if family and self.pid:
-                child_processes.brood_of(family).record(self.pid)
-
-        self.patch(process, "start", start)
+                child_processes.processes_of(family).record(self.pid)
 
 
 class ForkedProcessAdapter(Adapter):
-    module = "multiprocessing.popen_fork"
+    """Keeps a forked ``Process``'s exit status when a wait for it is cancelled."""
 
     def install(self) -> None:
         if hasattr(os, "waitid"):
             popen = sys.modules[self.module].Popen
             self.patch(popen, "poll", _keeping_status(popen.poll))
+
+
+class ShellEscapeAdapter(Adapter):
+    """IPython's shell escapes, which end their command on an interrupt and then carry on."""
+
+    def install(self) -> None:
+        scope.swallowers.update(_SHELL_ESCAPES)
+
+    def uninstall(self) -> None:
+        scope.swallowers.difference_update(_SHELL_ESCAPES)

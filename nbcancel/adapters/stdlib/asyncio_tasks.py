@@ -1,36 +1,29 @@
-"""asyncio tasks. Each is only marked here; ``core.task_reaper`` finds and cancels them."""
+"""asyncio: records who owns each task. After a cancel, the task reaper finds and cancels it."""
 
 from __future__ import annotations
 
 import asyncio
-import functools
 import sys
 from typing import Any
 from weakref import ref
 
-from nbcancel.adapters.ownership import LOOP, USER, Starters
-from nbcancel.adapters.registry import Adapter
-from nbcancel.cancel import child_work, context, owned, transparent
+from nbcancel.adapters.ownership import LOOP, USER, OwnerRules
+from nbcancel.adapters.registry import Adapter, hook
+from nbcancel.cancel import context, known, owned
 
-_starters = Starters(plumbing=["asyncio", "anyio", "nest_asyncio", "nest_asyncio2"], loop=LOOP)
+_rules = OwnerRules(relays=["asyncio", "anyio", "nest_asyncio", "nest_asyncio2"], loop=LOOP)
 
 
 class AsyncioAdapter(Adapter):
-    module = "asyncio"
+    """Hooks ``create_task``."""
 
     def install(self) -> None:
         stock = asyncio.BaseEventLoop.create_task
         is_stock = stock.__code__.co_filename == asyncio.base_events.__file__
-        tasks, role_of, known, layer = (
-            asyncio.tasks,
-            _starters.get,
-            child_work.known,
-            context.current,
-        )
+        tasks, role_of, layer = asyncio.tasks, _rules.get, context.current
         owners, forget = owned.task_owners, owned.task_owners.pop
 
-        @functools.wraps(stock)
-        @transparent
+        @hook(self, asyncio.BaseEventLoop, "create_task")
         def create_task(
             self: Any, coro: Any, *, name: Any = None, context: Any = None, **options: Any
         ) -> Any:
@@ -47,12 +40,10 @@ class AsyncioAdapter(Adapter):
             except AttributeError:
                 is_plain = False
             if not is_plain:
-                owner = _starters.family_for(sys._getframe(1), coro, branches=False)
+                owner = _rules.owner_of(sys._getframe(1), coro, for_libraries=False)
             if owner is not None:
                 if owner.last_loop is not self:
                     owner.last_loop = self
                     owned.loops.add(self)
                 owners[ref(task, forget)] = owner
             return task
-
-        self.patch(asyncio.BaseEventLoop, "create_task", create_task)

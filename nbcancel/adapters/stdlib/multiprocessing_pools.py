@@ -6,7 +6,6 @@ Their private names are used only here, and ``install`` checks them.
 from __future__ import annotations
 
 import functools
-import itertools
 import multiprocessing.pool as stock
 import sys
 import threading
@@ -16,41 +15,30 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nbcancel._util import spawn
-from nbcancel.adapters.ownership import pool_starters, pool_task_starters
+from nbcancel.adapters.ownership import pool_task_rules
 from nbcancel.adapters.processes.child_processes import is_running
-from nbcancel.adapters.registry import Adapter
-from nbcancel.cancel import ChildWork, Round, context, run_owned, transparent
+from nbcancel.adapters.registry import Adapter, hook
+from nbcancel.cancel import ChildWork, Round, context, run_owned
 
 from . import pool_tasks
 
 _Task = tuple[int, int, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
-# A ticket holds a task's job and index. `apply_async` learns its job too late, and counts down.
+# A task id holds a job and an index. `apply_async` learns its job too late, and counts down.
 _INDEX_BITS = 32
-_single_tickets = itertools.count(-1, -1)
-_told_to_stop: weakref.WeakSet[Any] = weakref.WeakSet()
-_JAMMED_SECONDS = 0.5
+_LOCK_SECONDS = 0.5
 
 
 class PoolAdapter(Adapter):
-    module = "multiprocessing.pool"
+    """A step owns the tasks that it submits, and the process pools that it makes."""
 
     def install(self) -> None:
         pool: Any = stock.Pool
-        stock_init, stock_apply = pool.__init__, pool.apply_async
-        stock_generation, stock_terminate = pool._guarded_task_generation, pool.terminate
+        stock_apply, stock_terminate = pool.apply_async, pool.terminate
+        stock_generation = pool._guarded_task_generation
+        _StartedProcessPool.record_each(self, pool, but=stock.ThreadPool)
 
-        @functools.wraps(stock_init)
-        @transparent  # a forked worker runs above this frame
-        def init(self: Any, *args: Any, **kwargs: Any) -> None:
-            stock_init(self, *args, **kwargs)
-            if not isinstance(self, stock.ThreadPool) and (
-                family := pool_starters.family_for(sys._getframe(1), branches=False)
-            ):
-                family.add(_OwnPool(self))
-
-        @functools.wraps(stock_apply)
-        @transparent
+        @hook(self, pool, "apply_async")
         def apply_async(
             self: Any,
             func: Any,
@@ -59,7 +47,7 @@ class PoolAdapter(Adapter):
             callback: Any = None,
             error_callback: Any = None,
         ) -> Any:
-            family = pool_task_starters.family_for(sys._getframe(1), func)
+            family = pool_task_rules.owner_of(sys._getframe(1), func)
             if family is None:
                 return stock_apply(self, func, args, kwds, callback, error_callback)
             if callback:  # which often submits the next task
@@ -67,61 +55,57 @@ class PoolAdapter(Adapter):
             if isinstance(self, stock.ThreadPool):
                 call = (family, func, args, kwds)
                 return stock_apply(self, run_owned, call, {}, callback, error_callback)
-            batch = family.obtain(weakref.ref(self), lambda: _Tasks(self))
-            ticket = next(_single_tickets)
-            func = _Ticketed(batch.address, ticket, func)
+            batch = family.obtain(weakref.ref(self), lambda: _PoolTasks(self))
+            task_id = -1 - next(batch.task_ids)
+            func = _PickledTask(batch.address, task_id, func)
             result = stock_apply(self, func, args, kwds, callback, error_callback)
-            result._nbcancel_ticket = (batch.address, ticket)
+            result._nbcancel_task = (batch.address, task_id)
             return result
 
         @functools.wraps(stock_generation)
         def generate(self: Any, job: int, func: Any, iterable: Any) -> Any:
             tasks = stock_generation(self, job, func, iterable)
             caller = sys._getframe(1)
-            family = pool_task_starters.family_for(caller, caller.f_locals.get("func"))
+            family = pool_task_rules.owner_of(caller, caller.f_locals.get("func"))
             if family is None:
                 return tasks
             batch = None
             if not isinstance(self, stock.ThreadPool):
-                batch = family.obtain(weakref.ref(self), lambda: _Tasks(self))
-                self._cache.get(job, batch)._nbcancel_ticket = (batch.address, None)
+                batch = family.obtain(weakref.ref(self), lambda: _PoolTasks(self))
+                self._cache.get(job, batch)._nbcancel_task = (batch.address, None)
             # `map` counts on a result for each chunk; `imap` may have no end.
             has_length = not isinstance(self._cache.get(job), stock.IMapIterator)
-            return _own(tasks, family, batch, has_length)
+            return _wrap_tasks(tasks, family, batch, has_length)
 
-        @functools.wraps(stock_terminate)
-        @transparent
+        @hook(self, pool, "terminate")
         def terminate(self: Any) -> None:
             manager = context.current().visible
-            if self in _told_to_stop or (manager and manager.is_cancelled):
-                spawn("unjam-pool", _unjam, self)
+            if hasattr(self, "_nbcancel_cancelled") or (manager and manager.is_cancelled):
+                spawn("unlock-pool", _release_result_lock, self)
             stock_terminate(self)
 
-        self.patch(pool, "terminate", terminate)
-        self.patch(pool, "__init__", init)
-        self.patch(pool, "apply_async", apply_async)
         self.patch(pool, "_guarded_task_generation", generate)
 
 
-def _unjam(pool: Any) -> None:
+def _release_result_lock(pool: Any) -> None:
     """``terminate`` hangs if it ends a worker in mid-report, which a cancel makes likely."""
     lock = getattr(getattr(pool, "_outqueue", None), "_wlock", None)
     while lock and getattr(pool, "_task_handler", None) in threading.enumerate():
         if not any(map(is_running, list(pool._pool))):
-            lock.acquire(timeout=_JAMMED_SECONDS)
+            lock.acquire(timeout=_LOCK_SECONDS)
             lock.release()  # ours, or else a dead worker's
             return
         time.sleep(0.01)
 
 
-class _Ticketed:
-    """Pickles as a call of ``run_ticket``, more cheaply than a ``partial`` would."""
+class _PickledTask:
+    """Pickles as a call of ``run_task``, more cheaply than a ``partial`` would."""
 
     def __init__(self, *arguments: Any) -> None:
         self._arguments = arguments
 
     def __reduce__(self) -> Any:
-        return functools.partial, (pool_tasks.run_ticket, *self._arguments)
+        return functools.partial, (pool_tasks.run_task, *self._arguments)
 
 
 def _call_back(family: ChildWork, callback: Callable[[Any], object], value: object) -> None:
@@ -132,13 +116,13 @@ def _call_back(family: ChildWork, callback: Callable[[Any], object], value: obje
         context._current.reset(token)
 
 
-def _own(
-    tasks: Iterable[_Task], family: ChildWork, batch: _Tasks | None, has_length: bool
+def _wrap_tasks(
+    tasks: Iterable[_Task], family: ChildWork, batch: _PoolTasks | None, has_length: bool
 ) -> Iterator[_Task]:
     reraise = stock._helper_reraises_exception  # type: ignore[attr-defined]
     for job, index, func, args, kwds in tasks:
         if family.manager.level:
-            yield job, index, reraise, (pool_tasks.stopped(),), {}
+            yield job, index, reraise, (pool_tasks.cancelled_error(),), {}
             if not has_length:
                 return
         elif func is reraise:
@@ -146,14 +130,12 @@ def _own(
         elif batch is None:
             yield job, index, run_owned, (family, func, args, kwds), {}
         else:
-            ticket = job << _INDEX_BITS | index
-            yield job, index, pool_tasks.run_ticket, (batch.address, ticket, func, *args), kwds
+            task_id = job << _INDEX_BITS | index
+            yield job, index, pool_tasks.run_task, (batch.address, task_id, func, *args), kwds
 
 
-class _OfPool:
-    def __init__(self, pool: Any) -> None:
-        super().__init__()
-        self._pool = weakref.ref(pool)
+class _PoolMember:
+    _pool: weakref.ref[Any]
 
     def is_spent(self) -> bool:
         pool = self._pool()
@@ -164,33 +146,37 @@ class _OfPool:
         return list(pool._pool) if pool else []
 
 
-class _Tasks(_OfPool, pool_tasks.Batch):
+class _PoolTasks(_PoolMember, pool_tasks.TaskBatch):
+    def __init__(self, pool: Any) -> None:
+        super().__init__()
+        self._pool = weakref.ref(pool)
+
     def is_finished(self) -> bool:
         return self.is_spent() or not self._jobs()
 
     def drop_queued(self) -> None:
         if pool := self._pool():
-            _told_to_stop.add(pool)
+            pool._nbcancel_cancelled = True
 
-    def replace(self, worker: Any, ticket: int, now: Round) -> None:
+    def replace(self, worker: Any, task_id: int, now: Round) -> None:
         worker.kill()  # the pool starts another by itself
         if (pool := self._pool()) and not self.is_spent():
-            job, index = divmod(ticket, 1 << _INDEX_BITS)
-            if ticket < 0:
-                job, index = self._jobs().get(ticket, -1), 0
-            pool._outqueue.put((job, index, (False, pool_tasks.stopped())))
+            job, index = divmod(task_id, 1 << _INDEX_BITS)
+            if task_id < 0:
+                job, index = self._jobs().get(task_id, -1), 0
+            pool._outqueue.put((job, index, (False, pool_tasks.cancelled_error())))
 
     def _jobs(self) -> dict[int | None, int]:
-        """The unfinished jobs, by the ticket of those that have a single task."""
+        """The unfinished jobs, by the task id of those that have a single task."""
         jobs, pool = {}, self._pool()
         for job, result in dict.copy(pool._cache).items() if pool else ():
-            address, ticket = getattr(result, "_nbcancel_ticket", (None, None))
+            address, task_id = getattr(result, "_nbcancel_task", (None, None))
             if address == self.address:
-                jobs[ticket] = job
+                jobs[task_id] = job
         return jobs
 
 
-class _OwnPool(_OfPool, pool_tasks.OwnPool):
+class _StartedProcessPool(_PoolMember, pool_tasks.StartedPool):
     def end(self) -> None:
         if pool := self._pool():
             spawn("end-pool", pool.terminate)

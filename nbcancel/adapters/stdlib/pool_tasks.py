@@ -1,7 +1,9 @@
 """Cancels single tasks in the workers of a process pool, which then go on serving.
 
-The two sides share a folder. A worker announces there, in a mapped file, which task it runs, and
-the parent marks batches of tasks as cancelled.
+Other steps may share the pool, so ending it will not do. The two sides share a folder instead:
+
+    parent -- "cancelled-BATCH" (an empty file), then SIGURG --> worker
+    parent <-- "PID" (mapped: its batch, task id and state) ---- worker
 
 Invariant: a worker announces a task before it looks for the mark, and the parent marks before it
 reads the announcements. So a cancelled task either never starts, or is seen running. While a task
@@ -18,40 +20,71 @@ import os
 import shutil
 import signal
 import struct
+import sys
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from nbcancel._util import platform
-from nbcancel.adapters.processes.child_processes import is_running
+from nbcancel._util import Participant, participants, platform
+from nbcancel.adapters.ownership import pool_rules
+from nbcancel.adapters.processes.child_processes import is_running, kill_all
+from nbcancel.adapters.registry import Adapter, hook
 from nbcancel.cancel import Cancelled, Member, Round, StepCancelled, context, frames
 
 # Ignored by default, so that it is harmless to a worker that has no handler.
 _SIGNAL = None if platform.WITHOUT_SIGNALS else getattr(signal, "SIGURG", None)
 _ANNOUNCEMENT = struct.Struct("3q")
-_BATCH, _TICKET, _STATE = range(3)
+_BATCH, _TASK, _STATE = range(3)
 _UNTOLD, _TOLD, _SHIELDED = range(3)
 # How long to wait for the failed results of tasks that never started.
 _RESULTS_SECONDS = 0.25
 
-_batch_numbers = itertools.count(1)
-_folders: dict[int, str] = {}
-_folder_lock = threading.Lock()
+
+class _PoolState(Participant):
+    """What this process keeps as a parent of pools, and as a worker of others."""
+
+    def __init__(self) -> None:
+        self.batch_numbers = itertools.count(1)
+        self.folders: dict[int, str] = {}
+        self.after_fork(False)
+        participants.add(self)
+        atexit.register(self._remove_folder)
+
+    def after_fork(self, is_snapshot: bool) -> None:
+        self._lock = threading.Lock()
+        self.runners: dict[str, _TaskRunner] = {}
+
+    def folder(self) -> str:
+        pid = os.getpid()
+        if not os.path.isdir(self.folders.get(pid, "")):
+            with self._lock:
+                if not os.path.isdir(self.folders.get(pid, "")):
+                    self.folders[pid] = tempfile.mkdtemp(prefix="nbcancel-pools-")
+        return self.folders[pid]
+
+    def _remove_folder(self) -> None:
+        if folder := self.folders.pop(os.getpid(), None):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-def stopped() -> StepCancelled:
+_state = _PoolState()
+
+
+def cancelled_error() -> StepCancelled:
     return StepCancelled("the task was cancelled with the step that submitted it")
 
 
-class Batch(Member):
-    """Tasks that one family has given to one pool."""
+class TaskBatch(Member):
+    """The tasks that one step has given to one pool."""
 
     def __init__(self) -> None:
-        self.address = (_folder(), next(_batch_numbers))
+        self.address = (_state.folder(), next(_state.batch_numbers))
+        self.task_ids = itertools.count()
         self._is_marked = False
         self._last_active = 0.0
 
@@ -63,7 +96,7 @@ class Batch(Member):
         """The pool's ``multiprocessing.Process`` objects."""
         raise NotImplementedError
 
-    def replace(self, worker: Any, ticket: int, now: Round) -> None:
+    def replace(self, worker: Any, task_id: int, now: Round) -> None:
         """Kill a frozen worker, fail its task, and leave the pool usable."""
         raise NotImplementedError
 
@@ -79,11 +112,11 @@ class Batch(Member):
             self.drop_queued()
         busy = False
         for worker in list(self.workers()):
-            batch, ticket, state = announcement_of(worker)
+            batch, task_id, state = _announcement_of(worker)
             if batch == number:
                 busy, self._last_active = True, time.monotonic()
                 if now.overdue and (state != _SHIELDED or now.breaks_shields):
-                    self._kill(worker, ticket, now)
+                    self._kill(worker, task_id, now)
                 if state != _TOLD and _SIGNAL:
                     with contextlib.suppress(OSError, ValueError):
                         os.kill(worker.pid, _SIGNAL)
@@ -92,11 +125,9 @@ class Batch(Member):
 
     def kill(self) -> None:
         Path(_mark(*self.address)).touch()
-        for worker in self.workers():
-            if announcement_of(worker)[_BATCH] == self.address[1]:
-                worker.kill()
+        kill_all(w for w in self.workers() if _announcement_of(w)[_BATCH] == self.address[1])
 
-    def _kill(self, worker: Any, ticket: int, now: Round) -> None:
+    def _kill(self, worker: Any, task_id: int, now: Round) -> None:
         import psutil
 
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -105,54 +136,34 @@ class Batch(Member):
             end = time.monotonic() + 0.1
             while process.status() != psutil.STATUS_STOPPED and time.monotonic() < end:
                 time.sleep(0.0005)
-            if announcement_of(worker)[:2] != (self.address[1], ticket):
+            if _announcement_of(worker)[:2] != (self.address[1], task_id):
                 process.resume()
                 return
             children = process.children(recursive=True)
             try:
-                self.replace(worker, ticket, now)
+                self.replace(worker, task_id, now)
             finally:
-                for doomed in (process, *children):
-                    with contextlib.suppress(psutil.Error):
-                        doomed.kill()
+                kill_all([process, *children])
 
 
-def announcement_of(worker: Any) -> tuple[int, int, int]:
-    """The batch (0 for none), the ticket and the state of the task that a worker is running."""
+def _announcement_of(worker: Any) -> tuple[int, int, int]:
+    """The batch (0 for none), the task id and the state of the task that a worker is running."""
     import psutil
 
     with contextlib.suppress(OSError, KeyError, ValueError, struct.error, psutil.Error):
-        with open(os.path.join(_folders[os.getpid()], str(worker.pid)), "rb") as file:
+        with open(os.path.join(_state.folders[os.getpid()], str(worker.pid)), "rb") as file:
             announced: tuple[int, int, int] = _ANNOUNCEMENT.unpack(file.read())
         if announced[_BATCH] and psutil.Process(worker.pid).status() != psutil.STATUS_ZOMBIE:
             return announced
     return 0, 0, 0
 
 
-def _folder() -> str:
-    pid = os.getpid()
-    if pid not in _folders or not os.path.isdir(_folders[pid]):
-        folder = tempfile.mkdtemp(prefix="nbcancel-pools-")
-        with _folder_lock:
-            if pid in _folders and os.path.isdir(_folders[pid]):
-                os.rmdir(folder)
-            else:
-                _folders[pid] = folder
-    return _folders[pid]
-
-
 def _mark(folder: str, number: int) -> str:
     return f"{folder}{os.sep}cancelled-{number}"
 
 
-@atexit.register
-def _remove_folder() -> None:
-    if folder := _folders.pop(os.getpid(), None):
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-class _Desk:
-    """A worker's side."""
+class _TaskRunner:
+    """A worker's side: it announces each task, and raises ``Cancelled`` in a marked one."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -187,18 +198,15 @@ class _Desk:
         return False
 
 
-_desks: dict[str, _Desk] = {}
-
-
-def run_ticket(
-    address: tuple[str, int], ticket: int, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+def run_task(
+    address: tuple[str, int], task_id: int, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Runs in the worker, in place of ``fn``."""
     folder, batch = address
-    desk = _desks.get(folder) or _desks.setdefault(folder, _Desk(folder))
-    desk.outer_layer = context.current()
-    words = desk.words
-    words[_TICKET], words[_STATE] = ticket, _UNTOLD
+    runner = _state.runners.get(folder) or _state.runners.setdefault(folder, _TaskRunner(folder))
+    runner.outer_layer = context.current()
+    words = runner.words
+    words[_TASK], words[_STATE] = task_id, _UNTOLD
     try:
         try:
             words[_BATCH] = batch
@@ -210,33 +218,37 @@ def run_ticket(
             words[_BATCH] = 0
     except BaseException as error:
         if isinstance(error, Cancelled) and words[_STATE] == _TOLD:
-            raise stopped() from None
+            raise cancelled_error() from None
         frames.without_our_frames(error)
         raise
 
 
-frames.add_boundary(run_ticket.__code__)
+frames.add_boundary(run_task.__code__)
 
 
-def _start_afresh() -> None:
-    global _folder_lock
-    _folder_lock = threading.Lock()
-    _desks.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
-
-
-class OwnPool(Member):
+class StartedPool(Member):
     """A process pool that the step itself has made. It lasts through the step's clean-up."""
 
     goes_last = True
     _EXIT_SECONDS = 1.0
 
-    def __init__(self) -> None:
+    def __init__(self, pool: Any) -> None:
+        self._pool = weakref.ref(pool)
         self._ended_at = 0.0
         self._workers: list[Any] = []
+
+    @classmethod
+    def record_each(cls, adapter: Adapter, kind: Any, but: Any = ()) -> None:
+        """Make one for each new pool of this ``kind``."""
+        stock_init = kind.__init__
+
+        @hook(adapter, kind, "__init__")  # a forked worker runs above this frame
+        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+            stock_init(self, *args, **kwargs)
+            if not isinstance(self, but) and (
+                family := pool_rules.owner_of(sys._getframe(1), for_libraries=False)
+            ):
+                family.add(cls(self))
 
     def workers(self) -> Iterable[Any]:
         raise NotImplementedError
@@ -246,8 +258,7 @@ class OwnPool(Member):
         raise NotImplementedError
 
     def kill(self) -> None:
-        for worker in self.workers():
-            worker.kill()
+        kill_all(self.workers())
 
     def stop(self, now: Round) -> bool:
         if not self._ended_at:
@@ -258,7 +269,6 @@ class OwnPool(Member):
             self.end()
         left = [worker for worker in self._workers if is_running(worker)]
         if time.monotonic() - self._ended_at > self._EXIT_SECONDS:
-            for worker in left:
-                worker.kill()
+            kill_all(left)
             return True
         return not left

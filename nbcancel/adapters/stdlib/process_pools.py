@@ -1,68 +1,56 @@
 """``ProcessPoolExecutor``, of the standard library and of loky.
 
-The private names of both are used only here, and ``_Tasks.attach`` checks them.
+The private names of both are used only here, and ``_ExecutorTasks.attach`` checks them.
 """
 
 from __future__ import annotations
 
 import concurrent.futures
-import functools
-import itertools
 import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from nbcancel.adapters.ownership import pool_starters, pool_task_starters
-from nbcancel.adapters.registry import Adapter
-from nbcancel.cancel import Round, transparent
+from nbcancel.adapters.ownership import pool_task_rules
+from nbcancel.adapters.registry import Adapter, hook
+from nbcancel.cancel import Round
 
 from . import pool_tasks
 
-_ticket_numbers = itertools.count()
-
 
 class ProcessPoolAdapter(Adapter):
-    module = "concurrent.futures.process"
+    """A step owns the tasks that it submits, and the executors that it makes."""
+
     makes_shared_pools = False
 
     def install(self) -> None:
         executor = sys.modules[self.module].ProcessPoolExecutor
-        stock_init, stock_submit = executor.__init__, executor.submit
+        stock_submit = executor.submit
+        if not self.makes_shared_pools:
+            _StartedExecutor.record_each(self, executor)
 
-        @functools.wraps(stock_init)
-        @transparent
-        def init(self: Any, *args: Any, **kwargs: Any) -> None:
-            stock_init(self, *args, **kwargs)
-            if family := pool_starters.family_for(sys._getframe(1), branches=False):
-                family.add(_OwnExecutor(self))
-
-        @functools.wraps(stock_submit)
-        @transparent  # a forked worker runs above this frame
+        @hook(self, executor, "submit")  # a forked worker runs above this frame
         def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-            family = pool_task_starters.family_for(sys._getframe(1), fn)
+            family = pool_task_rules.owner_of(sys._getframe(1), fn)
             if family is None or not callable(fn):
                 return stock_submit(self, fn, *args, **kwargs)
-            batch = family.obtain(weakref.ref(self), _Tasks)
-            ticket = next(_ticket_numbers)
+            batch = family.obtain(weakref.ref(self), _ExecutorTasks)
+            task_id = next(batch.task_ids)
             try:
                 return stock_submit(
-                    self, pool_tasks.run_ticket, batch.address, ticket, fn, *args, **kwargs
+                    self, pool_tasks.run_task, batch.address, task_id, fn, *args, **kwargs
                 )
             finally:
                 batch.attach(self)
 
-        self.patch(executor, "submit", submit)
-        if not self.makes_shared_pools:
-            self.patch(executor, "__init__", init)
-
 
 class LokyAdapter(ProcessPoolAdapter):
-    module = "loky.process_executor"
+    """loky hands out the same executor again, so no step owns one."""
+
     makes_shared_pools = True
 
 
-class _Tasks(pool_tasks.Batch):
+class _ExecutorTasks(pool_tasks.TaskBatch):
     def __init__(self) -> None:
         super().__init__()
         # The executor's manager thread has all that is needed, and outlives `shutdown`.
@@ -74,7 +62,7 @@ class _Tasks(pool_tasks.Batch):
             if all(hasattr(manager, name) for name in ("processes", "pending_work_items")):
                 self._manager = weakref.ref(manager)
                 self._is_stock = isinstance(executor, concurrent.futures.ProcessPoolExecutor)
-                self._recipe: list[Any] = [
+                self._worker_options: list[Any] = [
                     getattr(executor, name, None)
                     for name in ("_mp_context", "_initializer", "_initargs")
                 ]
@@ -96,9 +84,9 @@ class _Tasks(pool_tasks.Batch):
         for item in self._items().values():
             item.future.cancel()
 
-    def replace(self, worker: Any, ticket: int, now: Round) -> None:
+    def replace(self, worker: Any, task_id: int, now: Round) -> None:
         manager = self._manager and self._manager()
-        found = [(key, item) for key, item in self._items().items() if item.args[1] == ticket]
+        found = [(key, item) for key, item in self._items().items() if item.args[1] == task_id]
         if not (manager and found and self._is_stock):
             now.note(
                 f"killed pool worker {worker.pid}, which did not answer. That breaks its pool: "
@@ -106,7 +94,7 @@ class _Tasks(pool_tasks.Batch):
             )
             return
         stock = sys.modules["concurrent.futures.process"]
-        (work_id, item), (context, initializer, initargs) = found[0], self._recipe
+        (work_id, item), (context, initializer, initargs) = found[0], self._worker_options
         queues = (manager.call_queue, manager.result_queue)
         successor = context.Process(
             target=stock._process_worker,
@@ -115,7 +103,7 @@ class _Tasks(pool_tasks.Batch):
         successor.start()
         manager.processes[successor.pid] = successor
         del manager.processes[worker.pid]
-        manager.result_queue.put(stock._ResultItem(work_id, exception=pool_tasks.stopped()))
+        manager.result_queue.put(stock._ResultItem(work_id, exception=pool_tasks.cancelled_error()))
         # Once it has taken that result, the manager no longer watches for the worker's death.
         concurrent.futures.wait([item.future], timeout=5)
         worker.kill()
@@ -126,22 +114,18 @@ class _Tasks(pool_tasks.Batch):
         return {
             work_id: item
             for work_id, item in (manager.pending_work_items.copy() if manager else {}).items()
-            if item.fn is pool_tasks.run_ticket and item.args[0] == self.address
+            if item.fn is pool_tasks.run_task and item.args[0] == self.address
             if not item.future.done()
         }
 
 
-class _OwnExecutor(pool_tasks.OwnPool):
-    def __init__(self, executor: Any) -> None:
-        super().__init__()
-        self._executor = weakref.ref(executor)
-
+class _StartedExecutor(pool_tasks.StartedPool):
     def is_spent(self) -> bool:
-        return getattr(self._executor(), "_processes", None) is None
+        return getattr(self._pool(), "_processes", None) is None
 
     def workers(self) -> Iterable[Any]:
-        return list((getattr(self._executor(), "_processes", None) or {}).values())
+        return list((getattr(self._pool(), "_processes", None) or {}).values())
 
     def end(self) -> None:
-        if executor := self._executor():
+        if executor := self._pool():
             executor.shutdown(wait=False, cancel_futures=True)

@@ -3,40 +3,37 @@
 from __future__ import annotations
 
 import concurrent.futures.thread as stock
-import functools
 import gc
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbcancel.adapters.ownership import USER, pool_task_starters
-from nbcancel.adapters.registry import Adapter
-from nbcancel.cancel import ChildWork, context, known, reaper, run_owned, transparent
+from nbcancel.adapters.ownership import USER, pool_task_rules
+from nbcancel.adapters.registry import Adapter, hook
+from nbcancel.cancel import ChildWork, context, known, reaper, run_owned
 
 
 class ThreadPoolAdapter(Adapter):
-    module = "concurrent.futures.thread"
+    """Hooks ``submit``."""
 
     def install(self) -> None:
         stock_submit: Any = stock.ThreadPoolExecutor.submit
-        role_of, layer = pool_task_starters.get, context.current
+        role_of, layer = pool_task_rules.get, context.current
         has_interpreter_pools = sys.version_info >= (3, 14)
 
-        @functools.wraps(stock_submit)
-        @transparent
+        @hook(self, stock.ThreadPoolExecutor, "submit")
         def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
             family = known.get(layer())
             try:
                 is_plain = family is not None and role_of(fn.__code__.co_filename) is USER
-            except Exception:
+            except Exception:  # as a rule, it has no `__code__`
                 is_plain = False
             if not is_plain:
-                family = pool_task_starters.family_for(sys._getframe(1), fn)
+                family = pool_task_rules.owner_of(sys._getframe(1), fn)
             if family is None or (has_interpreter_pools and _uses_interpreters(self)):
                 return stock_submit(self, fn, *args, **kwargs)
             return stock_submit(self, run_owned, family, fn, args, kwargs or None)
 
-        self.patch(stock.ThreadPoolExecutor, "submit", submit)
         reaper.sweepers.append(_cancel_queued)
 
     def uninstall(self) -> None:

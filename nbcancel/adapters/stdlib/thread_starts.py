@@ -1,4 +1,4 @@
-"""Threads, and a ``Cancelled`` that lands where Python drops exceptions."""
+"""Threads: each that a step starts runs as its child work."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from nbcancel.adapters.ownership import USER, Starters, hide_own_frame
+from nbcancel.adapters.ownership import USER, OwnerRules, hide_own_frame
 from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import Cancelled, ChildWork, context, deliver_to, known, owned, scope_here
 
-_starters = Starters(plumbing=["multiprocessing.dummy"])
+_rules = OwnerRules(relays=["multiprocessing.dummy"])
 _set = object.__setattr__
 
 
 class ThreadAdapter(Adapter):
-    module = "threading"
+    """Hooks ``Thread.start``, and raises a ``Cancelled`` again that Python has dropped."""
 
     def install(self) -> None:
         start_thread = threading.Thread.start
@@ -28,9 +28,9 @@ class ThreadAdapter(Adapter):
         def start(self: threading.Thread) -> None:
             caller = sys._getframe(1)
             family = known.get(context.current())
-            if family is None or _starters.get(caller.f_code.co_filename) is not USER:
+            if family is None or _rules.get(caller.f_code.co_filename) is not USER:
                 deliver_to(caller)  # a loop of starts is never found outside this frame
-                family = _starters.family_for(caller, _target_of(self))
+                family = _rules.owner_of(caller, _target_of(self))
             if family is None or self in owned.threads:
                 return start_thread(self)
             run = self.run

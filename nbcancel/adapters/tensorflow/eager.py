@@ -11,17 +11,18 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from nbcancel._util import Patches
-from nbcancel.adapters.native_calls.blocked_calls import Stall, owed_here, swallowed_here
+from nbcancel.adapters.native_calls.blocked_calls import BlockedCall, owed_here, swallowed_here
+from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import context, transparent
 
 from . import private_api
 
-SPOILED = (
+LOST_PLACE = (
     "this iterator was cancelled while it was being read, and has lost its place in the data: "
     "make a new one, or initialize or restore it"
 )
@@ -54,24 +55,26 @@ _BLOCKING = {
 _DIVERTED = _BLOCKING | RESETS
 
 
-class _Switch:
-    __slots__ = ("manager", "thrown")
+@dataclass(slots=True)
+class _TfManager:
+    """One of TensorFlow's managers, and whether it was we who cancelled it."""
 
-    def __init__(self, manager: object) -> None:
-        self.manager = manager
-        self.thrown = False
-
-
-# These outlive the adapter: in asynchronous mode TensorFlow uses a manager after its call.
-_idle_by_thread: dict[int, _Switch] = {}
-_recent: deque[_Switch] = deque(maxlen=1000)
+    native: object
+    is_cancelled: bool = False
 
 
 class EagerHooks:
-    def __init__(self, patches: Patches, names: private_api.Eager) -> None:
+    """Hooks TensorFlow's two ways to execute an op, and refuses iterators that were cancelled."""
+
+    # These outlive the adapter: in asynchronous mode TensorFlow uses a manager after its call.
+    _idle_by_thread: ClassVar[dict[int, _TfManager]] = {}
+    _recent: ClassVar[deque[_TfManager]] = deque(maxlen=1000)
+
+    def __init__(self, adapter: Adapter, names: private_api.EagerApi) -> None:
         self._tf = names
-        self._spoiled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._any_spoiled = False
+        self._invalid: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._any_invalid = False
+        idle = self._idle_by_thread
         plain_execute = getattr(names.bindings, names.EXECUTE)
         plain_fast_path = getattr(names.bindings, names.FAST_PATH)
 
@@ -79,28 +82,29 @@ class EagerHooks:
         def execute(
             ctx: Any, device: str, op: str | bytes, inputs: Any, attrs: Any, count: int
         ) -> Any:
-            if self._any_spoiled:
+            if self._any_invalid:
                 self._check_iterators(op, inputs)
             scope = context.current().scope
             if scope is None:
                 return plain_execute(ctx, device, op, inputs, attrs, count)
             me = threading.get_ident()
-            switch = _idle_by_thread.pop(me, None)
-            if switch is None or switch.thrown or names.is_cancelled(switch.manager):
-                _recent.append(switch := _Switch(names.new_manager()))
+            manager = idle.pop(me, None)
+            if manager is None or manager.is_cancelled or names.is_cancelled(manager.native):
+                self._recent.append(manager := _TfManager(names.new_manager()))
             since = scope.last_raised
             try:
                 outputs = names.execute_cancelable(
-                    ctx, device, op, inputs, attrs, switch.manager, count
+                    ctx, device, op, inputs, attrs, manager.native, count
                 )
-                if not switch.thrown:  # a cancelled iterator can answer "no more data"
-                    _idle_by_thread[me] = switch
+                if not manager.is_cancelled:  # a cancelled iterator can answer "no more data"
+                    idle[me] = manager
                     return outputs
             except Exception:
                 # Cancelled may have been raised in a py_function, and have come out as an OpError.
-                if not switch.thrown and scope.last_raised == since:
+                if not manager.is_cancelled and scope.last_raised == since:
                     raise
-            raise self._stopped(inputs, since)
+            self._invalidate_iterators(inputs)
+            raise cancelled_here(since)
 
         @transparent
         def fast_path(*args: Any) -> Any:
@@ -116,39 +120,35 @@ class EagerHooks:
             raise names.use_slow_path
 
         self.call_code = execute.__code__
-        patches.replace(names.bindings, names.EXECUTE, execute)
-        names.divert_fast_path(patches, fast_path)
+        adapter.patch(names.bindings, names.EXECUTE, execute)
+        names.divert_fast_path(adapter, fast_path)
 
-    def cancel(self, stall: Stall) -> bool:
+    def cancel(self, call: BlockedCall) -> bool:
         """Cancel the call that the thread is in. False if it is in none."""
-        calls = [call for call in stall.inside(self.call_code) if "since" in call]
-        for call in calls:
-            switch = call["switch"]
-            if not switch.thrown and stall.take_turn():
-                switch.thrown = True
-                self._spoil_iterators(call["inputs"])
-                self._tf.start_cancel(switch.manager)
-        return bool(calls)
+        running = [variables for variables in call.inside(self.call_code) if "since" in variables]
+        for variables in running:
+            manager = variables["manager"]
+            if not manager.is_cancelled and call.begin_interrupt("tensorflow"):
+                manager.is_cancelled = True
+                self._invalidate_iterators(variables["inputs"])
+                self._tf.start_cancel(manager.native)
+        return bool(running)
 
-    def _stopped(self, inputs: Sequence[Any], since: float) -> BaseException:
-        self._spoil_iterators(inputs)
-        return cancelled_here(since)
-
-    def _spoil_iterators(self, inputs: Sequence[Any]) -> None:
+    def _invalidate_iterators(self, inputs: Sequence[Any]) -> None:
         for tensor in inputs:
             is_resource = type(tensor) is self._tf.eager_tensor and tensor.dtype == tf.resource
             if is_resource and _ITERATOR_TYPE.search(repr(tensor)):
-                self._spoiled[id(tensor)] = tensor
-                self._any_spoiled = True
+                self._invalid[id(tensor)] = tensor
+                self._any_invalid = True
 
     def _check_iterators(self, op: str | bytes, inputs: Sequence[Any]) -> None:
-        self._any_spoiled = bool(self._spoiled)
+        self._any_invalid = bool(self._invalid)
         name = op.decode() if isinstance(op, bytes) else op
-        for key in set(self._spoiled).intersection(map(id, inputs)):
+        for key in set(self._invalid).intersection(map(id, inputs)):
             if name in RESETS:
-                self._spoiled.pop(key, None)
+                self._invalid.pop(key, None)
             elif name not in _HARMLESS:
-                raise tf.errors.CancelledError(None, None, SPOILED)
+                raise tf.errors.CancelledError(None, None, LOST_PLACE)
 
 
 def cancelled_here(since: float) -> BaseException:

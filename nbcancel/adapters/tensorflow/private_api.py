@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from nbcancel._util import Patches
+from nbcancel.adapters.registry import Adapter
 
 # The C API, in the layouts of Linux, macOS and Windows wheels.
 _LIBRARIES = ("libtensorflow_cc.*", "python/_pywrap_tensorflow_internal.*")
@@ -25,7 +25,7 @@ def _module(path: str, *names: str) -> Any:
     return module
 
 
-class Eager:
+class EagerApi:
     """What runs eager ops and functions."""
 
     EXECUTE = "TFE_Py_Execute"
@@ -44,25 +44,25 @@ class Eager:
         self.eager_tensor = _module("framework.ops").EagerTensor
         _module("eager.context", "Context._handle")
 
-    def divert_fast_path(self, patches: Patches, replacement: Callable[..., Any]) -> None:
+    def divert_fast_path(self, adapter: Adapter, replacement: Callable[..., Any]) -> None:
         """Only for the families of ops that can block, so that arithmetic pays nothing."""
         for family in ("collective", "data_flow", "dataset", "experimental_dataset"):
-            stand_in = SimpleNamespace(**{**vars(self.bindings), self.FAST_PATH: replacement})
-            patches.replace(_module(f"ops.gen_{family}_ops"), "pywrap_tfe", stand_in)
+            substitute = SimpleNamespace(**{**vars(self.bindings), self.FAST_PATH: replacement})
+            adapter.patch(_module(f"ops.gen_{family}_ops"), "pywrap_tfe", substitute)
 
     @staticmethod
     def handle_of(context: Any) -> Any:
         return context._handle
 
 
-def exempt_from_autograph(patches: Patches, package: str) -> None:
+def exempt_from_autograph(adapter: Adapter, package: str) -> None:
     """Have the package's functions called as they are, also inside a ``tf.function``."""
     config = _module("autograph.core.config")
     rules = (config.DoNotConvert(package), *config.CONVERSION_RULES)
-    patches.replace(config, "CONVERSION_RULES", rules)
+    adapter.patch(config, "CONVERSION_RULES", rules)
 
 
-class Sessions:
+class SessionApi:
     """What runs v1 sessions, and adds ops to one without adding them to its ``tf.Graph``."""
 
     RUN = "_call_tf_sessionrun"

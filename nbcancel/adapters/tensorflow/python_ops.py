@@ -10,27 +10,31 @@ import weakref
 from collections.abc import Collection
 from types import CodeType, FrameType
 
-from nbcancel.adapters.native_calls.blocked_calls import Stall
+from nbcancel._util import debug
+from nbcancel.adapters.native_calls.blocked_calls import BlockedCall
 from nbcancel.cancel import Cancelled, frames, interrupts, top_frames
 
 
 class PythonOps:
+    """Raises ``Cancelled`` on TensorFlow's threads, once for each blocked call."""
+
     def __init__(self, outermost: CodeType) -> None:
         self._outermost = outermost
-        self._told: weakref.WeakKeyDictionary[Stall, set[int]] = weakref.WeakKeyDictionary()
+        self._told: weakref.WeakKeyDictionary[BlockedCall, set[int]] = weakref.WeakKeyDictionary()
 
-    def stop(self, stall: Stall, calls: Collection[CodeType]) -> None:
-        others = [top for top in stall.bystanders() if not self._is_python_op(top)]
-        if any(frame.f_code in calls for top in others for frame in frames.outwards(top)):
+    def stop(self, call: BlockedCall, hooks: Collection[CodeType]) -> None:
+        others = [top for top in call.uncancelled_frames() if not self._is_python_op(top)]
+        if any(frame.f_code in hooks for top in others for frame in frames.outwards(top)):
             return
         running = {
             thread_id: top for thread_id, top in top_frames().items() if self._is_python_op(top)
         }
-        if len(running) > 1 and not stall.scope.manager.is_forced:
+        if len(running) > 1 and not call.scope.manager.is_forced:
             return
-        told = self._told.setdefault(stall, set())
+        told = self._told.setdefault(call, set())
         for thread_id in running.keys() - told:
             if self._raise_in(thread_id, running[thread_id]):
+                debug("raised Cancelled in a Python op on thread %d", thread_id)
                 told.add(thread_id)
 
     def _is_python_op(self, top: FrameType) -> bool:
