@@ -154,7 +154,7 @@ class ScriptHost(Host):
             except BaseException as error:
                 failures.append(error)
             if force or failures:
-                managers[0]._escalate(Level.FORCE)
+                managers[0].escalate(Level.FORCE)
 
         def work():
             with nbcancel.timeout(600) if self.in_block else contextlib.nullcontext():
