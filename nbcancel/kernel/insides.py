@@ -80,18 +80,7 @@ def swap_socket(stream: Any, socket: zmq.Socket[bytes]) -> None:
     stream.io_loop.add_callback(lambda: stream._handle_events(stream.socket, 0))
 
 
-def widget_states_handler(module: Any) -> Callable[[dict[str, Any]], None]:
-    """What answers a front end's request for the state of all widgets."""
-    handler: Callable[[dict[str, Any]], None] = _need(module.Widget, "_handle_control_comm_msg")
-    return handler
-
-
-def widgets_by_id(module: object) -> dict[str, Any]:
-    widgets: dict[str, Any] = _need(module, "_instances")
-    return widgets
-
-
-def buffer_splitter(module: object) -> Callable[[Any], tuple[Any, Any, Any]]:
-    """What takes the binary parts out of a widget's state, for a message."""
-    splitter: Callable[[Any], tuple[Any, Any, Any]] = _need(module, "_remove_buffers")
-    return splitter
+def widget_internals(module: Any) -> tuple[Any, Any, Any]:
+    """What sends all states, the widgets by id, and what takes the binary parts out of a state."""
+    send_states = _need(module.Widget, "_handle_control_comm_msg")
+    return send_states, _need(module, "_instances"), _need(module, "_remove_buffers")

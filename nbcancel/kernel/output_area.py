@@ -7,16 +7,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbcancel._util import Patches, call_and_log
+from nbcancel._util import Patches, call_and_log, debug, describe_error
 
-from .publishing import publish
+from .outputs import publish
 
 _OUTPUTS = {"stream", "display_data", "execute_result", "error"}
 _LONGEST_BAR = 2000
 
 
 class OutputArea:
-    """Of the request that is being served when it is made."""
+    """The output area of the cell that is running when this is made."""
 
     def __init__(self, kernel: Any) -> None:
         request = kernel.get_parent("shell")
@@ -40,7 +40,7 @@ class OutputArea:
         self._kernel.iopub_thread.schedule(functools.partial(call_and_log, action))
 
     def display(self, data: dict[str, Any]) -> None:
-        """A progress bar that redraws its line is moved below, or a stale copy would stay above."""
+        """Show ``data``, and move a text progress bar below it, or a stale copy would stay."""
         name, line = self._last_line
         if is_bar := "\r" in line:
             width = max(map(len, line.split("\r")))
@@ -92,15 +92,15 @@ class OutputWatch:
 
     def _note_and_send(self, *args: Any, **kwargs: Any) -> Any:
         if area := self.area:
-            try:  # noqa: SIM105 - suppress() is slow, and every print comes by here
+            try:  # a `with` is slow, and every print comes by here
                 area.note(*_parts(*args, **kwargs))
-            except Exception:  # whatever it is, it must be sent
-                pass
+            except Exception as error:  # whatever it is, it must be sent
+                debug("cannot read a message: %s", describe_error(error))
         return self._send(*args, **kwargs)
 
 
 def empty_our_display(kernel: Any, header: dict[str, Any]) -> None:
-    """An output cannot be removed, and nbconvert warns of one that has no data at all."""
+    """Blank it: an output cannot be removed, and nbconvert warns of one that has no data."""
     publish(kernel, "update_display_data", _display({"text/plain": ""}, header), header)
 
 

@@ -12,7 +12,12 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from nbcancel.steps import Outlet, Stream
 
-from .publishing import publish
+
+def publish(
+    kernel: Any, kind: str, content: dict[str, Any], parent: Any, buffers: Any = None
+) -> None:
+    """Send a message to the front ends, which file it under ``parent``: a request or its header."""
+    kernel.session.send(kernel.iopub_socket, kind, content, parent, kind.encode(), buffers)
 
 
 class CellOutlet(Outlet):

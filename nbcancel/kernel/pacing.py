@@ -18,6 +18,8 @@ from typing import Any
 
 from ipykernel.iostream import OutStream
 
+from nbcancel._util import debug
+from nbcancel._util.rate_limit import RateLimit
 from nbcancel.cancel import context, frames
 
 BURST = 32 << 20
@@ -25,9 +27,9 @@ PER_SECOND = 1 << 20
 KEPT_IN_HISTORY = 16 << 20
 
 # Characters that are written between two looks at the clock, and at the history.
-_INSTALMENT = 16 << 10
+_CHUNK = 16 << 10
 _BETWEEN_TRIMS = 256 << 10
-_NAP_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 # What an entry of the history weighs beside its text.
 _ENTRY = 400
 _CUT = f"[nbcancel: the history keeps only a cell's last {KEPT_IN_HISTORY >> 20} MiB of text]\n"
@@ -38,16 +40,16 @@ _SLOWED = (
 
 
 class Pace:
-    """One allowance for both streams and all threads. A race only blurs the count, so no lock."""
+    """Slows the writers of stdout and stderr, with one allowance for all threads."""
 
     def __init__(self, shell: Any) -> None:
-        self.unbilled = 0
+        self.uncharged = 0
         self._shell = shell
         self._echoes: dict[Any, _Echo] = {}
-        self._paid_until = 0.0
+        self._limit = RateLimit(PER_SECOND, BURST)
         self._untrimmed = 0
         self._has_told = False
-        self._forgiven = 0
+        self._cancelled_step = 0
 
     def start(self) -> None:
         for stream in (sys.stdout, sys.stderr):
@@ -62,33 +64,35 @@ class Pace:
 
     def renew(self) -> None:
         """Each cell has the whole burst."""
-        self._paid_until, self._has_told = 0.0, False
+        self._limit.reset()
+        self._has_told = False
 
     @frames.transparent
-    def settle(self) -> None:
+    def wait_and_charge(self) -> None:
         """Wait for what was written earlier, so that one large write is not itself held up."""
-        size, self.unbilled = self.unbilled, 0
+        size, self.uncharged = self.uncharged, 0
         while self._must_wait():
-            time.sleep(_NAP_SECONDS)
+            time.sleep(_POLL_SECONDS)
         self._charge(size)
 
     def _must_wait(self) -> bool:
-        if time.monotonic() >= self._paid_until or not _may_wait():
+        if not self._limit.delay or not _may_wait():
             return False
         step = context.live().step
-        if step and step.manager.is_cancelled and step.id != self._forgiven:
-            self._forgiven, self._paid_until = step.id, time.monotonic() - 1  # room to clean up
+        if step and step.manager.is_cancelled and step.id != self._cancelled_step:
+            self._cancelled_step = step.id
+            self._limit.reset(PER_SECOND)  # room to clean up
             return False
         if not self._has_told:
             self._has_told = True
+            debug("slowing the output")
             for stream in self._echoes:
                 if stream.name == "stderr":
                     stream.write(_SLOWED)
         return True
 
     def _charge(self, size: int) -> None:
-        fully_rested = time.monotonic() - BURST / PER_SECOND
-        self._paid_until = max(self._paid_until, fully_rested) + size / PER_SECOND
+        self._limit.charge(size)
         self._untrimmed += size
         if self._untrimmed > _BETWEEN_TRIMS:
             self._untrimmed = 0
@@ -102,15 +106,15 @@ class Pace:
 class _Echo:
     def __init__(self, pace: Pace, replaced: Any) -> None:
         self.replaced = replaced
-        self.flush: Callable[[], object] = replaced.flush if replaced else str
+        self.flush: Callable[[], object] = replaced.flush if replaced else lambda: None
         self._pace = pace
 
     @frames.transparent
     def write(self, text: str) -> None:
         pace = self._pace
-        pace.unbilled += len(text)
-        if pace.unbilled > _INSTALMENT:
-            pace.settle()
+        pace.uncharged += len(text)
+        if pace.uncharged > _CHUNK:
+            pace.wait_and_charge()
         if self.replaced:
             self.replaced.write(text)
 
@@ -119,8 +123,8 @@ def _may_wait() -> bool:
     """Never on a thread that sends the output or serves Stop, and never out of a cancel's reach."""
     writer = sys._getframe(2)
     thread = threading.current_thread()
-    is_plumbing = thread.name in ("IOPub", "Control", "Shell channel")
-    return not is_plumbing and frames.is_interruptible(writer)
+    is_kernels_own = thread.name in ("IOPub", "Control", "Shell channel")
+    return not is_kernels_own and frames.is_interruptible(writer)
 
 
 def _trim(outputs: list[Any]) -> None:
@@ -130,7 +134,7 @@ def _trim(outputs: list[Any]) -> None:
         if (pieces := outputs[index].bundle.get("stream")) is None:
             continue
         count = len(pieces)
-        small = (at for at in range(count) if len(pieces[at]) < _INSTALMENT and pieces[at] != _CUT)
+        small = (at for at in range(count) if len(pieces[at]) < _CHUNK and pieces[at] != _CUT)
         fresh = next(small, count)
         pieces[fresh:count] = ["".join(pieces[fresh:count])] * (fresh < count)
         room -= _ENTRY

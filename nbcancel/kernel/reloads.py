@@ -15,7 +15,7 @@ import comm
 from nbcancel.cancel import scope
 
 from . import insides, shared_registry
-from .publishing import publish
+from .outputs import publish
 
 Message = dict[str, Any]
 Handler = Callable[[Message], object]
@@ -24,13 +24,12 @@ _CONTROL, _WIDGET = "jupyter.widget.control", "jupyter.widget"
 
 
 class Reloads:
-    """Making one raises ``Unsupported`` if ipywidgets does not look as expected."""
+    """Answers such a page. Raises ``Unsupported`` if ipywidgets does not look as expected."""
 
     def __init__(self, kernel: Any, widget_module: Any) -> None:
         self._kernel = kernel
-        self._send_states = shared_registry.retried(insides.widget_states_handler(widget_module))
-        self._widgets = insides.widgets_by_id(widget_module)
-        self._split_off_buffers = insides.buffer_splitter(widget_module)
+        send_states, self._widgets, self._split_buffers = insides.widget_internals(widget_module)
+        self._send_states = shared_registry.retried(send_states)
         self._control_comm = self._page = ""
 
     def handler_for(self, header: Message, content: Message) -> Handler | None:
@@ -44,7 +43,7 @@ class Reloads:
         return self._send_state if content["data"]["method"] == "request_state" else None
 
     def note(self, message: Message) -> None:
-        """Call it for each message that was taken, once its signature has been checked."""
+        """Remember which page is asking. Call it for each message taken, once it is verified."""
         if message["msg_type"] == "comm_open":
             self._control_comm = message["content"]["comm_id"]
             self._page = message["header"]["session"]
@@ -55,7 +54,7 @@ class Reloads:
         return is_request and is_for_widgets and self._is_from_waiting_page(header)
 
     def list_comms(self, request: Message, socket: Any, senders: list[bytes]) -> None:
-        """Call it on the thread that owns the shell socket."""
+        """Answer a ``comm_info_request``, on the thread that owns the shell socket."""
         kernel = self._kernel
         comms = {comm_id: {"target_name": _WIDGET} for comm_id in list(self._widgets)}
         content = {"comms": comms, "status": "ok"}
@@ -71,7 +70,7 @@ class Reloads:
         comm_id = request["content"]["comm_id"]
         widget = self._widgets.get(comm_id)
         # It shows no widget until each that was listed has answered, even one that has closed.
-        state, paths, buffers = self._split_off_buffers(widget.get_state() if widget else {})
+        state, paths, buffers = self._split_buffers(widget.get_state() if widget else {})
         data = {"method": "update", "state": state, "buffer_paths": paths}
         content = {"comm_id": comm_id, "data": data}
         publish(self._kernel, "comm_msg", content, request, buffers)

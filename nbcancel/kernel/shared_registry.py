@@ -1,4 +1,4 @@
-"""ipywidgets walks its table of widgets with no lock, and our threads use that table too."""
+"""Retries ipywidgets' walks of its table of widgets, which has no lock against our threads."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def retried(walk: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def guard(widget_class: Any) -> Patches:
-    """For a cell that exports all widgets while a panel is being drawn."""
+    """Let a cell export all widgets while a panel is being drawn."""
     patches, walk = Patches(), retried(widget_class.get_manager_state)
     patches.replace(widget_class, "get_manager_state", staticmethod(walk))
     return patches

@@ -24,6 +24,8 @@ _CALM_SECONDS = 2.0
 
 
 class AutoPanel:
+    """That line, for one cell."""
+
     def __init__(self, step: Step, area: OutputArea) -> None:
         self.area = area
         self._step = step
@@ -33,14 +35,14 @@ class AutoPanel:
         self._is_over = False
 
     def end(self) -> None:
-        """Any thread may call this, and it waits for no painting."""
+        """Empty the line. Any thread may call this, and it waits for no painting."""
         with self._lock:
             shown_at, self._shown_at, self._is_over = self._shown_at, 0.0, True
         if shown_at:
             self.area.empty()
 
     def paint(self, canvas: Canvas, running: RunningSteps, unfinished: list[Step]) -> bool:
-        """False once it is over, and its widgets are closed."""
+        """Draw a frame. False once it is over, and its widgets are closed."""
         if self._is_over:
             if self._rows:
                 self._rows.close()

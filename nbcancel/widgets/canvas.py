@@ -6,28 +6,26 @@ whichever process goes on after a force can close what the abandoned one had dra
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import itertools
 import mmap
 import threading
-import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from importlib import resources
 from typing import Any
 
 import comm
 import ipywidgets
 
+from nbcancel._util.rate_limit import RateLimit
 from nbcancel.kernel.clicks import ClickRouter
 
-# Nine, so that it is ten at most however the network bunches them.
-_MESSAGES_A_SECOND = 9
-_LEDGER_BYTES = 16384
+_ID_BYTES = 16384
 
 
 class Canvas:
-    """One thread at a time may use it."""
+    """Owns all of our widgets. One thread at a time may use it."""
 
     def __init__(self, router: ClickRouter) -> None:
         #: Once it is set, nothing waits its turn any longer.
@@ -36,12 +34,12 @@ class Canvas:
         router.answer_for(ipywidgets.widgets.widget)
         self._open: dict[str, Any] = {}
         self._shared: dict[str, Any] = {}
-        self._ledger = mmap.mmap(-1, _LEDGER_BYTES)
-        self._sent_at: collections.deque[float] = collections.deque(maxlen=_MESSAGES_A_SECOND)
+        self._open_ids = mmap.mmap(-1, _ID_BYTES)
+        self._slots = _message_slots()
 
     @property
     def is_intact(self) -> bool:
-        """``ipywidgets.Widget.close_all()`` closes ours too."""
+        """Whether all are still open: ``ipywidgets.Widget.close_all()`` closes ours too."""
         return all(widget.comm is not None for widget in list(self._open.values()))
 
     def style_sheet(self) -> Any:
@@ -81,16 +79,16 @@ class Canvas:
                     setattr(widget, name, value)
 
     def wait_for_turn(self) -> None:
-        if len(self._sent_at) == _MESSAGES_A_SECOND:
-            self.closing.wait(self._sent_at[0] + 1 - time.monotonic())
-        self._sent_at.append(time.monotonic())
+        slot = next(self._slots)
+        self.closing.wait(slot.delay)
+        slot.charge(1)
 
     def close(self, widget: Any) -> None:
         for comm_id in [key for key, other in self._open.items() if other is widget]:
             self._router.remove(comm_id)
             del self._open[comm_id]
         widget.close()
-        self._write_ledger()
+        self._share_ids()
 
     def close_all(self, but: Iterable[Any] = ()) -> None:
         kept = {id(widget) for widget in but}
@@ -101,17 +99,17 @@ class Canvas:
 
     def listed(self) -> list[str]:
         """The ids of the open widgets, as whichever process drew last has left them."""
-        return self._ledger[:].rstrip(b"\0").decode().split()
+        return self._open_ids[:].rstrip(b"\0").decode().split()
 
     def close_abandoned(self, comm_ids: Iterable[str]) -> None:
         """Close in the front end what an earlier process had open."""
         for comm_id in reversed(list(comm_ids)):
             if comm_id not in self._open:
                 _end_of(comm_id).close(deleting=True)
-        self._write_ledger()
+        self._share_ids()
 
     def forget_all(self) -> None:
-        """In a resumed snapshot, whose copies are out of date. It sends nothing."""
+        """Drop the widgets after a rollback, which has made them stale. It sends nothing."""
         for comm_id, widget in self._open.items():
             self._router.remove(comm_id)
             if widget.comm is not None:
@@ -119,7 +117,7 @@ class Canvas:
                 with contextlib.suppress(KeyError):  # it was being closed as the fork was made
                     widget.close()
         self._open, self._shared, self.closing = {}, {}, threading.Event()
-        self._sent_at.clear()
+        self._slots = _message_slots()
 
     def _once(self, key: str, make: Callable[[], Any]) -> Any:
         """Each widget would otherwise bring its own layout and style, and triple the traffic."""
@@ -134,16 +132,21 @@ class Canvas:
     def _make(self, kind: type, **traits: Any) -> Any:
         widget = kind(**traits)
         self._open[widget.model_id] = widget
-        self._write_ledger()
+        self._share_ids()
         return widget
 
-    def _write_ledger(self) -> None:
-        self._ledger[:] = " ".join(self._open).encode()[:_LEDGER_BYTES].ljust(_LEDGER_BYTES, b"\0")
+    def _share_ids(self) -> None:
+        self._open_ids[:] = " ".join(self._open).encode()[:_ID_BYTES].ljust(_ID_BYTES, b"\0")
 
 
 def sendable(words: str) -> str:
-    """Half of a surrogate pair cannot be put in a message."""
+    """The text without lone surrogates, which cannot be put in a message."""
     return words.encode(errors="replace").decode()
+
+
+def _message_slots() -> Iterator[RateLimit]:
+    """Nine that each send once a second: ten messages at most, however the network bunches them."""
+    return itertools.cycle([RateLimit(per_second=1) for _ in range(9)])
 
 
 def _end_of(comm_id: str) -> Any:

@@ -11,7 +11,7 @@ from nbcancel._util import format_bytes, format_duration, list_names
 from nbcancel.steps import Activity, DeviceStatus, Step
 
 from .canvas import sendable
-from .running import Running
+from .running import ShownStep
 
 # Each state has a shape and a word, so that colour is never the only sign.
 _SHAPES = {
@@ -52,9 +52,9 @@ def message(words: str) -> str:
     return safe and f'<div class="nbcancel-message" role="status">{safe}</div>'
 
 
-def running_step(step: Step, running: Running, activity: Activity) -> str:
+def running_step(step: Step, shown: ShownStep, activity: Activity) -> str:
     details = [
-        _joined([*_progress(step, running), *_deadline(step)]),
+        _joined([*_progress(step, shown), *_deadline(step)]),
         _joined(_whereabouts(activity)),
         text(_some(activity.children), "clipped") if activity.children else "",
         *(text(note.replace(step.title, "It"), "note") for note in step.notes[-2:]),
@@ -62,13 +62,11 @@ def running_step(step: Step, running: Running, activity: Activity) -> str:
     return _step_line(step, _elapsed(step)) + _details(details)
 
 
-def compact_step(step: Step, running: Running, activity: Activity, counted: Step) -> str:
+def compact_step(step: Step, shown: ShownStep, activity: Activity, counted: Step) -> str:
     """``counted`` is the step whose progress is shown."""
     where = [text(f"on {step.device}", "quiet")] if step.device != "kernel" else []
     parts = [_state(step.state), text(_elapsed(step), "time"), *where]
-    return _joined(
-        [*parts, *_progress(counted, running), *_deadline(step), *_whereabouts(activity)]
-    )
+    return _joined([*parts, *_progress(counted, shown), *_deadline(step), *_whereabouts(activity)])
 
 
 def ended_step(step: Step) -> str:
@@ -113,7 +111,7 @@ def _deadline(step: Step) -> list[str]:
     return [text(f"deadline: {left} left", "deadline")]
 
 
-def _progress(step: Step, running: Running) -> list[str]:
+def _progress(step: Step, shown: ShownStep) -> list[str]:
     if (progress := step.progress) is None:
         return []
     done, total = progress
@@ -126,7 +124,7 @@ def _progress(step: Step, running: Running) -> list[str]:
         f'<span class="nbcancel-bar" role="progressbar" aria-valuenow="{percent}">'
         f'<span style="width:{percent}%"></span></span>'
     )
-    to_go = None if step.manager.is_cancelled else running.seconds_to_go(done, total)
+    to_go = None if step.manager.is_cancelled else shown.seconds_to_go(done, total)
     estimate = [] if to_go is None else [text(f"about {_roughly(to_go)} to go", "quiet")]
     return [bar, text(f"{done:,.0f} of {total:,.0f}"), *estimate]
 

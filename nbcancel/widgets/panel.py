@@ -25,7 +25,7 @@ _SAMPLE_SECONDS = 1.0
 
 
 class Panel:
-    """Any thread may call ``say``. The rest is for whoever has the canvas."""
+    """Its widgets. Any thread may call ``say``; the rest is for whoever has the canvas."""
 
     def __init__(
         self,

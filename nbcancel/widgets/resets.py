@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from nbcancel._util import list_names, spawn
+from nbcancel._util import debug, describe_error, list_names, spawn
 from nbcancel.cancel import context, summarize
 from nbcancel.kernel.clicks import ClickRouter
-from nbcancel.steps import Outlet, Stream
+from nbcancel.steps import DeviceStatus, Outlet, Step, Stream
 
-if TYPE_CHECKING:
-    from nbcancel.devices.session import Session
+
+class ShownSession(Protocol):
+    """What the panels need of a session."""
+
+    def statuses(self, runtimes_here: list[str]) -> list[DeviceStatus]: ...
+    def unfinished_steps(self) -> list[Step]: ...
+    def latest_steps(self, most_ended: int) -> tuple[list[Step], list[Step]]: ...
+    def cancel_all(self) -> None: ...
+    def run(self, fn: Callable[[], Any], /, *, timeout: float) -> Any: ...
+    def reset_losses(self, *names: str) -> list[str]: ...
+    def reset_devices(self, *names: str) -> object: ...
+    def _worker_devices(self, names: tuple[str, ...]) -> list[Any]: ...
 
 
 class ResetTarget(Protocol):
     """What the panels need of the extension."""
 
-    def session_to_show(self) -> Session: ...
+    def session_to_show(self) -> ShownSession: ...
     def live_runtimes(self) -> list[str]: ...
     def wants_auto_panel(self) -> bool: ...
     def can_reset_deeply(self) -> bool: ...
@@ -27,12 +37,16 @@ class ResetTarget(Protocol):
 
 
 class Notice(NamedTuple):
+    """The message below the toolbar."""
+
     words: str = ""
     #: What "Confirm reset" does, while the words are a question.
     confirm: Callable[[], object] | None = None
 
 
 class Resets:
+    """The actions of those buttons."""
+
     def __init__(
         self, host: ResetTarget, router: ClickRouter, say: Callable[[Notice], None]
     ) -> None:
@@ -42,14 +56,15 @@ class Resets:
         self._say = say
 
     def act(self, action: Callable[..., object], *args: object) -> None:
-        """A click has no cell, so its error goes to the panel."""
+        """Run a click's action. It has no cell, so its error goes to the panel."""
         try:
             action(*args)
         except Exception as error:
+            debug("a button failed with %s", describe_error(error))
             self._say(Notice(summarize(error)))
 
     def ask(self, names: tuple[str, ...] = (), accepted: frozenset[str] = frozenset()) -> None:
-        """Asks again if there is more to lose by the time that the user has agreed."""
+        """Reset, but first ask if that would lose more than the user has ``accepted``."""
         session = self._host.session_to_show()
         values = session.reset_losses(*names)
         at_work = {step for device in session._worker_devices(names) for step in device.steps()}

@@ -14,6 +14,8 @@ from .canvas import Canvas, sendable
 
 
 class RowButton:
+    """A button, and the CSS class by which a row places it."""
+
     def __init__(
         self, canvas: Canvas, label: str, action: Callable[[], object], tooltip: str
     ) -> None:
@@ -27,6 +29,8 @@ class Row(NamedTuple):
 
 
 class Rows:
+    """The widgets of one such list."""
+
     def __init__(self, canvas: Canvas, kind: str, rows: Iterable[Row] = (), *extra: Any) -> None:
         self._canvas = canvas
         self._kind = kind

@@ -14,8 +14,8 @@ _FORCE = "Force stop"
 _FIRST_ESTIMATE_SECONDS = 0.9
 
 
-class Running:
-    """Every panel shows the same button, so they cannot disagree."""
+class ShownStep:
+    """One step's button and pace. All panels share them, so they cannot disagree."""
 
     def __init__(self, canvas: Canvas, step: Step) -> None:
         self.button: RowButton | None = None
@@ -67,9 +67,11 @@ class Running:
 
 
 class RunningSteps:
+    """The steps that the current frame shows."""
+
     def __init__(self, canvas: Canvas) -> None:
         self._canvas = canvas
-        self._shown: dict[Step, Running] = {}
+        self._shown: dict[Step, ShownStep] = {}
         self._wanted: set[Step] = set()
 
     def __contains__(self, step: Step) -> bool:
@@ -82,20 +84,20 @@ class RunningSteps:
     def any_is_stopping(self) -> bool:
         return any(step.manager.is_cancelled for step in self._shown)
 
-    def show(self, step: Step) -> Running:
+    def show(self, step: Step) -> ShownStep:
         self._wanted.add(step)
         if step not in self._shown:
-            self._shown[step] = Running(self._canvas, step)
+            self._shown[step] = ShownStep(self._canvas, step)
         return self._shown[step]
 
     def end_frame(self) -> None:
         """Bring the buttons up to date, and close those that this frame has not shown."""
         wanted, self._wanted = self._wanted, set()
-        for step, running in list(self._shown.items()):
+        for step, shown in list(self._shown.items()):
             if step in wanted:
-                running.paint_button()
+                shown.paint_button()
                 continue
             del self._shown[step]
-            if running.button:
+            if shown.button:
                 self._canvas.wait_for_turn()
-                self._canvas.close(running.button.widget)
+                self._canvas.close(shown.button.widget)

@@ -10,10 +10,10 @@ from nbcancel.steps import DeviceStatus, Step
 STEP_HEADINGS = ("Step", "Name", "Device", "State", "Elapsed", "Details")
 DEVICE_HEADINGS = ("Device", "State", "Process", "Memory", "Runtimes", "Residents")
 
-Row = Sequence[str]
+Cells = Sequence[str]
 
 
-def step_row(step: Step) -> Row:
+def step_row(step: Step) -> Cells:
     details = [step.summary, *step.notes[-2:]] if step.done() else []
     if step.progress:
         done, total = step.progress
@@ -23,14 +23,14 @@ def step_row(step: Step) -> Row:
     return str(step.id), step.name, step.device, state, elapsed, " ".join(filter(None, details))
 
 
-def device_row(status: DeviceStatus) -> Row:
+def device_row(status: DeviceStatus) -> Cells:
     memory = "" if status.memory_bytes is None else f"{status.memory_bytes / 1e6:,.0f} MB"
     lists = (status.runtimes, status.residents)
     pids = ", ".join(map(str, status.pids))
     return status.name, status.state, pids, memory, *(", ".join(names) for names in lists)
 
 
-def as_text(headings: Row, rows: Iterable[Row]) -> str:
+def as_text(headings: Cells, rows: Iterable[Cells]) -> str:
     # Control characters in a name would otherwise be commands to the terminal.
     table = [[_printable(cell) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
