@@ -1,24 +1,41 @@
-"""Which values a cell or a call uses and changes, and how they get to another process and back."""
+"""Which values a cell or a call uses and changes, and how they get to another process and back.
 
-from . import process
-from .calls import pack_call, pack_result, unpack_call, unpack_result
-from .errors import pack_error, unpack_error
-from .incoming import WorkerSide, reply_again
+Each folder imports only from those below it:
+
+    archive/   a whole notebook in a file, for a restart
+    transfer/  the two sides of a ``%%step`` cell and of a call. Start here.
+    changes/   finds what a cell changed in place, and repeats that
+    state/     takes along modules, settings and the environment
+    handles/   values that stay in a worker
+    pickling/  our pickler
+    settings/  what the notebook has set in libraries
+    modules/   what code uses, and the user's own modules
+"""
+
+from .handles.residents import reachable_from
 from .modules import origins
-from .namespace import worker_module
-from .outgoing import KernelSide
-from .packing import HoldsRuntime, Packer, Pickled, Unpacker
-from .places import Place
-from .process import capture_process_state, keep_own_process_state
-from .randomness import Streams
-from .receiver import Receiver
-from .residents import reachable_from
-from .table import settings
-from .tracking import tracker
+from .modules import used_names as usage
+from .modules.main_module import worker_module
+from .pickling.packing import HoldsRuntime, Packer, Pickled, Unpacker
+from .pickling.reducers import tensors
+from .pickling.reducers.sides import Receiver
+from .settings import randomness
+from .settings.detection.tracking import tracker
+from .settings.randomness import Streams
+from .settings.store import Place, settings
+from .state.process_state import process
+from .transfer.calls import pack_call, pack_result, unpack_call, unpack_result
+from .transfer.exceptions import pack_error, unpack_error
+from .transfer.kernel_side import KernelSide
+from .transfer.worker_side import WorkerSide
+
+capture_process_state, keep_own_process_state = process.capture, process.keep_own
+reply_again = WorkerSide.reply_again
 
 __all__ = [
     "HoldsRuntime", "KernelSide", "Packer", "Pickled", "Place", "Receiver", "Streams", "Unpacker",
     "WorkerSide", "capture_process_state", "keep_own_process_state", "origins", "pack_call",
-    "pack_error", "pack_result", "process", "reachable_from", "reply_again", "settings", "tracker",
-    "unpack_call", "unpack_error", "unpack_result", "worker_module",
+    "pack_error", "pack_result", "process", "randomness", "reachable_from", "reply_again",
+    "settings", "tensors", "tracker", "unpack_call", "unpack_error", "unpack_result", "usage",
+    "worker_module",
 ]  # fmt: skip

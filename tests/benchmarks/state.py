@@ -21,10 +21,10 @@ def add_up(module, owner, *names):
                 spent[1] -= 1
                 spent[0] += (time.perf_counter() - start) * (not spent[1])
         setattr(owner, name, timed)
-add_up('sending', 'Sender', '__init__', 'needs_more', 'finish')
-add_up('following', 'Follower', 'begin', 'start_cell', 'changes')
-add_up('tracking', 'Tracker', 'find_settings', 'start', '_on_run')
-add_up('table', 'Settings', 'read', 'write')
+add_up('state.state_sender', 'StateSender', '__init__', 'needs_more', 'finish')
+add_up('state.worker_state', 'WorkerState', 'begin', 'start_cell', 'changes')
+add_up('settings.detection.tracking', 'Tracker', 'find_settings', 'start', '_on_run')
+add_up('settings.store', 'Settings', 'read', 'write')
 """
 SPENT = "__import__('nbcancel').spent[0]"
 
@@ -39,7 +39,7 @@ def settings_in_a_step(kernel, cell):
     print(f"%%step {cell}: {whole * 1000:.1f} ms, of which settings {part * 1000:.2f} ms")
 
 
-def settings_in_a_move(kernel):
+def settings_in_a_restart(kernel):
     """The fresh interpreter gets its timers from a start-up file, before it loads anything."""
     (kernel.folder / ".ipython/profile_default/startup/timer.py").write_text(
         f"exec({TIMER!r}, {{}})"
@@ -80,7 +80,7 @@ def main():
             kernel.run(f"{prefix}exec({TIMER!r}, {{}})")
         for cell in ("pass", "np.pi;"):
             settings_in_a_step(kernel, cell)
-        settings_in_a_move(kernel)
+        settings_in_a_restart(kernel)
 
 
 if __name__ == "__main__":

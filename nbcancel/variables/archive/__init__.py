@@ -4,7 +4,7 @@ Invariant: a value that fails or hangs costs only itself. Each is packed alone f
 share objects or memory are then packed together, so that aliases and views survive, and every such
 group is loaded apart from the others.
 
-The file is a pickled ``Header``, a pickled ``Group`` for each group, and a pickled None. It is for
+The file is a row of pickles: a ``Header``, each ``ValueGroup``, and None. It is for
 an interpreter of the same Python on the same machine, and is never stored.
 """
 

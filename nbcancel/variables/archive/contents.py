@@ -7,19 +7,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from nbcancel.variables import process
-from nbcancel.variables.handles import Unusable
-from nbcancel.variables.packing import Pickled
-from nbcancel.variables.places import Name, Place
-from nbcancel.variables.state import State
+from nbcancel.variables.pickling.packing import Pickled
+from nbcancel.variables.pickling.placeholders import Placeholder
+from nbcancel.variables.settings.store import Name, Place
+from nbcancel.variables.state.process_state import ProcessState
+from nbcancel.variables.state.selection import PlainState
 
 
 @dataclass
 class Header:
     """What must be in place before any value is loaded."""
 
-    process: process.State
-    state: State
+    process: ProcessState
+    state: PlainState
     #: The places that hold a number, a text or the like.
     atoms: dict[Place, Any]
     #: The lines of the cells, for tracebacks.
@@ -29,11 +29,11 @@ class Header:
 
 
 @dataclass
-class Group:
+class ValueGroup:
     """Values that share objects or memory. The places come first."""
 
     names: list[Name]
-    parcel: Pickled
+    pickled: Pickled
     #: The smaller ones once more, each alone, in case the group fails to load.
     spares: dict[Name, Pickled]
     #: The modules that loading it imports.
@@ -43,20 +43,20 @@ class Group:
 
     @property
     def size(self) -> int:
-        return sum(map(size_of, (self.parcel, *self.spares.values())))
+        return sum(map(size_of, (self.pickled, *self.spares.values())))
 
 
-def size_of(parcel: Pickled) -> int:
-    parts = (parcel.pickles, *parcel.buffers, *(block.data for block in parcel.blocks))
+def size_of(pickled: Pickled) -> int:
+    parts = (pickled.pickles, *pickled.buffers, *(block.data for block in pickled.blocks))
     return sum(memoryview(part).nbytes for part in parts)
 
 
 @dataclass
 class Archive:
-    """Packed, but not yet written. Arrays in it are still the notebook's own memory."""
+    """A notebook that is packed but not yet written. Its arrays are still its own memory."""
 
     header: Header
-    groups: list[Group] = field(default_factory=list)
+    groups: list[ValueGroup] = field(default_factory=list)
     #: What will be missing or different, and why.
     lost: dict[str, str] = field(default_factory=dict)
     on_host: list[str] = field(default_factory=list)
@@ -69,7 +69,7 @@ class Archive:
         file.flush()
 
 
-class KeptOnHost(Unusable):
+class KeptOnHost(Placeholder):
     """What is left of a framework's value after a deep reset: its data."""
 
     __slots__ = ("_data", "_description", "_name")
@@ -94,7 +94,7 @@ class KeptOnHost(Unusable):
         return KeptOnHost, (self._name, self._description, self._data)
 
 
-class NotLoaded(Unusable):
+class NotLoaded(Placeholder):
     """Stands for a value whose loading was stopped, so that a Stop costs no data."""
 
     __slots__ = ("_load", "_name")

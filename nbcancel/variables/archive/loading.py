@@ -9,23 +9,24 @@ import pickle
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from nbcancel._util import debug, describe_error
 from nbcancel.cancel import call_interruptibly, scope_here, summarize, timeout
-from nbcancel.variables import modules, process, state, stopping
-from nbcancel.variables.modules import origins
-from nbcancel.variables.packing import Pickled, Unpacker, collector_paused
-from nbcancel.variables.places import Name, Place
-from nbcancel.variables.receiver import Receiver
-from nbcancel.variables.table import settings
-from nbcancel.variables.tracking import tracker
+from nbcancel.variables.modules import importing, origins
+from nbcancel.variables.pickling import time_limits
+from nbcancel.variables.pickling.packing import Pickled, Unpacker, collector_paused
+from nbcancel.variables.pickling.reducers.sides import Receiver
+from nbcancel.variables.settings.detection.tracking import tracker
+from nbcancel.variables.settings.store import Name, Place, loggable, settings
+from nbcancel.variables.state.selection import install_modules, must_wait_for_variables
 
-from .contents import Group, Header, NotLoaded
+from .contents import Header, NotLoaded, ValueGroup
 
 # Nobody may be there to press Stop.
 _LOAD_SECONDS = 90.0
 
 
 class Loader:
-    """Reads the file from where it stands. A cancel of the current scope hurries it."""
+    """Loads an archive from where the file stands. A cancel of the current scope hurries it."""
 
     def __init__(self, file: IO[bytes], namespace: dict[str, Any]) -> None:
         self._file, self._namespace = file, namespace
@@ -35,9 +36,9 @@ class Loader:
         self.notes: list[str] = []
         self._held_back: dict[Place, Any] = {}
         #: Given each unpacker that is about to be used.
-        self.on_unpacker: Callable[[Unpacker], object] = id
+        self.on_unpacker: Callable[[Unpacker], object] = lambda unpacker: None
 
-    def groups(self) -> Iterator[Group]:
+    def groups(self) -> Iterator[ValueGroup]:
         while group := pickle.load(self._file):
             yield group
 
@@ -48,15 +49,15 @@ class Loader:
         report, settings.on_failure = settings.on_failure, self.notes.append
         try:
             linecache.cache.update(header.sources)
-            process.restore(header.process)
+            header.process.restore()
             tracker.imported_already = header.state.packages
             settings.write(header.state.table)
             try:
-                self.notes += state.install_modules(header.state) or ()
+                self.notes += install_modules(header.state) or ()
             except BaseException as error:
                 self.troubles["some of your modules"] = f"not imported: {summarize(error)}"
-                stopping.hurry()
-            process.restore(header.process)
+                time_limits.hurry()
+            header.process.restore()
             settings.write(header.state.table)
             for place, value in header.atoms.items():
                 settings.put(place, value)
@@ -64,65 +65,62 @@ class Loader:
             submodules = (
                 name for name in header.submodules if origins.is_library(origins.package_of(name))
             )
-            modules.import_quietly(submodules)
+            importing.import_quietly(submodules)
             settings.write(header.state.table)  # loading may have drawn random numbers
             for place, value in self._held_back.items():
                 settings.put(place, value)
         finally:
             settings.on_failure, self.notes[:] = report, dict.fromkeys(self.notes)
 
-    def load(self, group: Group) -> None:
+    def load(self, group: ValueGroup) -> None:
         """Bind its names. If that is stopped, bind handles that can do it later."""
         scope = scope_here()
         if not (scope and scope.manager.is_forced):
-            modules.import_quietly(group.needs)  # a library that is stopped halfway stays broken
+            importing.import_quietly(group.needs)  # a library that is stopped halfway stays broken
         if scope and scope.is_cancelled:
-            stopping.hurry()
-        unloaded, error = self._load(group.names, group.parcel, group.is_plain)
+            time_limits.hurry()
+        unloaded, error = self._load(group.names, group.pickled, group.is_plain)
+        # One for the whole group, so that its values still share what they shared.
+        later = functools.cache(
+            functools.partial(_load_all, group.names, group.pickled, self._namespace)
+        )
         for name in unloaded:
             spare = group.spares.get(name) if name != unloaded[0] else None
             failed, own_error = self._load([name], spare, False) if spare else ([name], error)
             if not failed:
                 self.troubles[str(name)] = "now a copy that shares nothing"
-            elif isinstance(own_error, stopping.Stopped) and isinstance(name, str):
-                self._namespace[name] = NotLoaded(name, self._later(group))
+            elif isinstance(own_error, time_limits.Stopped) and isinstance(name, str):
+                self._namespace[name] = NotLoaded(name, later)
                 self.troubles[name] = f"loading it was stopped; {name} = {name}.fetch() loads it"
             else:
                 self.troubles[str(name)] = f"lost: {summarize(own_error or Exception())}"
 
     @collector_paused
     def _load(
-        self, names: list[Name], parcel: Pickled, is_plain: bool
+        self, names: list[Name], pickled: Pickled, is_plain: bool
     ) -> tuple[list[Name], BaseException | None]:
         """After a failure the later names stay unbound, as their objects may be half made."""
         remaining, scope = list(names), scope_here()
         is_hurried = is_plain or (scope and scope.is_cancelled)
         try:
             with contextlib.nullcontext() if is_hurried else timeout(_LOAD_SECONDS):
-                unpacker = Unpacker(parcel, Receiver(self._namespace, is_worker=False))
+                unpacker = Unpacker(pickled, Receiver(self._namespace, is_worker=False))
                 self.on_unpacker(unpacker)
                 while remaining:
-                    value = unpacker.load() if is_plain else stopping.call(unpacker.load)
+                    value = unpacker.load() if is_plain else time_limits.call(unpacker.load)
                     if not isinstance(name := remaining.pop(0), Place):
                         self._namespace[name] = value
-                    elif state.must_wait_for_variables(name):
+                    elif must_wait_for_variables(name):
                         self._held_back[name] = value
                     else:
                         settings.put(name, value)
         except BaseException as error:
+            debug("%s did not load: %s", loggable(remaining), describe_error(error))
             was_stopped = isinstance(error, KeyboardInterrupt | TimeoutError)
-            return remaining, stopping.Stopped("it was stopped") if was_stopped else error
+            return remaining, time_limits.Stopped("it was stopped") if was_stopped else error
         return [], None
 
-    def _later(self, group: Group) -> Callable[[], dict[Name, Any]]:
-        """One for the whole group, so that its values still share what they shared."""
-        if (later := vars(group).get("later")) is None:
-            later = vars(group)["later"] = functools.cache(
-                functools.partial(_load_all, group.names, group.parcel, self._namespace)
-            )
-        return later
 
-
-def _load_all(names: list[Name], parcel: Pickled, namespace: dict[str, Any]) -> dict[Name, Any]:
-    unpacker = Unpacker(parcel, Receiver(namespace, is_worker=False))
+def _load_all(names: list[Name], pickled: Pickled, namespace: dict[str, Any]) -> dict[Name, Any]:
+    unpacker = Unpacker(pickled, Receiver(namespace, is_worker=False))
     return {name: call_interruptibly(unpacker.load) for name in names}

@@ -11,21 +11,23 @@ from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, Literal
 
-from nbcancel._util import memory
+from nbcancel._util import debug, describe_error, memory
 from nbcancel.adapters import runtimes
-from nbcancel.variables import functions, process, state
-from nbcancel.variables.handles import Handle
+from nbcancel.variables.handles.handle import Handle
+from nbcancel.variables.handles.residents import HostCopy, describe
 from nbcancel.variables.modules import origins, versions
-from nbcancel.variables.modules.loaded import registry
-from nbcancel.variables.packing import HoldsRuntime, Packer, why_not
-from nbcancel.variables.places import Name, Place, show
-from nbcancel.variables.receiver import RECEIVER
-from nbcancel.variables.residents import ATOMS, HostCopy, describe
-from nbcancel.variables.settings.library import Reach
-from nbcancel.variables.table import settings
-from nbcancel.variables.tracking import tracker
+from nbcancel.variables.modules.loaded import user_modules
+from nbcancel.variables.objects import ATOMS
+from nbcancel.variables.pickling.packing import HoldsRuntime, Packer, why_not
+from nbcancel.variables.pickling.reducers import functions
+from nbcancel.variables.pickling.reducers.sides import RECEIVER
+from nbcancel.variables.settings.detection.tracking import tracker
+from nbcancel.variables.settings.libraries.library import Reach
+from nbcancel.variables.settings.store import Name, Place, loggable, settings, show
+from nbcancel.variables.state.process_state import ProcessState
+from nbcancel.variables.state.selection import Selection
 
-from .contents import Archive, Group, Header, KeptOnHost, size_of
+from .contents import Archive, Header, KeptOnHost, ValueGroup, size_of
 
 _SPARE_BYTES = 64 * 2**20
 _NEVER_SHARED = (str, bytes, int, float, complex, tuple, frozenset, type, ModuleType, CodeType)
@@ -44,18 +46,18 @@ def pack(
     guard: Guard,
     in_cell: bool,
 ) -> Archive:
-    """``in_cell`` says whether this is the thread and the context that cells run in.
+    """Pack the named variables and the state. ``in_cell`` is true in the cells' thread and context.
 
     Raises ``MemoryError`` with a name: a shortage can be mended, so it must not cost a value.
     """
     tracker.find_settings(namespace)
-    selection = state.Selection(settings.read(Reach.MOVE, in_cell=in_cell))
-    selection.add_modules(registry.names())
+    selection = Selection(settings.read(Reach.RESTART, in_cell=in_cell))
+    selection.add_modules(user_modules.names())
     header = Header(
-        process.current(),
+        ProcessState.current(),
         selection.take(),
         {place: value for place, value in selection.values.items() if type(value) in ATOMS},
-        {k: v for k, v in linecache.cache.copy().items() if len(v) == 4 and v[1] is None},
+        functions.sources_of(linecache.cache.copy()),
         sorted(tracker.cells_scan().modules & sys.modules.keys()),
     )
     changed = tracker.versions.changed()
@@ -69,6 +71,8 @@ def pack(
 
 
 class _Packing:
+    """Packs values into the groups of an archive, and notes those that are lost."""
+
     def __init__(
         self,
         archive: Archive,
@@ -100,6 +104,7 @@ class _Packing:
         except MemoryError:
             raise MemoryError(str(names[0])) from None
         except Exception as error:
+            debug("%s cannot be archived: %s", loggable(names), describe_error(error))
             for name in names:
                 was = f"was {show(self._values[name])}, now as after a fresh import: "
                 self._archive.lost[str(name)] = was * isinstance(name, Place) + why_not(error)
@@ -114,7 +119,7 @@ class _Packing:
                 raise pickle.PicklingError("its GPU memory could not be read") from None
             if isinstance(name, Place):
                 raise
-        self._values[name] = self._guard(int, _host_copy, name, value)
+        self._values[name] = self._guard(lambda: 0, _host_copy, name, value)
         packer = self._pack([name])
         self._archive.on_host.append(name)
         return packer
@@ -129,7 +134,7 @@ class _Packing:
                 self._guard(packer.file.tell, packer.dump_checked, value)
         return packer
 
-    def _group(self, names: list[Name], kinds: dict[Name, set[type]]) -> Group:
+    def _group(self, names: list[Name], kinds: dict[Name, set[type]]) -> ValueGroup:
         alone = len(names) == 1
         packer = self._packers[names[0]] if alone else self._pack(names)
         spares = {} if alone else {name: self._packers[name].seal() for name in names}
@@ -139,15 +144,15 @@ class _Packing:
         needs = sorted(filter(origins.is_library, packer.met))
         is_import = alone and issubclass(type(self._values[names[0]]), ModuleType) and bool(needs)
         is_plain = (is_import or packages <= _PLAIN_PACKAGES) and not self._archive.new_versions
-        return Group(names, packer.seal(), spares, needs, is_plain)
+        return ValueGroup(names, packer.seal(), spares, needs, is_plain)
 
 
-def _overhead(group: Group) -> int:
+def _overhead(group: ValueGroup) -> int:
     """What loading needs for a moment, beyond all that packing has needed."""
-    return memoryview(group.parcel.pickles).nbytes + sum(map(size_of, group.spares.values()))
+    return memoryview(group.pickled.pickles).nbytes + sum(map(size_of, group.spares.values()))
 
 
-def _check_room_to_load(group: Group) -> None:
+def _check_room_to_load(group: ValueGroup) -> None:
     """The fresh interpreter is under the same limits, and there it would be too late."""
     size = _overhead(group) + 1
     with contextlib.suppress(OSError), mmap.mmap(-1, size, mmap.MAP_PRIVATE):

@@ -15,11 +15,12 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from nbcancel._util import debug
 from nbcancel.cancel import call_interruptibly, summarize
-from nbcancel.variables import finalizers, paths
-from nbcancel.variables.paths import Path
 
-from .loaded import Loaded, note_source, registry
+from . import finalizers, paths
+from .loaded import UserModule, note_source, user_modules
+from .paths import Path
 
 
 class Code(NamedTuple):
@@ -33,7 +34,7 @@ class Code(NamedTuple):
     folders: list[str] | None
 
     @classmethod
-    def of(cls, loaded: Loaded) -> Code:
+    def of(cls, loaded: UserModule) -> Code:
         folders = vars(loaded.module).get("__path__")
         return cls(loaded.name, loaded.file, loaded.source or b"", folders and list(folders))
 
@@ -70,10 +71,9 @@ class _Installer:
         assert spec is not None
         spec.loader = module.__loader__ = SourceFileLoader(code.name, code.file)
         self._run(code, vars(module))
-        finalizers.disarm(
-            vars(module).copy().values()
-        )  # the notebook's own are about to replace them
-        if (loaded := registry.get(code.name)) and not code.source:
+        # The notebook's own objects are about to replace them.
+        finalizers.disarm(vars(module).copy().values())
+        if (loaded := user_modules.get(code.name)) and not code.source:
             loaded.source = None
 
     def _run(self, code: Code, scope: dict[str, Any]) -> None:
@@ -106,6 +106,7 @@ def install(codes: Sequence[Code], *, updates_old_objects: bool = False) -> list
     due = [code for code in codes if not _is_installed(code)]
     if not due:
         return None
+    debug("running the source of %s", [code.name for code in due])
     installer = _Installer(due)
     outdated = {code.name for code in due if code.name in sys.modules}
     sys.meta_path.insert(0, installer)
@@ -121,7 +122,7 @@ def install(codes: Sequence[Code], *, updates_old_objects: bool = False) -> list
 
 
 def _is_installed(code: Code) -> bool:
-    loaded = registry.get(code.name)
+    loaded = user_modules.get(code.name)
     return loaded is not None and (loaded.source or b"") == code.source
 
 
@@ -145,7 +146,7 @@ def reset(
     name: str, defined: Iterable[Path], others: Iterable[Path], is_left: Callable[[Path], bool]
 ) -> None:
     """Have the module hold these definitions as its source made them, and only ``others`` more."""
-    if (loaded := registry.get(name)) is None:
+    if (loaded := user_modules.get(name)) is None:
         return
     now = loaded.contents()
     for path in defined:
@@ -164,7 +165,7 @@ def reset(
             paths.put(loaded.module, path, paths.ABSENT)
 
 
-class Reloads:
+class ReloadedModules:
     """In a script, the modules that have been reloaded, which its workers then reload too."""
 
     def __init__(self) -> None:
@@ -172,9 +173,11 @@ class Reloads:
 
     def __call__(self) -> list[Code]:
         specs = {
-            name: getattr(sys.modules.get(name), "__spec__", None) for name in registry.names()
+            name: getattr(sys.modules.get(name), "__spec__", None) for name in user_modules.names()
         }
         names = (
             n for n, spec in specs.items() if self._first_specs.setdefault(n, spec) is not spec
         )
-        return [Code.of(loaded) for loaded in map(registry.get, names) if loaded and loaded.source]
+        return [
+            Code.of(loaded) for loaded in map(user_modules.get, names) if loaded and loaded.source
+        ]

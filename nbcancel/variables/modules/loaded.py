@@ -18,14 +18,11 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
-from pathlib import Path as File
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from nbcancel.variables import paths, references
-from nbcancel.variables.paths import Path
-
-from . import origins, scanning
+from . import origins, paths, references, scanning
+from .paths import Path
 
 # Their objects are part of the code, and are often compared by identity.
 _PART_OF_THE_CODE = {"__future__", "typing", "typing_extensions", "collections.abc", "logging"}
@@ -36,15 +33,15 @@ _SOURCE = "nbcancel_source"
 _order = itertools.count()
 
 
-class Loaded:
-    """One module. Make it when the module has just run, or as soon after as can be."""
+class UserModule:
+    """One of the user's modules. Make it when that has just run, or as soon after as can be."""
 
     def __init__(self, name: str, module: ModuleType) -> None:
         self.name, self.module, self.spec = name, module, vars(module).get("__spec__")
         self.file: str = vars(module)["__file__"]
         noted: tuple[int, bytes | None] | None = getattr(self.spec, _SOURCE, None)
         # Modules that import each other must be entered in the same order.
-        self.order, self._text = noted or (next(_order), _read(self.file))
+        self.order, self._text = noted or (next(_order), origins.read_source(self.file))
         #: The definitions, as the source made them.
         self.made: dict[Path, Any] = {}
         for path, value in self._walk((), module, lambda path, _: path in self.made):
@@ -242,25 +239,22 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _read(file: str) -> bytes | None:
-    try:
-        return File(file).read_bytes()
-    except OSError:
-        return None
-
-
 def note_source(spec: ModuleSpec, source: bytes | None = None) -> None:
     """Keep the source of a module that is about to run, which is its file's unless given."""
-    setattr(spec, _SOURCE, (next(_order), _read(spec.origin or "") if source is None else source))
+    setattr(
+        spec,
+        _SOURCE,
+        (next(_order), origins.read_source(spec.origin or "") if source is None else source),
+    )
 
 
-class Registry:
+class UserModules:
     """The user's modules in this process."""
 
     def __init__(self) -> None:
         #: False in a script, whose workers import its modules for themselves.
         self.is_on = False
-        self._loaded: dict[str, Loaded] = {}
+        self._loaded: dict[str, UserModule] = {}
         self._names: list[str] = []
         self._seen: tuple[int, object] = (0, None)
 
@@ -270,17 +264,17 @@ class Registry:
             self._seen, self._names = seen, [*filter(origins.is_users, reversed([*sys.modules]))]
         return self._names
 
-    def get(self, name: str) -> Loaded | None:
+    def get(self, name: str) -> UserModule | None:
         if not origins.is_users(name):
             return None
         module, known = sys.modules[name], self._loaded.get(name)
         # A reload gives a module a new spec.
         if not (known and known.module is module and known.spec is vars(module).get("__spec__")):
-            known = self._loaded[name] = Loaded(name, module)
+            known = self._loaded[name] = UserModule(name, module)
         return known
 
-    def all(self) -> list[Loaded]:
+    def all(self) -> list[UserModule]:
         return sorted(filter(None, map(self.get, self.names())), key=lambda loaded: loaded.order)
 
 
-registry = Registry()
+user_modules = UserModules()

@@ -42,6 +42,13 @@ def file_of(module: object) -> str | None:
     return path if isinstance(path, str) and os.sep in path else None
 
 
+def read_source(file: str) -> bytes | None:
+    try:
+        return Path(file).read_bytes()
+    except OSError:
+        return None
+
+
 @functools.lru_cache(maxsize=1 << 16)
 def is_installed(name: str, path: str) -> bool:
     """Whether an installer put the module ``name`` in the file ``path``. An editable one is not."""

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from nbcancel.variables.paths import Path
+from .paths import Path
 
 #: At the end of a path, it stands for an attribute whose name is computed.
 ANY = "*"
@@ -15,6 +15,8 @@ ANY = "*"
 
 @dataclass
 class Scan:
+    """What some code imports, assigns and calls."""
+
     #: For each name that an import binds: the module, and the name in it if it is a ``from``.
     imports: dict[str, tuple[str, str | None]] = field(default_factory=dict)
     modules: set[str] = field(default_factory=set)

@@ -1,0 +1,267 @@
+"""The values that a worker keeps on a notebook's behalf. All of this runs in the worker."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import itertools
+import pickle
+import sys
+import types
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from nbcancel._util import debug, describe_error, suppress_and_log
+from nbcancel.adapters import runtimes
+from nbcancel.cancel import transparent
+from nbcancel.variables.modules import origins, used_names
+from nbcancel.variables.modules.main_module import main_namespace, worker_namespace
+from nbcancel.variables.modules.used_names import Usage
+from nbcancel.variables.objects import ATOMS
+from nbcancel.variables.pickling import time_limits
+from nbcancel.variables.pickling.packing import (
+    HoldsRuntime,
+    Packer,
+    load_in_kernel,
+    load_in_worker,
+    why_not,
+)
+from nbcancel.variables.pickling.reducers import classes, tensors
+from nbcancel.variables.pickling.reducers.sides import Receiver
+
+_values: dict[int, Any] = {}
+_keys = itertools.count(1)
+
+_PLAIN = (list, tuple, dict)
+_MOST_OBJECTS_TO_SEARCH = 200_000
+
+
+class Resident(NamedTuple):
+    """What a worker tells about a value that it keeps."""
+
+    key: int
+    name: str
+    description: str
+    reason: str
+    #: The notebook's globals that using the value may need, as a jitted function does.
+    usage: Usage
+
+
+def keep(value: Any, name: str, error: BaseException) -> Resident:
+    """Make the value a resident, because packing it gave ``error``."""
+    # The rest of the name quotes a dict's keys.
+    debug("%s stays in the worker: %s", name.partition("[")[0], describe_error(error))
+    key = next(_keys)
+    _values[key] = value
+    return Resident(key, name, describe(value), reason_for(error), globals_needed_by(value))
+
+
+def lookup(receiver: Receiver, key: int) -> Any:
+    return _values[key] if receiver.handles is None else receiver.handles[key]
+
+
+def with_keys(keys: Iterable[int]) -> list[Any]:
+    return [_values[key] for key in keys if key in _values]
+
+
+def release(key: int) -> None:
+    _values.pop(key, None)
+
+
+def redescribe(used: dict[int, Any]) -> dict[int, tuple[str, Usage]]:
+    """For the residents whose ids are in ``used``, by key."""
+    if not used:
+        return {}
+    values = {key: value for key, value in _values.items() if id(value) in used}
+    return {key: (describe(value), globals_needed_by(value)) for key, value in values.items()}
+
+
+def describe(value: Any) -> str:
+    kind = type(value).__name__
+    with suppress_and_log():
+        if hasattr(value, "shape") and hasattr(value, "dtype"):
+            dtype = getattr(value.dtype, "name", value.dtype)
+            text = f"{kind} {dtype}{list(value.shape)}"
+            return f"{text} = {runtimes.to_host(value).item()}" if not value.shape else text
+    with suppress_and_log():
+        text = " ".join(repr(value).split())
+        if text.startswith("<") and text.endswith(">"):
+            text = text[1:-1]
+        return text if len(text) <= 120 else f"{text[:117]}..."
+    return kind
+
+
+def reachable_from(value: Any) -> Iterable[Any]:
+    """What the value refers to, short of modules and of libraries' classes and globals."""
+    namespace = worker_namespace()
+    seen = {id(namespace), id(_values), id(value)}
+    pending, visited = collections.deque([value]), []
+    while pending and len(seen) < _MOST_OBJECTS_TO_SEARCH:
+        yield (current := pending.popleft())
+        visited.append(current)  # so that its id is not used again
+        if type(current) is types.FunctionType:
+            inner = [current.__closure__, current.__defaults__, vars(current)]
+        elif issubclass(type(current), type):
+            inner = gc.get_referents(current) if classes.goes_by_value(current) else []
+        elif tensors.is_plain(current):
+            inner = list(tensors.extras(current))
+        else:
+            inner = gc.get_referents(current)
+        for other in inner:
+            kind = type(other)
+            if kind not in ATOMS and id(other) not in seen:
+                seen.add(id(other))
+                if not issubclass(kind, types.ModuleType) and not _is_globals(other):
+                    pending.append(other)
+
+
+def _is_globals(value: Any) -> bool:
+    return type(value) is dict and ("__spec__" in value or value is sys.modules)
+
+
+def contains_runtime(value: Any) -> bool:
+    return any(map(runtimes.runtime_held_by, reachable_from(value)))
+
+
+def globals_needed_by(value: Any) -> Usage:
+    needed, namespace = Usage(), worker_namespace()
+    for found in reachable_from(value):
+        if type(found) is types.FunctionType and found.__globals__ is namespace:
+            needed.add(used_names.of_function(found.__code__))
+        elif origins.was_written_by_user(found):  # mentioning its module brings that along
+            needed.attributes.add(str(found.__module__))
+    return needed
+
+
+class ResidentFinder:
+    """Finds what cannot travel. In a plain list, tuple or dict, that is only the leaves."""
+
+    def __init__(
+        self, staying: Sequence[Any] = (), twins: Container[int] = (), locks: Sequence[Any] = ()
+    ) -> None:
+        """``staying`` and ``locks`` are in the notebook already, as handles or otherwise."""
+        self._locks = locks
+        #: By id: the value, its name, and the error that packing it gave.
+        self.found: dict[int, tuple[Any, str, BaseException]] = {}
+        #: The ids of the plain containers that lead to them.
+        self.containers: set[int] = set()
+        self._staying = {id(value): value for value in staying}
+        self._twins = twins
+        self._trials: dict[bool, _TrialPacker] = {}
+
+    def search(self, value: Any, name: str) -> None:
+        if type(value) in ATOMS or any(
+            id(value) in known for known in (self.found, self.containers, self._staying)
+        ):
+            return
+        if (error := self.obstacle(value, tolerant=id(value) in self._twins)) is None:
+            return
+        is_about_its_size = isinstance(error, time_limits.Stopped | MemoryError)
+        if type(value) in _PLAIN and not (
+            is_about_its_size or isinstance(error.__cause__, RecursionError)
+        ):
+            is_dict = type(value) is dict
+            if not is_dict or self.obstacle(list(value), tolerant=True) is None:
+                self.containers.add(id(value))
+                for key, item in value.items() if is_dict else enumerate(value):
+                    self.search(item, f"{name}[{key!r:.40}]")
+                return
+        self.found[id(value)] = (value, name, error)
+
+    def obstacle(
+        self, value: Any, *, tolerant: bool, copies_locks: bool = False
+    ) -> BaseException | None:
+        """A new object made of residents is one too; one that came with handles in it is not."""
+        if (trial := self._trials.get(tolerant)) is None:
+            trial = self._trials[tolerant] = _TrialPacker(self._staying, tolerant, self._locks)
+        trial.copies_locks = copies_locks
+        try:
+            time_limits.call(trial.dump_checked, value)
+        except Exception as error:
+            del self._trials[tolerant]  # its memo now vouches for objects that failed
+            return error.with_traceback(None)
+        trial.file.seek(0)
+        return None
+
+
+class _TrialPacker(Packer):
+    """Packs a value only to see whether that works."""
+
+    def __init__(self, staying: dict[int, Any], tolerant: bool, locks: Sequence[Any]) -> None:
+        twins = [*(staying.values() if tolerant else ()), *locks]
+        super().__init__(
+            worker_namespace(), is_outbound=False, keeps_views=True, twins=twins, copies=2
+        )
+        self._staying = staying
+
+    @transparent
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._staying and not runtimes.runtime_held_by(value):
+            raise HoldsRuntime("it is made of values that stay there")
+        return super().reducer_override(value)
+
+
+def reason_for(error: BaseException) -> str:
+    if isinstance(error, HoldsRuntime):
+        return str(error)
+    if isinstance(error, time_limits.Stopped):
+        return "pickling it was stopped"
+    return f"it cannot be pickled ({why_not(error)})"
+
+
+def fetch(key: int, name: str) -> Any:
+    return HostCopy(_values[key], name)
+
+
+class HostCopy:
+    """Loads as the value with host data in place of everything that needs a runtime."""
+
+    def __init__(self, value: Any, name: str) -> None:
+        data = runtimes.to_host(value)
+        # A deep reset makes these in the kernel, whose ``__main__`` must stay the notebook's.
+        packer = _HostPacker(main_namespace(), is_outbound=False, keeps_views=False)
+        try:
+            packer.dump(value if data is NotImplemented else data)
+        except Exception as error:
+            raise TypeError(
+                f"{name} has no data that could be fetched, as {reason_for(error)}: "
+                "take what you need from it in a %%step cell"
+            ) from None
+        self._parcel = packer.seal()
+
+    def __reduce__(self) -> Any:
+        return load_in_kernel, (self._parcel,)
+
+
+class _HostPacker(Packer):
+    """Packs host data in place of what holds a runtime."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if runtimes.runtime_held_by(value):
+            data = runtimes.to_host(value)
+            if data is not NotImplemented:
+                return _same, (data,)
+        return super().reducer_override(value)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def export(key: int, name: str, device: str) -> Any:
+    """A copy for another worker. The notebook passes it on without loading it."""
+    packer = Packer(worker_namespace(), is_outbound=True, keeps_views=True)
+    try:
+        packer.dump(_values[key])
+    except Exception as error:
+        raise pickle.PicklingError(
+            f"{name} lives in another worker, on {device}, and cannot be copied from there "
+            f"({why_not(error)})"
+        ) from None
+    return pickle.dumps(packer.seal(), 5)
+
+
+def adopt(receiver: Receiver, exported: bytes) -> Any:
+    if not receiver.is_worker:
+        return None  # the notebook has the handle, and must not start a runtime
+    return load_in_worker(exported)

@@ -1,0 +1,1 @@
+"""Our pickler, which keeps identities, views and the notebook's own functions and classes."""
