@@ -9,18 +9,15 @@ import os
 import sys
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nbcancel._util import format_bytes, list_names, platform
+from nbcancel._util import debug, format_bytes, list_names, platform
 from nbcancel.adapters.runtimes import free_caches, live_runtimes
 from nbcancel.cancel import Deadline, Level, context, frames, summarize
-from nbcancel.steps import Step
+from nbcancel.steps import BaseSession, Step
 
 from . import reset_hooks, resources
-
-if TYPE_CHECKING:
-    from .client.worker_device import WorkerDevice
-    from .session import Session
+from .client.worker_device import WorkerDevice
 
 
 @dataclass
@@ -57,12 +54,19 @@ class ResetReport:
         return str(self)
 
 
-def reset(session: Session, devices: list[WorkerDevice], *, start_all: bool) -> ResetReport:
-    """Devices that have not been used are left so, unless ``start_all``."""
+def reset(
+    session: BaseSession,
+    devices: list[WorkerDevice],
+    releases: list[Callable[[], None]],
+    *,
+    start_all: bool,
+) -> ResetReport:
+    """Reset the devices that have been used, or all if ``start_all``. ``releases`` free memory."""
     devices = [d for d in devices if start_all or d.has_started or d.pool.workers or d.setups]
     report = ResetReport([device.name for device in devices])
     report.lost = [name for device in devices for name in device.held()]
     _stop_steps(session, devices, report)
+    debug("resetting %s, after cancelling %d steps", report.devices, len(report.cancelled))
     before = resources.resident_bytes([os.getpid()])
     started = begin_hooks(report)
     try:
@@ -71,7 +75,7 @@ def reset(session: Session, devices: list[WorkerDevice], *, start_all: bool) -> 
         for device in devices:
             report.bytes_freed += device.reset()
         own: list[Callable[[], object]] = [gc.collect, free_caches, _return_free_memory]
-        for release in [*session.reset_hooks, *own]:
+        for release in [*releases, *own]:
             _try(report, release, release)
         report.bytes_freed += max(0, before - resources.resident_bytes([os.getpid()]))
         report.not_reset = list(live_runtimes())
@@ -94,7 +98,7 @@ def begin_hooks(report: ResetReport) -> list[tuple[object, Any]]:
     ]
 
 
-def _stop_steps(session: Session, devices: list[WorkerDevice], report: ResetReport) -> None:
+def _stop_steps(session: BaseSession, devices: list[WorkerDevice], report: ResetReport) -> None:
     names = {device.name for device in devices}
     busy = {step.id for device in devices for step in device.steps()}
     steps = [s for s in session.other_steps() if s.device in names or s.id in busy]
@@ -130,7 +134,7 @@ def _begin(hook: Callable[[], object]) -> Generator[Any, Any, Any] | None:
 
 
 def _try(report: ResetReport, hook: object, fn: Callable[..., Any], *args: Any) -> Any:
-    """A hook that fails does not stop the reset."""
+    """Call a part of a hook. Its failure is reported, and does not stop the reset."""
     try:
         return frames.call_interruptibly(fn, *args)
     except Exception as error:

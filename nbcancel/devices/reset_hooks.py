@@ -7,6 +7,7 @@ from typing import TypeVar
 
 _F = TypeVar("_F", bound=Callable[[], object])
 
+#: The hooks of this process: libraries register theirs before there is any session.
 registered: dict[Hashable, Callable[[], object]] = {}
 
 

@@ -1,15 +1,24 @@
-"""How much memory processes hold."""
+"""What processes have of this machine: memory and cores."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import psutil
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def resident_bytes(pids: Iterable[int]) -> int:
-    """Quick, but a page that the processes share counts for each."""
-    import psutil
-
+    """What these processes hold. It is quick, but a page that they share counts for each."""
     total = 0
     for pid in pids:
         with contextlib.suppress(psutil.Error):
@@ -19,16 +28,36 @@ def resident_bytes(pids: Iterable[int]) -> int:
 
 def bytes_freed_by_ending(pids: Iterable[int]) -> int:
     """What these processes and their descendants hold, with shared pages counted once."""
-    import psutil
-
-    family = set()
+    tree = set()
     for pid in pids:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
-            family |= {process, *process.children(recursive=True)}
+            tree |= {process, *process.children(recursive=True)}
     total = 0
-    for process in family:
+    for process in tree:
         with contextlib.suppress(psutil.Error):
             memory = process.memory_full_info()
             total += getattr(memory, "pss", memory.uss)
     return total
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that this process may run on, or its container's quota if that is less."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return max(1, min([cores, *_quotas(cgroups)]))
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    folders = [root]
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            if line.startswith("0::/"):
+                mine = Path(line.removeprefix("0::/"))
+                folders += [root / folder for folder in (mine, *mine.parents)]
+    version_1 = [root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"]
+    for files in [version_1, *([folder / "cpu.max"] for folder in folders)]:
+        with contextlib.suppress(OSError, ValueError):  # no limit reads "max"
+            quota, period = map(int, " ".join(file.read_text() for file in files).split())
+            if quota > 0:
+                yield math.ceil(quota / period)

@@ -1,4 +1,7 @@
-"""The public session: the core's, with adapters and worker devices."""
+"""The public session: the base session, with adapters and worker devices.
+
+It imports the devices only when they are used, which keeps ``import nbcancel`` quick.
+"""
 
 from __future__ import annotations
 
@@ -54,15 +57,18 @@ class Session(BaseSession):
         What runs or lives there is destroyed once the cluster has not heard from this process for
         ``keep_alive``; 0 means never. A cluster that had the name before is released.
         """
-        from .remote.kernel.cluster import connect
+        from .remote.kernel.cluster import Cluster
+        from .remote.kernel.target import check_name, read_target
 
-        connect(self, address_or_client, name, keep_alive)
+        self.check_open()
+        check_name(name)
+        Cluster(self, name, read_target(address_or_client, keep_alive)).connect(self._lock)
 
     def disconnect(self, name: str = "cluster") -> None:
         """Cancel the steps on that cluster, and free all that this session has there."""
         from .remote.kernel.cluster import disconnect
 
-        disconnect(self, name)
+        disconnect(self, name, self._lock)
 
     def reset_devices(self, *names: str) -> ResetReport:
         """Cancel the devices' steps, replace their workers, and run the setup cells again.
@@ -79,7 +85,7 @@ class Session(BaseSession):
         with self._resetting:
             self._resetter = threading.get_ident()
             try:
-                return reset(self, devices, start_all=bool(names))
+                return reset(self, devices, self.reset_hooks, start_all=bool(names))
             finally:
                 self._resetter = None
 
@@ -103,9 +109,8 @@ class Session(BaseSession):
         from .client.worker_device import WorkerDevice
 
         devices = [self.find_device(name) for name in names] or list(self.devices_by_name.values())
-        for name, device in list(
-            self.devices_by_name.items()
-        ):  # a cluster's name covers its numbers
+        # A cluster's name covers its numbers.
+        for name, device in list(self.devices_by_name.items()):
             if name.partition(":")[0] in names and getattr(device, "has_started", False):
                 devices.append(device)
         return [device for device in dict.fromkeys(devices) if isinstance(device, WorkerDevice)]
@@ -126,20 +131,20 @@ class Session(BaseSession):
 
     def _add_cpu(self) -> None:
         if "cpu" not in self.devices_by_name:
-            from .client.worker_device import WorkerDevice
+            from .local.local_device import LocalDevice
 
-            self.devices_by_name.setdefault("cpu", WorkerDevice(self, "cpu"))
+            self.devices_by_name.setdefault("cpu", LocalDevice(self, "cpu"))
 
     def _add_gpus(self, again: bool = False) -> None:
-        """Once a GPU has a name it keeps it, as CUDA's own numbering would."""
+        """Add a device for each GPU. Each keeps its name, as CUDA's own numbering would."""
         from . import gpus
-        from .client.worker_device import WorkerDevice
+        from .local.local_device import LocalDevice
 
         if self._why_no_gpu is None or (again and self._why_no_gpu):
             try:
                 for index, gpu in enumerate(gpus.discover()):
                     name = f"gpu:{index}"
-                    self.devices_by_name.setdefault(name, WorkerDevice(self, name, gpu))
+                    self.devices_by_name.setdefault(name, LocalDevice(self, name, gpu))
                 self._why_no_gpu = ""
             except gpus.NoGpus as why:
                 self._why_no_gpu = str(why)

@@ -23,7 +23,7 @@ def status(session, name="cpu"):
 
 def wait_for_imports(session, module):
     """Wait until replacement workers start with ``module``, or have been found unable to."""
-    launcher = session.find_device("cpu")._launcher
+    launcher = session.find_device("cpu").launcher
     wait_until(
         lambda: module in launcher.reported and not launcher.is_importing,
         f"{module} to be imported ahead",

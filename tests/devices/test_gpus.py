@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from nbcancel.devices import gpus
-from nbcancel.devices.client.worker_device import WorkerDevice
+from nbcancel.devices.local.local_device import LocalDevice
 from tests.devices import work
 from tests.devices.support import pid_in, status
 from tests.harness.waiting import wait_until
@@ -44,7 +44,7 @@ def test_a_hidden_or_missing_gpu_is_explained(session, monkeypatch):
 def test_a_gpus_workers_see_it_alone_and_run_beside_other_devices(session, monkeypatch, tmp_path):
     """No driver is needed to see what the workers are told."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
-    session.devices_by_name["gpu:1"] = WorkerDevice(session, "gpu:1", B)
+    session.devices_by_name["gpu:1"] = LocalDevice(session, "gpu:1", B)
     steps = [
         session.submit(work.gate, tmp_path / name[:3], tmp_path / "go", device=name)
         for name in ("cpu", "gpu:1")

@@ -170,14 +170,16 @@ def test_fifty_resets_leak_nothing(session):
         session.reset_devices()
 
     def holdings():
-        launcher = session.find_device("cpu")._launcher
+        launcher = session.find_device("cpu").launcher
         wait_until(lambda: not launcher.is_importing)
         kinds = [type(item).__name__ for item in gc.get_objects()]
         return {
             "descriptors": me.num_fds(),
             "threads": sum(t.name != "nbcancel-clock" for t in threading.enumerate()),
             "children": len(me.children()),
-            "objects": sum(map(kinds.count, ["Worker", "WorkerProcess", "Launcher", "Channel"])),
+            "objects": sum(
+                map(kinds.count, ["Worker", "LocalProcess", "Launcher", "SocketChannel"])
+            ),
         }
 
     gc.collect()

@@ -64,7 +64,7 @@ def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def start_family(with_daemon=True):
+def start_tree(with_daemon=True):
     """Start a child and a daemon whose parent has exited. Returns their pids."""
     child = subprocess.Popen(["sleep", "600"])
     if not with_daemon:

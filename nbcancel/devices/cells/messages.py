@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 from dataclasses import dataclass
 from typing import Any
+
+# Found by name, in the worker, so that the kernel need not import the worker's shell.
+_RUNNER = "nbcancel.devices.cells.runner"
 
 
 @dataclass
@@ -60,15 +64,11 @@ class VariableQuestion:
     question: Any
 
 
-def run_cell(request: CellRequest) -> CellReply:
-    """The job's function. It is here so that the kernel need not import the worker's shell."""
-    from .runner import run
-
-    return run(request)
+def run_cell(request: CellRequest) -> Any:
+    """The function of a cell's job. It returns a ``CellReply``."""
+    return importlib.import_module(_RUNNER).run(request)
 
 
-def leave_large_values() -> CellReply | None:
+def leave_large_values() -> Any:
     """The last cell's reply again, for a kernel that had no memory for it."""
-    from .runner import reply_without_large_values
-
-    return reply_without_large_values()
+    return importlib.import_module(_RUNNER).reply_without_large_values()

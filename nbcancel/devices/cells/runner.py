@@ -27,7 +27,7 @@ from nbcancel.cancel import (
     transparent,
     without_our_frames,
 )
-from nbcancel.devices.worker import caller
+from nbcancel.devices.worker.caller import caller
 from nbcancel.variables import randomness, reachable_from, reply_again, tensors
 
 from .messages import CellReply, CellRequest, Prompt, VariableQuestion
@@ -36,9 +36,6 @@ from .shell import WorkerShell
 _LARGE_BYTES = 8 << 20
 _NO_ROOM = "it has no memory left for it"
 
-# Of the last cell: its token, the names that it bound, and its reply without the variables.
-_last: tuple[str, list[str], CellReply] | None = None
-
 
 @functools.cache
 def _shell() -> WorkerShell:
@@ -46,8 +43,8 @@ def _shell() -> WorkerShell:
 
 
 def run(request: CellRequest) -> CellReply:
-    global _last
-    shell, _last = _shell(), None
+    shell = _shell()
+    shell.last_cell = None
     randomness.independence.lose()
     incoming = variables.WorkerSide(
         request.variables, request.source, lambda question: caller.ask(VariableQuestion(question))
@@ -66,21 +63,21 @@ def run(request: CellRequest) -> CellReply:
         incoming.keep_state()
         return CellReply(None, packed_error)
     reply = incoming.reply(value, None)
-    _last = request.variables.token, reply.bound, CellReply(None, packed_error)
+    shell.last_cell = request.variables.token, reply.bound, packed_error
     return CellReply(reply, packed_error)
 
 
 def reply_without_large_values() -> CellReply | None:
-    """They stay resident, so the cell's work is not lost. None if that would not help."""
-    if _last is None:
+    """Reply again, leaving large values resident so that no work is lost. None if it has none."""
+    if (last := _shell().last_cell) is None:
         return None
-    token, names, rest = _last
+    token, names, error = last
     namespace = _shell().user_ns
     large = [name for name in names if _is_large(namespace.get(name))]
     if not large:
         return None
     reply = reply_again(token, [(name, _NO_ROOM) for name in large])
-    return CellReply(reply, rest.error, tuple(large))
+    return CellReply(reply, error, tuple(large))
 
 
 def _is_large(value: object) -> bool:

@@ -16,7 +16,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from nbcancel.cancel import Scope, call_interruptibly, child_work, context, deliver_to
-from nbcancel.devices.worker import caller
+from nbcancel.devices.worker.caller import caller
 from nbcancel.steps import activity
 
 from .messages import Clear, Display, Result
@@ -69,6 +69,8 @@ class _ResultHook(DisplayHook):
 class WorkerShell(InteractiveShell):
     last_value: object = None
     error: BaseException | None = None
+    #: Of the last cell: its token, the names that it bound, and its packed error.
+    last_cell: tuple[str, list[str], Any] | None = None
     cell_awaits = False
     loop: asyncio.AbstractEventLoop
 

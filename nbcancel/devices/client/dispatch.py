@@ -10,27 +10,23 @@ import pickle
 import queue
 import threading
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbcancel import variables
-from nbcancel._util import list_names, spawn
+from nbcancel._util import debug, describe_error, list_names, spawn
 from nbcancel.cancel import DeviceLost, Level, describe_reason, summarize
+from nbcancel.devices.wire.protocol import do_nothing
 from nbcancel.steps import Holder, Job, partial_run
 from nbcancel.variables import Streams
 
-from .job_journal import Trail
+from .job_journal import JournalEntry
 from .pool import Lane, Ticket
 from .worker_client import Ending, Worker, WorkerGone
-
-if TYPE_CHECKING:
-    from .worker_device import MakeJob, WorkerDevice
+from .worker_device import MakeJob, WorkerDevice
 
 
 class Dispatch:
-    """``width`` is given for a chunk of a map: how many of them run side by side.
-
-    The chunks share their ``streams``.
-    """
+    """Packs a job, and runs it. A map's chunks give their ``width`` and share ``streams``."""
 
     def __init__(
         self, device: WorkerDevice, job: Job, width: int = 0, streams: Streams | None = None
@@ -38,7 +34,7 @@ class Dispatch:
         self._device = device
         self._pool = device.pool
         self.job = job
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._has_thread = job.foreground
         self._is_granted = False
         self._call: Any
@@ -69,18 +65,17 @@ class Dispatch:
             lane = Lane.HOME
         else:
             lane = Lane.MAP if width else Lane.FOREGROUND if job.foreground else Lane.BACKGROUND
-        self._ticket = Ticket(lane, job.step, self._on_grant, width or 1)
-        self._ticket.is_foreground = job.foreground
+        self._ticket = Ticket(lane, job.step, self._on_grant, width or 1, job.foreground)
         self._is_running_already = False
         if not job.foreground:
-            self.trail = Trail()
+            self.entry = JournalEntry()
 
     def start(self) -> None:
         if self.job.foreground:
             self._pool.enter(self._ticket)
             self._run()
             return
-        self._device.background[self.trail.key] = self
+        self._device.background[self.entry.key] = self
         self._pool.enter(self._ticket)
         self.job.step.manager.watch(self._on_stop)
         if self._is_granted:
@@ -88,34 +83,34 @@ class Dispatch:
 
     @property
     def is_finishing(self) -> bool:
-        return (self.trail.has_reply or self._call is None) and not self.job.step.done()
+        return (self.entry.has_reply or self._call is None) and not self.job.step.done()
 
     def queue_again(self) -> None:
-        """In a resumed snapshot, for a job that was never sent."""
+        """After a rollback, start a job that was never sent."""
         self._forget_thread()
         self.start()
 
     def listen_again(self, worker: Worker) -> None:
-        """In a resumed snapshot, for a job that ``worker`` is running."""
+        """After a rollback, await a job that ``worker`` is running."""
         self._forget_thread()
         self._pool.running[worker], self._ticket.worker = self._ticket, worker
-        self._device.background[self.trail.key] = self
+        self._device.background[self.entry.key] = self
         self._is_running_already = True
         self._on_grant()
 
-    def let_go(self) -> None:
-        """No cycle may keep the arguments alive, nor the stack of a thread that a resume lost."""
-        self._ticket.grant, self._call, self.job.args = str, None, ()
+    def drop_arguments(self) -> None:
+        """Drop the arguments, which a cycle or a thread that a rollback lost would keep alive."""
+        self._ticket.grant, self._call, self.job.args = do_nothing, None, ()
 
     def _forget_thread(self) -> None:
-        self._bell, self._has_thread, self._is_granted = queue.SimpleQueue(), False, False
-        self.trail.journal = None
+        self._wakeup, self._has_thread, self._is_granted = queue.SimpleQueue(), False, False
+        self.entry.journal = None
         self.job.step.manager.unwatch(self._on_stop)
 
     def _on_grant(self) -> None:
         self._is_granted = True
         if self._has_thread:
-            self._bell.put(None)
+            self._wakeup.put(None)
         else:
             self._has_thread = True
             spawn(f"job-{self.job.step.id}", self._run)
@@ -123,7 +118,7 @@ class Dispatch:
     def _on_stop(self) -> None:
         if self._is_called_off():
             self._pool.withdraw(self._ticket)
-        self._bell.put(None)
+        self._wakeup.put(None)
 
     def _is_called_off(self) -> bool:
         manager = self.job.step.manager
@@ -138,7 +133,11 @@ class Dispatch:
             ending = self._attempt(may_retry=True)
         except BaseException as error:
             if worker := ticket.worker:  # the exchange may have been cut anywhere
-                self._device.give_up(worker, f"was ended after {summarize(error)} in its caller")
+                debug("killing worker %s after %s", worker.process.pid, describe_error(error))
+                how = f"was ended after {summarize(error)} in its caller"
+                worker.lost = worker.lost or f"{self._device.name} {how}"
+                worker.process.kill()
+                self._device.await_death(worker, None)
             self._finish(Ending(error=error))
             if not isinstance(error, Exception):
                 raise
@@ -150,17 +149,17 @@ class Dispatch:
         if not self._is_granted:
             self._pool.withdraw(self._ticket)
         self._give_back()
-        self.let_go()
-        if not job.foreground and self.trail.journal:
+        self.drop_arguments()
+        if not job.foreground and self.entry.journal:
             manager = job.step.manager
             reason = describe_reason(manager) if manager.is_cancelled else None
             loss = str(ending.error) if isinstance(ending.error, DeviceLost) else None
-            self.trail.note("ended", (reason, loss))
+            self.entry.note("ended", (reason, loss))
         try:
             job.finish(ending.result, ending.error, got_away=ending.got_away)
         finally:
             if not job.foreground:
-                self._device.background.pop(self.trail.key, None)
+                self._device.background.pop(self.entry.key, None)
 
     def _give_back(self) -> None:
         if worker := self._ticket.worker:
@@ -177,10 +176,10 @@ class Dispatch:
             return Ending()
         if worker is None:
             return Ending(error=self._why_no_worker())
-        trail = None if job.foreground else self.trail
+        entry = None if job.foreground else self.entry
         try:
             if self._is_running_already:
-                return worker.see_through(job, None, trail)
+                return worker.run(job, None, entry)
             if not worker.process.is_ready:
                 raise WorkerGone(had_job=False)
             self._device.announce(job.step)
@@ -191,14 +190,15 @@ class Dispatch:
             if job.on_home_lost:
                 worker.suspended = {s: worker.suspended[s] for s in worker.waiting_steps()}
                 worker.suspended[job.step] = job.on_home_lost
-            return worker.exchange(job, self._call, ticket.share, trail)
+            return worker.exchange(job, self._call, ticket.share, entry)
         except WorkerGone as gone:
             worker.suspended.pop(job.step, None)
             self._device.await_death(worker, job.step if gone.had_job else None)
             retry = may_retry and not gone.had_job and not isinstance(ticket.lane, Worker)
             if not retry or self._is_called_off():
-                return self._mourn(worker)
-        self._device.tell_later(worker)
+                return self._explain_death(worker)
+        debug("step %d gets another worker, as the first died without it", job.step.id)
+        self._device.note_idle_death(worker)
         self._give_back()
         self._is_granted, job.holder = False, None
         self._pool.enter(ticket)
@@ -209,12 +209,12 @@ class Dispatch:
         manager.watch(self._on_stop)
         try:
             while not self._is_granted:
-                self._bell.get()
+                self._wakeup.get()
             if worker := self._ticket.worker:
                 process = worker.process
-                process.on_ready = lambda: self._bell.put(None)
+                process.on_ready = lambda: self._wakeup.put(None)
                 while not (process.is_ready or process.is_gone or self._is_called_off()):
-                    self._bell.get()
+                    self._wakeup.get()
                 process.on_ready = None
         finally:
             manager.unwatch(self._on_stop)
@@ -259,7 +259,7 @@ class Dispatch:
         if step.state == "failed":
             caller.note(f"A setup cell failed on a fresh worker of {device.name}: {step.summary}")
 
-    def _mourn(self, worker: Worker) -> Ending:
+    def _explain_death(self, worker: Worker) -> Ending:
         step, process, name = self.job.step, worker.process, self._device.name
         held = worker.losses
         losses = f" Lost with the worker: {list_names(held)}." if held else ""
@@ -273,8 +273,8 @@ class Dispatch:
             step.note(f"{step.title} was forced to stop by ending its {name} worker. {after}")
             return Ending()
         if not process.is_ready:
-            how = "no process came" if process.pid is None else f"it {worker.describe_death()[0]}"
-            cause = process.last_words() or how
+            how = "no process came" if process.pid is None else f"it {process.describe_death()[0]}"
+            cause = process.start_error() or how
             return Ending(error=DeviceLost(f"{name} could not start a worker: {cause}"))
         if step.manager.is_cancelled:
             step.note(f"{worker.lost}. {after}")

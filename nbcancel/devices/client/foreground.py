@@ -1,14 +1,17 @@
-"""Waiting for a foreground job."""
+"""Starts a job on a worker device. A foreground job runs on its caller's thread, to its end."""
 
 from __future__ import annotations
 
-import dataclasses
-import queue
 import signal
 import threading
 from typing import Any
 
+from nbcancel.cancel import SessionClosed
 from nbcancel.steps import Device, Job, Step
+
+from .dispatch import Dispatch
+from .mapping import MapRun
+from .worker_device import WorkerDevice
 
 # The public functions try to make an enum of the handler, which takes longer than the rest of this.
 _signals: Any = getattr(signal, "_signal", signal)
@@ -16,23 +19,22 @@ _signals: Any = getattr(signal, "_signal", signal)
 
 def run_and_wait(device: Device, job: Job) -> None:
     """Start a foreground job, serve what it asks, and return once it has been finished."""
-    finished: queue.SimpleQueue[None] = queue.SimpleQueue()
+    job.foreground = True
+    device.start(job)
 
-    def finish(
-        result: Any = None, error: BaseException | None = None, *, got_away: bool = False
-    ) -> None:
-        job.holder = copy.holder
-        try:
-            job.finish(result, error, got_away=got_away)
-        finally:
-            finished.put(None)
 
-    copy = dataclasses.replace(job, finish=finish, foreground=True)
-    try:
-        device.start(copy)
-        finished.get()
-    finally:
-        copy.finish = job.finish  # no cycle may keep the job's arguments alive
+def start_job(device: WorkerDevice, job: Job) -> None:
+    """``Device.start``, for every worker device."""
+    if device.is_closed:
+        raise SessionClosed("this session has been closed; make a new one")
+    if not job.foreground:
+        Dispatch(device, job).start()
+        return
+    with CtrlCStops(job.step):
+        if job.items is None:
+            Dispatch(device, job).start()
+        else:
+            MapRun(device, job).run()
 
 
 class CtrlCStops:

@@ -17,34 +17,34 @@ import tempfile
 import threading
 from typing import Any
 
-from nbcancel.devices.wire.channel import Parcel, keep_from_children
+from nbcancel._util import debug
+from nbcancel.devices.wire.channel import Packet
+from nbcancel.devices.wire.transport import closed_in_forks
 
-#: Values of ``Record.job`` that are no trail's key.
+#: Values of ``ExchangeState.job`` that are no entry's key.
 IDLE, UNTRACED = 0, -1
 MOST_BYTES = 256 << 20
 
-_keys = itertools.count(1)
 
-
-class Record(ctypes.Structure):
-    """The live state of the exchange with one worker."""
+class ExchangeState(ctypes.Structure):
+    """The live state of the exchange with one worker. ``shared`` makes one that forks can see."""
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in ("number", "job", "is_torn", "is_shielded", "pid", "control_thread")
+        for name in ("number", "job", "is_in_message", "is_shielded", "pid", "control_thread")
     )
 
     @classmethod
-    def shared(cls) -> Record:
+    def shared(cls) -> ExchangeState:
         return cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
 
 
-class Journal:
+class JobJournal:
     """What has become of the background jobs that were unfinished when a snapshot was taken."""
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile()  # noqa: SIM115 - closed by close()
-        keep_from_children(self.file)
+        closed_in_forks.add(self.file)
         self._lock = threading.Lock()
 
     def write(self, key: int, *event: Any) -> None:
@@ -54,6 +54,7 @@ class Journal:
                     pickle.dump((key, *event), self.file, 5)
                     self.file.flush()
                 except OSError:  # the disk is full
+                    debug("giving up the journal: a rollback will lose the background jobs")
                     os.ftruncate(self.file.fileno(), 0)
                     with contextlib.suppress(OSError):
                         self.file.close()
@@ -76,21 +77,22 @@ class Journal:
             self.file.close()
 
 
-class Trail:
-    """One background job's part in that."""
+class JournalEntry:
+    """One background job's key, and its way to the journal while there is one."""
 
     __slots__ = ("has_reply", "journal", "key", "was_sent")
+    _keys = itertools.count(1)
 
     def __init__(self) -> None:
-        self.key = next(_keys)
-        self.journal: Journal | None = None
+        self.key = next(self._keys)
+        self.journal: JobJournal | None = None
         self.was_sent = self.has_reply = False
 
     def sending(self) -> None:
         self.was_sent = True
         self.note("sent", None)
 
-    def replied(self, pid: int | None, reply: Parcel) -> None:
+    def replied(self, pid: int | None, reply: Packet) -> None:
         self.has_reply = True
         if self.journal and reply.size <= MOST_BYTES:
             # Not the views themselves: CPython crashes if it collects one with its borrower.

@@ -10,34 +10,30 @@ import functools
 import pickle
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbcancel import variables
 from nbcancel._util import on_main_thread, spawn
 from nbcancel.cancel import Deadline, join
-from nbcancel.steps import Job, Step, activity
+from nbcancel.devices.wire.protocol import StepProxy, describe_step
+from nbcancel.steps import Job, activity
 from nbcancel.variables import randomness, settings, tracker
 
 from .dispatch import Dispatch
-
-if TYPE_CHECKING:
-    from .worker_device import WorkerDevice
+from .worker_device import WorkerDevice
 
 _CHUNK_SECONDS = 0.1
 
 
-def run_map(device: WorkerDevice, job: Job) -> None:
-    """Returns once the job has been finished."""
-    _Map(device, job).run()
+class MapRun:
+    """One map. ``run`` returns once its job has been finished."""
 
-
-class _Map:
     def __init__(self, device: WorkerDevice, job: Job) -> None:
         self._device = device
         self._job = job
         self._items = job.items or []
         self._results: list[Any] = [None] * len(self._items)
-        self._width = min(device.width, len(self._items))
+        self._width = min(device.pool.width, len(self._items))
         self._lock = threading.Lock()
         # Chunks are packed in order, or the random numbers would depend on which lane is quicker.
         self._packing = threading.Lock()
@@ -97,7 +93,11 @@ class _Map:
 
     def _pack(self, chunk: range) -> Dispatch:
         step = self._job.step
-        part = _Part(step, self)
+        part = StepProxy(self._manager)  # the map's step, but for the manager and the progress
+        part.represent(describe_step(step))
+        part.caller, part.outlet, part.notes = step, step.outlet, step.notes
+        step.force_advice = lambda: part.force_advice()
+        step.inquire = functools.partial(activity.of_step, part)
 
         def finish(
             result: Any = None, error: BaseException | None = None, *, got_away: bool = False
@@ -117,7 +117,7 @@ class _Map:
         return Dispatch(self._device, job, self._width, self._streams)
 
     def _blame(self, chunk: range, error: Exception) -> Exception:
-        """An error from packing counts the arguments of a chunk, which the user never saw."""
+        """Name the item that cannot be packed: the user never saw the chunk's arguments."""
         for index in (None, *chunk):
             args = () if index is None else (self._items[index],)
             try:
@@ -130,18 +130,5 @@ class _Map:
         with self._lock:
             if self._error is None:
                 self._error = error
-                patience = self._job.step.grace_periods
-                self._deadline = Deadline(self._manager, 0, patience, "another item failed")
-
-
-class _Part(Step):
-    """A chunk, as its worker sees it: the map's step, but for the manager and the progress."""
-
-    def __init__(self, whole: Step, of: _Map) -> None:
-        super().__init__(
-            whole.id, whole.name, whole.device, of._manager, whole.grace_periods, whole
-        )
-        self.outlet = whole.outlet
-        self.notes = whole.notes
-        whole.force_advice = lambda: self.force_advice()
-        whole.inquire = functools.partial(activity.of_step, self)
+                periods = self._job.step.grace_periods
+                self._deadline = Deadline(self._manager, 0, periods, "another item failed")

@@ -11,9 +11,10 @@ import collections
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum
 
-from nbcancel._util import clock, spawn
+from nbcancel._util import clock, debug, describe_error, spawn
 from nbcancel.steps import Step
 
 from .worker_client import Worker
@@ -28,59 +29,53 @@ class Lane(Enum):
     BACKGROUND = "a spare"
 
 
+@dataclass(slots=True, eq=False)
 class Ticket:
     """A place in a lane. ``grant`` is called once, under the pool's lock, and must not block."""
 
-    __slots__ = (
-        "error",
-        "grant",
-        "is_foreground",
-        "lane",
-        "share",
-        "step",
-        "thread",
-        "width",
-        "worker",
-    )
-
-    def __init__(
-        self, lane: Lane | Worker, step: Step, grant: Callable[[], object], width: int = 1
-    ) -> None:
-        self.lane = lane
-        self.step = step
-        #: How many jobs, this one included, are known to be about to run side by side.
-        self.width = width
-        self.grant = grant
-        self.is_foreground = True
-        self.worker: Worker | None = None
-        #: Why no worker could be started.
-        self.error: Exception | None = None
-        #: How many threads the job may use, if it has to share the cores.
-        self.share: int | None = None
-        self.thread: int | None = None
+    lane: Lane | Worker
+    step: Step
+    grant: Callable[[], object]
+    #: How many jobs, this one included, are known to be about to run side by side.
+    width: int
+    is_foreground: bool
+    worker: Worker | None = None
+    #: Why no worker could be started.
+    error: Exception | None = None
+    #: How many threads the job may use, if it has to share the cores.
+    share: int | None = None
+    thread: int | None = None
 
 
 class Pool:
-    """Any thread may use it."""
+    """A device's workers, and the tickets that have or await one. Any thread may use it."""
 
-    def __init__(self, new_worker: Callable[[], Worker], cores: int, spares: int) -> None:
+    def __init__(self, new_worker: Callable[[], Worker]) -> None:
         self.lock = threading.RLock()
         self.home: Worker | None = None
         self.workers: list[Worker] = []
         self.running: dict[Worker, Ticket] = {}
         self._new_worker = new_worker
-        self._cores = cores
-        self._slots = {Lane.FOREGROUND: spares + 1, Lane.MAP: spares, Lane.BACKGROUND: spares}
         self._waiting: dict[Lane | Worker, collections.deque[Ticket]] = {}
         self._idle_since: dict[Worker, float] = {}
         self._sweep: clock.Timer | None = None
+        self.resize(1)
+
+    def resize(self, cores: int, is_serial: bool = False) -> None:
+        """Set the cores to share. If ``is_serial``, each lane has one spare worker."""
+        with self.lock:
+            self.cores = cores
+            #: How many chunks of a map run side by side.
+            self.width, spares = (1, 1) if is_serial else (cores, max(2, cores))
+            self._slots = {Lane.FOREGROUND: spares + 1, Lane.MAP: spares, Lane.BACKGROUND: spares}
+            self._schedule()
 
     def tickets(self) -> list[Ticket]:
         with self.lock:
             return [*self.running.values(), *(t for lane in self._waiting.values() for t in lane)]
 
     def forget_jobs(self) -> list[Ticket]:
-        """In a fork that goes on in its parent's place: keep only the workers."""
+        """After a rollback: keep only the workers, and return the tickets."""
         self.lock = threading.RLock()
         tickets = self.tickets()
         self.running, self._waiting, self._sweep = {}, {}, None
@@ -156,6 +151,7 @@ class Pool:
             try:
                 worker = self._choose(ticket.lane)
             except Exception as error:
+                debug("no worker for step %d: %s", ticket.step.id, describe_error(error))
                 ticket.error = error
             else:
                 if worker is None or worker in self.running:
@@ -186,7 +182,7 @@ class Pool:
         sharing = [t for t in self.running.values() if t.share or t is newcomer]
         for ticket in sharing:
             before = ticket.share
-            ticket.share = max(1, self._cores // max(len(sharing), ticket.width))
+            ticket.share = max(1, self.cores // max(len(sharing), ticket.width))
             if before and before != ticket.share and ticket.worker:
                 ticket.worker.process.share(ticket.share)
 
@@ -197,6 +193,7 @@ class Pool:
                 if worker in self.running or worker.held():
                     del self._idle_since[worker]
                 elif time.monotonic() - since >= _IDLE_SECONDS:
+                    debug("ending the idle worker %s", worker.process.pid)
                     worker.lost = f"a spare worker of {worker.device} ended after being idle"
                     worker.was_dismissed = True
                     self.remove(worker)

@@ -1,26 +1,24 @@
-"""In the caller: one worker as the holder of values, and the exchange that runs a job in it."""
+"""One worker as the holder of values, and the exchange of messages that runs a job in it."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import signal
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbcancel import variables
-from nbcancel._util import format_bytes, list_names
+from nbcancel._util import list_names
 from nbcancel.cancel import DeviceLost, Level, summarize
 from nbcancel.devices.cells import messages
-from nbcancel.devices.local.local_process import WorkerProcess
-from nbcancel.devices.wire.channel import Parcel, Unreceived
-from nbcancel.devices.wire.protocol import ASK, DONE, Call, Outcome
+from nbcancel.devices.wire.channel import Packet, Unreceived
+from nbcancel.devices.wire.protocol import ASK, DONE, Call, JobReply, describe_step, do_nothing
 from nbcancel.steps import Job, Step
 
-from .job_journal import IDLE, UNTRACED, Trail
+from .job_journal import IDLE, UNTRACED, JournalEntry
+from .worker_process import WorkerProcess
 
 _LARGE = 8 << 20
-_CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT")
 
 
 class Ending(NamedTuple):
@@ -32,18 +30,17 @@ class Ending(NamedTuple):
 
 
 class WorkerGone(Exception):
+    """The process ended during an exchange. Unless it ``had_job``, the job cannot have begun."""
+
     def __init__(self, had_job: bool) -> None:
         self.had_job = had_job
 
 
 class Worker:
-    """A ``Holder``. Whoever has been granted it is the only one to call ``exchange``."""
+    """A worker as a ``Holder``. Only the job that the pool has granted it may call ``exchange``."""
 
     def __init__(
-        self,
-        device: str,
-        process: WorkerProcess,
-        run_step: Callable[[Worker, str, Call], Any],
+        self, device: str, process: WorkerProcess, run_step: Callable[[Worker, str, Call], Any]
     ) -> None:
         self.device = device
         self.process = process
@@ -82,58 +79,54 @@ class Worker:
         return [step for step in self.suspended.copy() if not step.done()]
 
     def exchange(
-        self, job: Job, call: Any, threads: int | None, trail: Trail | None = None
+        self, job: Job, call: Any, threads: int | None, entry: JournalEntry | None = None
     ) -> Ending:
         """Run the job. Raises ``WorkerGone`` if the process ends first."""
-        step = job.step
         posted = [self._posted.popleft() for _ in range(len(self._posted))] if self._posted else []
-        about = (
-            step.id,
-            step.name,
-            step.device,
-            step.grace_periods.grace,
-            step.grace_periods.shield_limit,
-        )
+        about = describe_step(job.step)
         each = None if job.items is None else job.position
         try:
-            order = Parcel.of((call, job.raw, each, job.is_cleanup, posted, threads, about))
+            request = Packet.encode((call, job.raw, each, job.is_cleanup, posted, threads, about))
         except Exception as error:
             self._posted.extendleft(reversed(posted))
             return Ending(error=error)
-        if posted and order.size > _LARGE:  # they free memory, which it may need to take this in
-            order.buffers.clear()
+        if posted and request.size > _LARGE:  # they free memory, which it may need to take this in
+            request.buffers.clear()
             self._posted.extendleft(reversed(posted))
-            self._aside(job, int, None)
-            return self.exchange(job, call, threads, trail)
+            self._run_internal(job, do_nothing, None)
+            return self.exchange(job, call, threads, entry)
         del call
-        return self.see_through(job, order, trail)
+        return self.run(job, request, entry)
 
-    def _aside(self, job: Job, fn: Callable[[], Any], trail: Trail | None) -> Ending:
+    def _run_internal(self, job: Job, fn: Callable[[], Any], entry: JournalEntry | None) -> Ending:
         """A call of our own on the job's behalf, which is made even after a cancel."""
         own = dataclasses.replace(job, fn=fn, raw=True, items=None, is_cleanup=True)
-        return self.exchange(own, (fn, ()), None, trail)
+        return self.exchange(own, (fn, ()), None, entry)
 
-    def see_through(self, job: Job, order: Parcel | None, trail: Trail | None) -> Ending:
-        """With no order, the worker is running the job already."""
-        step, process = job.step, self.process  # a resume leaves this frame behind, locals and all
+    def run(self, job: Job, request: Packet | None, entry: JournalEntry | None) -> Ending:
+        """Send the request, unless the worker is running the job already, and await the reply."""
+        step, process = (
+            job.step,
+            self.process,
+        )  # a rollback leaves this frame behind, locals and all
         step.force_advice = self._force_advice
         job.holder = self
         step.mark_started()
         try:
-            with process.gate:
-                process.record.is_torn = True
-                process.record.job = trail.key if trail else UNTRACED
-                reply = self._converse(job, order, trail)
-                if trail:
-                    trail.replied(process.pid, reply)
-                process.record.job, process.record.is_torn = IDLE, False
+            with process.job_lock:
+                process.state.is_in_message = True
+                process.state.job = entry.key if entry else UNTRACED
+                reply = self._exchange_messages(job, request, entry)
+                if entry:
+                    entry.replied(process.pid, reply)
+                process.state.job, process.state.is_in_message = IDLE, False
         finally:
             process.end()
-            if order:  # views that are left to the garbage collector can crash it
-                order.buffers.clear()
+            if request:  # views that are left to the garbage collector can crash it
+                request.buffers.clear()
         self.jobs_done += 1
         if type(reply) is Unreceived and job.fn is messages.run_cell:
-            smaller = self._aside(job, messages.leave_large_values, trail)
+            smaller = self._run_internal(job, messages.leave_large_values, entry)
             if smaller.result is not None:
                 step.note(
                     f"the notebook has no memory left for {list_names([*smaller.result.too_large])}"
@@ -142,10 +135,10 @@ class Worker:
                 return smaller
         return self.decode(job, reply)
 
-    def decode(self, job: Job, reply: Parcel) -> Ending:
+    def decode(self, job: Job, reply: Packet) -> Ending:
         step = job.step
         try:
-            outcome = Outcome(*reply.open())
+            outcome = JobReply(*reply.decode())
             self.runtimes = outcome.runtimes
             step.progress = outcome.progress or step.progress
             if outcome.reason is not None and not step.manager.is_cancelled:
@@ -159,28 +152,31 @@ class Worker:
             return Ending(error=error)
         return Ending(value, None, outcome.got_away)
 
-    def _converse(self, job: Job, order: Parcel | None, trail: Trail | None) -> Parcel:
-        process, jobs, had_job = self.process, self.process.jobs, order is None
+    def _exchange_messages(
+        self, job: Job, request: Packet | None, entry: JournalEntry | None
+    ) -> Packet:
+        process, jobs, had_job = self.process, self.process.jobs, request is None
         try:
-            if trail:
-                trail.sending()
-            process.begin(job.step, order)
-            if order:
-                order.buffers.clear()
+            if entry:
+                entry.sending()
+            number = process.begin(job.step, is_running=had_job)
+            if request:
+                jobs.send_packet(request, number)
+                request.buffers.clear()
             while True:
-                if trail:
-                    process.wait_outside_gate()
-                kind, parcel = jobs.receive_parcel()
+                if entry:
+                    process.wait_unlocked()
+                kind, packet = jobs.receive_packet()
                 had_job = True
                 if kind == DONE:
-                    return parcel
-                process.output.drain()
+                    return packet
+                process.drain_output()
                 if kind == ASK:
-                    jobs.send_parcel(_answer(job, parcel))
+                    jobs.send_packet(_answer(job, packet))
                 else:
-                    job.step.note(parcel.open())
+                    job.step.note(packet.decode())
         except OSError as error:
-            # These two say that it went with the order unread.
+            # These two say that it went with the request unread.
             unread = isinstance(error, BrokenPipeError | ConnectionResetError)
             raise WorkerGone(had_job or not unread) from None
 
@@ -192,34 +188,15 @@ class Worker:
             f"the {self.device} worker. Your notebook's variables stay as they were.{cost}"
         )
 
-    def describe_death(self) -> tuple[str, str]:
-        """How the process ended, and a clause that gives the likely cause."""
-        code = self.process.exit_code
-        if code is None:
-            return "ended", ", because the process that kept it was killed"
-        if code >= 0:
-            return f"exited with code {code}", ""
-        try:
-            name = signal.Signals(-code).name
-        except ValueError:
-            name = f"signal {-code}"
-        cause = ""
-        if name == "SIGKILL":
-            held = format_bytes(self.process.peak_bytes)
-            cause = f", most likely because memory ran out (it held {held})"
-        elif name in _CRASHES:
-            cause = ", most likely by a crash in native code"
-        return f"was killed by {name}", cause
 
-
-def _answer(job: Job, question: Parcel) -> Parcel:
+def _answer(job: Job, question: Packet) -> Packet:
     try:
-        answer = job.on_message(question.open()) if job.on_message else None
-        return Parcel.of((False, answer))
+        answer = job.on_message(question.decode()) if job.on_message else None
+        return Packet.encode((False, answer))
     except BaseException as error:
         try:
-            parcel = Parcel.of((True, error))
-            parcel.open()
+            packet = Packet.encode((True, error))
+            packet.decode()
         except Exception:
-            parcel = Parcel.of((True, RuntimeError(summarize(error))))
-        return parcel
+            packet = Packet.encode((True, RuntimeError(summarize(error))))
+        return packet

@@ -1,71 +1,49 @@
-"""A device that is a pool of worker processes on this machine: ``cpu`` or ``gpu:N``."""
+"""What local and remote devices share: a pool of workers, their setups, and their deaths."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbcancel._util import (
     Participant,
     Recovery,
     call_and_log,
-    format_bytes,
+    debug,
     list_names,
     participants,
     spawn,
 )
 from nbcancel.cancel import DeviceLost, SessionClosed
-from nbcancel.devices import gpus, resources
-from nbcancel.devices.local.local_process import WorkerProcess
-from nbcancel.devices.local.worker_adoption import Succession
-from nbcancel.devices.spawn.launcher import Launcher
-from nbcancel.devices.wire.protocol import Call
-from nbcancel.devices.worker.thread_limit import usable_cores
-from nbcancel.steps import Device, DeviceStatus, Holder, Job, Step
+from nbcancel.devices.wire.protocol import Call, do_nothing
+from nbcancel.steps import BaseSession, Device, DeviceStatus, Holder, Job, Step
 
-from .dispatch import Dispatch
-from .foreground import CtrlCStops
-from .mapping import run_map
 from .pool import Pool
 from .worker_client import Worker
-
-if TYPE_CHECKING:
-    from nbcancel.devices.session import Session
 
 MakeJob = Callable[[Step, bool], Job]
 
 
 class WorkerDevice(Device, Participant):
-    """No process starts until the first job."""
+    """A device that runs its jobs in a pool of workers. No process starts until the first job."""
 
     pool: Pool
     has_started: bool
-    width: int
-    _succession: Succession | None
 
-    def __init__(self, session: Session, name: str, gpu: gpus.Gpu | None = None) -> None:
+    def __init__(self, session: BaseSession, name: str) -> None:
         self.name = name
-        self.gpu = gpu
+        self.session = session
         self.setups: dict[Hashable, MakeJob] = {}
-        self._session = session
-        self._closed = False
+        self.is_closed = False
         self._begin_afresh()
         participants.add(self)
 
-    def start(self, job: Job) -> None:
-        if self._closed:
-            raise SessionClosed("this session has been closed; make a new one")
-        if not job.foreground:
-            Dispatch(self, job).start()
-            return
-        with CtrlCStops(job.step):
-            if job.items is None:
-                Dispatch(self, job).start()
-            else:
-                run_map(self, job)
+    @abc.abstractmethod
+    def reset(self) -> int:
+        """End all its processes, and return the bytes that this freed."""
 
     def place(self, holder: Holder) -> WorkerDevice:
         """The device that takes a job which was meant for this one and needs ``holder``."""
@@ -82,12 +60,12 @@ class WorkerDevice(Device, Participant):
         """Replay on the home worker the setups that it lacks, so that their values exist again."""
         home = self.pool.home
         if self.setups and not (home and home.setups.issuperset(self.setups.values())):
-            self._run_step(None, f"start {self.name}", (int, ()))
+            self.run_step(None, f"start {self.name}", (do_nothing, ()))
 
     def start_home(self) -> None:
-        """It never waits its turn: a step that has come first has started the worker already."""
+        """Start the home worker, unless a step that has come first is running in it."""
         if self.pool.home not in self.pool.running:
-            self._run_step(None, f"start {self.name}", (int, ()), needs_home=False)
+            self.run_step(None, f"start {self.name}", (do_nothing, ()), needs_home=False)
 
     def status(self) -> DeviceStatus:
         with self.pool.lock:
@@ -96,9 +74,7 @@ class WorkerDevice(Device, Participant):
         ready = [worker for worker in workers if worker.process.is_ready]
         state = "busy" if busy else "ready" if ready else "starting" if workers else "not started"
         pids = tuple(worker.process.pid or 0 for worker in ready)
-        memory = resources.resident_bytes(pids) if pids else None
-        if self.gpu and pids:
-            memory = gpus.used_bytes(self.gpu)
+        memory = self._memory_bytes(ready) if ready else None
         runtimes = dict.fromkeys(name for worker in ready for name in worker.runtimes)
         residents = dict.fromkeys(n for worker in ready for n in worker.residents.copy().values())
         return DeviceStatus(self.name, state, pids, memory, tuple(runtimes), tuple(residents))
@@ -111,55 +87,21 @@ class WorkerDevice(Device, Participant):
         suspended = [step for worker in list(self.pool.workers) for step in worker.waiting_steps()]
         return [*(ticket.step for ticket in self.pool.tickets()), *suspended]
 
-    def close(self) -> None:
-        self._closed = True
-        self._end_workers("the session was closed")
-        self.after_snapshot()
-
-    def reset(self) -> int:
-        """End all its processes, and return the bytes that this freed."""
-        launcher = self._launcher
-        freed = resources.bytes_freed_by_ending(launcher.pids()) if launcher else 0
-        on_gpu = gpus.used_bytes(self.gpu) if self.gpu else None
-        pids = self.status().pids
-        self._end_workers(f"{self.name} was reset")
-        if self.gpu and on_gpu:
-            gpus.wait_until_released(self.gpu, pids)
-            freed += max(0, on_gpu - (gpus.used_bytes(self.gpu) or 0))
-        return freed
-
-    def before_snapshot(self) -> set[int] | None:
-        self.after_snapshot()
-        self._succession = Succession(self)
-        return self._succession.descriptors if self._succession.is_complete else None
-
-    def after_snapshot(self) -> None:
-        succession, self._succession = self._succession, None
-        if succession:
-            succession.close()
-
     def after_fork(self, is_snapshot: bool) -> None:
         """The workers stay the parent's. A forked child that uses a device starts its own."""
         if not is_snapshot:
-            why = f"its {self.name} worker belongs to the process that this was forked from"
-            for worker in self.pool.workers:
-                worker.lost = why
-            self._begin_afresh()
-
-    def before_recovery(self, recovery: Recovery) -> None:
-        if self._succession and not recovery.restarts:
-            self._succession.hand_over()
+            self._abandon_workers(
+                f"its {self.name} worker belongs to the process that this was forked from"
+            )
 
     def after_recovery(self, recovery: Recovery) -> None:
-        succession, self._succession = self._succession, None
-        if succession:
-            succession.take_over()
-        elif not recovery.restarts:  # another thread made the device as the snapshot was taken
-            self._begin_afresh()
-            self._lose_steps(f"{self.name} was cut off when the kernel went back to its snapshot")
-
-    def _lose_steps(self, cause: str) -> None:
-        for step in self._session.unfinished_steps():
+        """A snapshot that has not kept the workers' connections loses them, and their steps."""
+        if recovery.restarts:
+            return
+        cause = f"{self.name} was cut off when the kernel went back to its snapshot"
+        debug("%s", cause)
+        self._abandon_workers(cause)
+        for step in self.session.unfinished_steps():
             if step.device == self.name and not step.is_cell:
                 step.lose(f"{step.title} was lost: {cause}")
 
@@ -174,7 +116,7 @@ class WorkerDevice(Device, Participant):
             while self._news:
                 step.note(self._news.pop(0))
 
-    def tell_later(self, worker: Worker) -> None:
+    def note_idle_death(self, worker: Worker) -> None:
         """Have the next step say that a worker died between jobs, if it had done any work."""
         if worker.was_dismissed:
             return
@@ -184,54 +126,29 @@ class WorkerDevice(Device, Participant):
             self._news.append(f"{worker.lost}. It has been started afresh.")
 
     def open_step_for(self, caller: Step, name: str) -> Step:
-        """A step that ``caller`` waits for. Lower ``caller._callees`` when it has ended."""
-        step = self._session.open_step(Step, name, self.name, None, foreground=False)
+        """A step that ``caller`` waits for. Lower ``caller.callees`` when it has ended."""
+        step = self.session.open_step(Step, name, self.name, None, foreground=False)
         step.is_background, step.caller, step.outlet = False, caller, caller.outlet
         step.manager.follow(caller.manager)
         caller.callees += 1
         return step
 
     def await_death(self, worker: Worker, step: Step | None) -> None:
-        """For whoever has the worker and has lost touch with it, while it ran ``step``."""
+        """See a worker gone. For whoever has it, and lost touch with it while it ran ``step``."""
         if not worker.process.wait_until_gone(0.5):  # time to die of its own cause
             worker.process.kill()
             worker.process.wait_until_gone()
-        self._bury(worker, step)
+        self.record_death(worker, step)
 
-    def give_up(self, worker: Worker, how: str) -> None:
-        worker.lost = worker.lost or f"{self.name} {how}"
-        worker.process.kill()
-        self.await_death(worker, None)
-
-    def _begin_afresh(self) -> None:
-        self.has_started = False
-        self.cores = usable_cores()
-        # Each process on a GPU takes its own share of the memory, and some frameworks take all.
-        self.width = 1 if self.gpu else self.cores
-        self._launcher: Launcher | None = None
-        self._news: list[str] = []
-        self._succession = None
-        #: The unfinished background jobs, by their trails' keys.
-        self.background: dict[int, Dispatch] = {}
-        self.pool = Pool(self._new_worker, self.cores, 1 if self.gpu else max(2, self.cores))
-
-    def _about(self) -> str:
-        cores = f"{self.cores} core{'s' * (self.cores > 1)}"
-        gpu = self.gpu and f"{self.gpu.model}, {format_bytes(self.gpu.memory_bytes)}"
-        return f"{gpu or cores}, Python {sys.version.split()[0]}"
-
-    def _new_worker(self) -> Worker:
-        if self._closed:
-            raise SessionClosed("this session has been closed")
-        self._launcher = self._launcher or Launcher(gpus.environment_for(self.gpu))
-        worker = Worker(self.name, WorkerProcess(self._launcher), self._run_step)
+    def watch(self, worker: Worker) -> Worker:
         worker.process.watch(functools.partial(self._on_change, worker))
         return worker
 
-    def _run_step(
+    def run_step(
         self, worker: Worker | None, name: str, call: Call, *, needs_home: bool = True
     ) -> Any:
-        session = self._session
+        """Run one of nbcancel's own functions as a foreground step."""
+        session = self.session
         step = session.open_step(Step, name, self.name, None, foreground=True)
         job = Job(step, *call, step.conclude, True, needs_home=needs_home, raw=True, holder=worker)
         return session.run_to_end(self, job)
@@ -241,24 +158,23 @@ class WorkerDevice(Device, Participant):
         with self.pool.lock:
             if worker.process.is_gone and worker not in self.pool.running:
                 if worker in self.pool.workers or worker.was_dismissed:
-                    self._bury(worker, None)
-                    self.tell_later(worker)
+                    self.record_death(worker, None)
+                    self.note_idle_death(worker)
                 worker.process.close()
 
-    def _on_change(self, worker: Worker) -> None:
-        self.check(worker)
-        self._session.notify()
-
-    def _bury(self, worker: Worker, step: Step | None) -> None:
+    def record_death(self, worker: Worker, step: Step | None) -> None:
+        """Say why the worker is lost, replace it if it was home, and end its partial runs."""
         pool = self.pool
         with pool.lock:
             if worker.lost is None:
-                how, cause = worker.describe_death()
+                how, cause = worker.process.describe_death()
                 when = f"while running {step.title}" if step else "while idle"
                 if worker.process.was_forced:
                     how, cause = "was force-stopped", ""
                 worker.lost = f"{self.name} {how} {when}{cause}"
             worker.losses = worker.losses or worker.held()
+            names = [*worker.residents.copy().values()]
+            debug("%s has lost worker %s, which held %s", self.name, worker.process.pid, names)
             worker.was_home |= worker is pool.home
             pool.remove(worker)
             # One that never worked is not replaced unasked: that might go on for ever.
@@ -268,20 +184,46 @@ class WorkerDevice(Device, Participant):
         for waiting in worker.waiting_steps():
             error = DeviceLost(f"{waiting.title} was lost with its worker: {worker.lost}")
             spawn("finish", call_and_log, worker.suspended[waiting], error)
-        self._session.notify()
+        self.session.notify()
 
-    def _end_workers(self, reason: str) -> None:
-        pool = self.pool
-        with pool.lock:
-            launcher, self._launcher = self._launcher, None
-            self.has_started, self._news = False, []
-            workers = list(pool.workers)
-            for worker in workers:
-                worker.lost, worker.was_dismissed = reason, True
-            for worker in workers:
-                pool.remove(worker)
+    @abc.abstractmethod
+    def _new_worker(self) -> Worker: ...
+
+    def _about(self) -> str:
+        """What the device is, for its first step to say."""
+        return f"{self.pool.cores} core{'s' * (self.pool.cores > 1)}"
+
+    def _memory_bytes(self, workers: list[Worker]) -> int | None:
+        return sum(worker.process.memory_bytes() for worker in workers)
+
+    def _begin_afresh(self) -> None:
+        self.has_started = False
+        self._news: list[str] = []
+        #: The ``Dispatch`` of each unfinished background job, by the key of its journal entry.
+        self.background: dict[int, Any] = {}
+        self.pool = Pool(self._new_worker)
+
+    def _abandon_workers(self, why: str) -> None:
+        for worker in self.pool.workers:
+            worker.lost = why
+        self._begin_afresh()
+
+    def _on_change(self, worker: Worker) -> None:
+        self.check(worker)
+        self.session.notify()
+
+    def _dismiss_workers(self, reason: str) -> list[Worker]:
+        """Take all workers out of the pool, under its lock. ``_stop_workers`` must follow."""
+        self.has_started, self._news = False, []
+        workers = list(self.pool.workers)
+        for worker in workers:
+            worker.lost, worker.was_dismissed = reason, True
+        for worker in workers:
+            self.pool.remove(worker)
+        return workers
+
+    def _stop_workers(self, workers: list[Worker]) -> None:
+        debug("%s ends its workers %s", self.name, [worker.process.pid for worker in workers])
         for thread in [spawn("retire", worker.process.stop) for worker in workers]:
             thread.join()
-        if launcher:
-            launcher.close()
-        self._session.notify()
+        self.session.notify()

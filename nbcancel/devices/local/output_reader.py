@@ -1,4 +1,4 @@
-"""In the caller: reads a worker's stdout and stderr.
+"""Reads a worker's stdout and stderr.
 
 A worker that prints without end is slowed down by its full pipe, so that the kernel's memory does
 not fill and its Stop is not queued behind its output.
@@ -13,10 +13,11 @@ import select
 import sys
 import threading
 import time
+from collections.abc import Callable
 
-from nbcancel._util import call_and_log, platform
-from nbcancel.devices.wire.channel import keep_from_children
-from nbcancel.steps import Outlet, Stream
+from nbcancel._util import platform
+from nbcancel.devices.wire.transport import closed_in_forks
+from nbcancel.steps import Stream
 
 _BURST_BYTES = 8 << 20
 _BYTES_PER_SECOND = 2 << 20
@@ -37,10 +38,11 @@ else:
         return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, b"\0\0\0\0"), sys.byteorder)
 
 
-class Output:
-    def __init__(self) -> None:
-        #: Between jobs it stays the last one's, for the threads that the job left running.
-        self.outlet = Outlet()
+class OutputReader:
+    """Owns the two pipes, and gives their text to ``write``."""
+
+    def __init__(self, write: Callable[[Stream, str], None]) -> None:
+        self._write = write
         #: When the next batch is due.
         self.resume_at = 0.0
         self.pipes: list[io.FileIO] = []
@@ -53,7 +55,7 @@ class Output:
         """Call it for stdout and then for stderr. Returns the end to write to."""
         ours, theirs = os.pipe()
         self.pipes.append(io.FileIO(ours))
-        keep_from_children(self.pipes[-1])
+        closed_in_forks.add(self.pipes[-1])
         if self._poll:
             self._poll.register(ours, select.POLLIN)
         return theirs
@@ -72,8 +74,7 @@ class Output:
                 if size:
                     total += size
                     stream: Stream = "stderr" if index else "stdout"
-                    text = self._decoders[index].decode(pipe.read(size))
-                    call_and_log(self.outlet.write, stream, text)
+                    self._write(stream, self._decoders[index].decode(pipe.read(size)))
             if total:
                 now = time.monotonic()
                 burst = _BURST_BYTES / _BYTES_PER_SECOND
@@ -81,7 +82,7 @@ class Output:
                 self.resume_at = max(self._paid_until, now + _BATCH_SECONDS * (total < 1 << 15))
         return total > 0
 
-    def take_over(self) -> None:
+    def after_recovery(self) -> None:
         self._lock, self._poll = threading.RLock(), None  # either may have been in use
 
     def close(self) -> None:

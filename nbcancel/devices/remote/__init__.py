@@ -1,8 +1,8 @@
 """Devices on a Dask cluster: the same worker processes, each under a Dask worker.
 
-    kernel <-socket-> relay <-Dask comm-> scheduler's hub <-Dask comm-> Dask worker's host -> worker
+    kernel <-socket-> relay <-Dask comm-> scheduler <-Dask comm-> Dask worker <-sockets-> worker
 
-In the kernel, ``cluster`` names the devices, ``device`` places their workers, ``process`` stands in
-for each, and ``connection`` talks to the ``relay``. ``hub`` and ``host`` are Dask plugins, and
-``hosted`` is the far end of ``process``. The kernel itself never imports Dask.
+Each of the first four has a folder or a module of its name. A ``RemoteProcess`` in the kernel and a
+``WorkerProxy`` in the Dask worker talk to each other, and the two between pass their messages on.
+A *context* is the workers that one device has under one Dask worker.
 """

@@ -19,22 +19,22 @@ class Window:
     def __init__(self) -> None:
         self._taken = self._freed = 0
         self._is_lifted = False
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def take(self, size: int) -> None:
         while self._taken - self._freed >= _WINDOW_BYTES and not self._is_lifted:
-            self._bell.get()
+            self._wakeup.get()
         self._taken += size
-        while not self._bell.empty():
-            self._bell.get()
+        while not self._wakeup.empty():
+            self._wakeup.get()
 
     def free(self, size: int) -> None:
         self._freed += size
-        self._bell.put(None)
+        self._wakeup.put(None)
 
     def lift(self, is_lifted: bool = True) -> None:
         self._is_lifted = is_lifted
-        self._bell.put(None)
+        self._wakeup.put(None)
 
 
 class Receipts:

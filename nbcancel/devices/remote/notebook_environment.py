@@ -17,41 +17,49 @@ from typing import NamedTuple
 from nbcancel import variables
 from nbcancel.variables import origins
 
-_added_folders: list[str] = []
-_replaced: dict[str, str | None] = {}
 
-
-class Surroundings(NamedTuple):
+class NotebookEnvironment(NamedTuple):
     folder: str | None
     path: list[str]
     #: None for a variable that has been deleted.
     changed: dict[str, str | None]
 
 
-def capture(at_connect: Mapping[str, str]) -> Surroundings:
-    """In the notebook."""
+class _Applied:
+    """What ``follow`` has done to this process, so that it can be undone."""
+
+    def __init__(self) -> None:
+        self.folders: list[str] = []
+        self.replaced: dict[str, str | None] = {}
+
+
+_applied = _Applied()
+
+
+def capture(at_connect: Mapping[str, str]) -> NotebookEnvironment:
+    """Read it, in the notebook."""
     folder = None
     with contextlib.suppress(OSError):
         folder = os.getcwd()
     path = [entry for entry in map(str, sys.path) if not origins.is_in_site(entry)]
     now = dict(os.environ)
     changed = {k: now.get(k) for k in {*now, *at_connect} if now.get(k) != at_connect.get(k)}
-    return Surroundings(folder, path, changed)
+    return NotebookEnvironment(folder, path, changed)
 
 
-def follow(wanted: Surroundings) -> None:
-    """In the worker, before its first job and after each change."""
+def follow(wanted: NotebookEnvironment) -> None:
+    """Apply it in the worker, before its first job and after each change."""
     variables.keep_own_process_state()
     if wanted.folder:
         with contextlib.suppress(OSError):
             os.chdir(wanted.folder)
-    own = [entry for entry in sys.path if entry not in _added_folders]
-    _added_folders[:] = [e for e in wanted.path if e not in own and os.path.exists(e or ".")]
-    sys.path[:] = _added_folders + own
+    own = [entry for entry in sys.path if entry not in _applied.folders]
+    _applied.folders = [e for e in wanted.path if e not in own and os.path.exists(e or ".")]
+    sys.path[:] = _applied.folders + own
     importlib.invalidate_caches()
     for name in wanted.changed:
-        _replaced.setdefault(name, os.environ.get(name))
-    for name, value in {**_replaced, **wanted.changed}.items():
+        _applied.replaced.setdefault(name, os.environ.get(name))
+    for name, value in {**_applied.replaced, **wanted.changed}.items():
         if value is None:
             os.environ.pop(name, None)
         else:

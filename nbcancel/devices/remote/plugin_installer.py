@@ -1,4 +1,4 @@
-"""The first code that runs on a scheduler or a Dask worker.
+"""Installs the plugins: the first code that runs on a scheduler or a Dask worker.
 
 It travels as source and not as bytecode, so that it runs under any Python and without nbcancel, and
 can say what is wrong with either.
@@ -12,7 +12,7 @@ import sys
 import types
 from typing import Any
 
-_FIND = "(lambda space: exec(source, space) or space[name])({'__name__': 'nbcancel_greeting'})"
+_FIND = "(lambda space: exec(source, space) or space[name])({'__name__': 'nbcancel_installer'})"
 
 
 class _Function:
@@ -31,8 +31,8 @@ def request(operation: str, source: str, name: str, **arguments: object) -> dict
     return {"op": operation, "function": function, "kwargs": pickle.dumps(arguments, 4)}
 
 
-def install_hub(dask_scheduler: Any, package: str, sources: dict[str, str]) -> None:
-    """The package is named after its sources, so clients of different versions get along."""
+def install_in_scheduler(dask_scheduler: Any, package: str, sources: dict[str, str]) -> None:
+    """Load ``sources`` as ``package``. It is named after them, so that versions get along."""
     if package in dask_scheduler.plugins:
         return
     sys.modules[package] = types.ModuleType(package)
@@ -40,10 +40,10 @@ def install_hub(dask_scheduler: Any, package: str, sources: dict[str, str]) -> N
         module = sys.modules[f"{package}.{name}"] = types.ModuleType(f"{package}.{name}")
         module.__package__ = package
         exec(compile(source, f"<nbcancel {name}>", "exec"), vars(module))
-    sys.modules[f"{package}.scheduler_plugin"].Hub(dask_scheduler, package)
+    sys.modules[f"{package}.scheduler_plugin"].LeasePlugin(dask_scheduler, package)
 
 
-async def install_host(dask_worker: Any, version: str, python: str) -> str:
+async def install_in_worker(dask_worker: Any, version: str, python: str) -> str:
     """Returns what keeps this Dask worker from running steps, if anything does."""
     here = "{}.{}".format(*sys.version_info)
     if here != python:
@@ -56,11 +56,13 @@ async def install_host(dask_worker: Any, version: str, python: str) -> str:
             raise ModuleNotFoundError(name="nbcancel")
         if found != version:
             return f"has nbcancel {found}, but this notebook has {version}; they must be the same"
-        host = importlib.import_module("nbcancel.devices.remote.dask_worker.worker_plugin").Host
+        plugin = importlib.import_module(
+            "nbcancel.devices.remote.dask_worker.worker_plugin"
+        ).ContextPlugin
     except ImportError as error:
         if error.name == "nbcancel":
             return f"does not have nbcancel; install nbcancel=={version} there"
         return f"cannot import nbcancel: {error}"
-    if host.name not in dask_worker.plugins:
-        await dask_worker.plugin_add(host(), name=host.name, catch_errors=False)
+    if plugin.name not in dask_worker.plugins:
+        await dask_worker.plugin_add(plugin(), name=plugin.name, catch_errors=False)
     return ""

@@ -1,5 +1,8 @@
 """The process beside the kernel that talks to the scheduler and renews the lease.
 
+    kernel <--socket--> relay <-- data, as a reliable stream --> scheduler
+                              <-- renewals -------------------->
+
 Invariant: the lease is renewed exactly while the kernel exists and is not stopped. A thread in the
 kernel could not do that, as it stands still while native code holds the GIL. So the relay looks at
 the kernel from outside, and has a session of its own so that what freezes the kernel's group
@@ -27,19 +30,24 @@ from typing import Any
 import psutil
 
 from nbcancel import __version__
-from nbcancel._util import format_duration, spawn
+from nbcancel._util import debug, format_duration, spawn
 from nbcancel.cancel import summarize
-from nbcancel.devices.wire.channel import Channel
+from nbcancel.devices.wire.channel import SocketChannel
 
 from . import plugin_installer
-from .dialling import dial, exchange, explain, is_refusal
-from .kernel.connection import send_all
 from .scheduler import reliable_stream
-from .scheduler.reliable_stream import RENEW_SECONDS, Countdown, Stream, beat_seconds, lease_seconds
+from .scheduler.reliable_stream import (
+    RENEW_SECONDS,
+    Countdown,
+    ReliableStream,
+    beat_seconds,
+    lease_seconds,
+)
 
 _CONNECT_SECONDS = 5
 _OPEN_SECONDS = 20
 _DIAL_SECONDS = 2.5
+_PROBE_SECONDS = 1.0
 _ANSWER_SECONDS = 10
 _RELEASE_SECONDS = 6
 # A scheduler is dead once its port has been closed for this long. A tunnel may reopen sooner.
@@ -49,18 +57,18 @@ _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOM
 
 
 def main(descriptor: int) -> None:
-    channel = Channel(socket.socket(fileno=descriptor))
+    channel = SocketChannel(socket.socket(fileno=descriptor))
     path, settings = channel.receive()
     sys.path += [folder for folder in path if folder not in sys.path]
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     serve(channel, settings)
 
 
-def serve(channel: Channel, settings: dict[str, Any]) -> None:
+def serve(channel: SocketChannel, settings: dict[str, Any]) -> None:
     """Relay until the lease has ended or the kernel has gone."""
     outbox: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
     # The kernel reads nothing while its GIL is held, so sending needs a thread.
-    sender = spawn("relay", send_all, channel, outbox)
+    sender = spawn("relay", channel.offer_all, outbox)
     try:
         asyncio.run(_Relay(channel, outbox, **settings).run())
     except ImportError as error:
@@ -74,9 +82,11 @@ def serve(channel: Channel, settings: dict[str, Any]) -> None:
 
 
 class _Relay:
+    """One lease's event loop. It tells the kernel what happens through ``outbox``."""
+
     def __init__(
         self,
-        channel: Channel,
+        channel: SocketChannel,
         outbox: queue.SimpleQueue[Any],
         *,
         address: str,
@@ -90,7 +100,7 @@ class _Relay:
         import dask.config
         from distributed.security import Security
 
-        from .scheduler import scheduler_plugin
+        from .scheduler import scheduler_plugin  # late, as it imports Dask
 
         config, security = pickle.loads(access)
         if config and kernel != psutil.Process().pid:
@@ -103,9 +113,9 @@ class _Relay:
         modules = {"reliable_stream": reliable_stream, "scheduler_plugin": scheduler_plugin}
         self._sources = {name: inspect.getsource(module) for name, module in modules.items()}
         digest = hashlib.sha256("".join(self._sources.values()).encode()).hexdigest()
-        self._operation, self._host_operation = (
+        self._operation, self._worker_operation = (
             f"nbcancel_{digest[:16]}",
-            scheduler_plugin.HOST_OPERATION,
+            scheduler_plugin.WORKER_OPERATION,
         )
         self._routes: dict[int, str] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -119,7 +129,7 @@ class _Relay:
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
-        self._stream = Stream(self._deliver)
+        self._stream = ReliableStream(self._deliver)
         spawn("relay", self._listen, loop)
         self._begin(self._open())
         await self._ended.wait()
@@ -141,6 +151,7 @@ class _Relay:
 
     def _end(self, kind: str, why: str) -> None:
         if not self._ended.is_set() and not self._is_releasing:
+            debug("the lease is lost: %s; the kernel was frozen: %s", kind, self._was_frozen)
             self._outbox.put(("lost", kind, why))
         self._ended.set()
 
@@ -168,43 +179,44 @@ class _Relay:
         self._outbox.put((kind, *arguments))
 
     async def _dial(self, seconds: float, address: str | None = None) -> Any:
-        return await dial(address or self._address, seconds, self._connection_args)
+        return await _dial(address or self._address, seconds, self._connection_args)
 
     async def _ask(self, comm: Any, action: str, token: str = "", **arguments: Any) -> Any:
         request = {"op": self._operation, "action": action, "token": token or self._token}
-        return await exchange(comm, {**request, **arguments})
+        return await _exchange(comm, {**request, **arguments})
 
     async def _open(self) -> None:
         try:
             self._connection_args = self._security.get_connection_args("client")
             comm = await self._dial(_CONNECT_SECONDS)
         except Exception as error:
-            self._end("outage", f"no Dask scheduler answers at {self._address}: {explain(error)}")
+            self._end("outage", f"no Dask scheduler answers at {self._address}: {_explain(error)}")
             return
         self._idle = comm
         try:
-            reply = await asyncio.wait_for(self._introduce(comm), _OPEN_SECONDS)
+            reply = await asyncio.wait_for(self._open_lease(comm), _OPEN_SECONDS)
         except (OSError, TimeoutError) as error:
-            self._end("outage", f"the scheduler at {self._address} failed: {explain(error)}")
+            self._end("outage", f"the scheduler at {self._address} failed: {_explain(error)}")
             return
         if "problem" in reply:
             self._end("setup", reply["problem"])
             return
         self._scheduler = reply["scheduler"]
+        debug("the lease has begun, with a keep-alive of %s s", self._keep_alive)
         self._is_in_kernel = tuple(reply["process"]) == (socket.gethostname(), self._kernel.pid)
         self._countdown = Countdown(lease_seconds(self._keep_alive))
-        self._carrier = self._begin(self._carry())
+        self._streamer = self._begin(self._keep_streaming())
         self._begin(self._keep_renewing())
         if self._is_in_kernel and self._keep_alive:
             self._begin(self._keep_renewing_directly())
         await self._countdown.run_out()
         self._expire()
 
-    async def _introduce(self, comm: Any) -> dict[str, Any]:
+    async def _open_lease(self, comm: Any) -> dict[str, Any]:
         source = inspect.getsource(plugin_installer)
         parts = {"package": self._operation, "sources": self._sources}
-        reply = await exchange(
-            comm, plugin_installer.request("run_function", source, "install_hub", **parts)
+        reply = await _exchange(
+            comm, plugin_installer.request("run_function", source, "install_in_scheduler", **parts)
         )
         if not reply:
             return {"problem": f"{self._address} is not a scheduler; is it a Dask worker?"}
@@ -212,22 +224,22 @@ class _Relay:
             for token in self._stale:
                 await self._ask(comm, "release", token)
             python = "{}.{}".format(*sys.version_info)
-            hello = plugin_installer.request(
-                "run", source, "install_host", version=__version__, python=python
+            installer = plugin_installer.request(
+                "run", source, "install_in_worker", version=__version__, python=python
             )
             reply = await self._ask(
-                comm, "open", keep_alive=self._keep_alive, greeting=hello, check=self._check
+                comm, "open", keep_alive=self._keep_alive, installer=installer, check=self._check
             )
         if "exception_text" in reply:
             return {"problem": f"the scheduler refused nbcancel: {reply['exception_text']}"}
         return dict(reply)
 
-    async def _carry(self) -> None:
+    async def _keep_streaming(self) -> None:
         request = {"op": self._operation, "action": "attach", "token": self._token, "reply": False}
         while True:
             with contextlib.suppress(OSError, TimeoutError):
                 comm = await self._dial(_DIAL_SECONDS)
-                they_have = await exchange(comm, {**request, "received": self._stream.received})
+                they_have = await _exchange(comm, {**request, "received": self._stream.received})
                 await self._stream.run(comm, they_have)
             await asyncio.sleep(0.1)
 
@@ -251,6 +263,7 @@ class _Relay:
 
     def _set_silent(self, is_silent: bool) -> None:
         if is_silent != self._is_silent:
+            debug("the scheduler %s", "is silent" if is_silent else "answers again")
             self._is_silent = is_silent
             self._outbox.put(("silent", is_silent))
 
@@ -262,7 +275,7 @@ class _Relay:
                 comm = await self._dial(_DIAL_SECONDS) if is_new else comm
                 reply = await self._ask(comm, "renew")
         except (OSError, TimeoutError) as error:
-            if is_refusal(error):
+            if _is_refusal(error):
                 self._refused_at = self._refused_at or time.monotonic()
                 if time.monotonic() > self._refused_at + _REFUSED_SECONDS:
                     self._end("outage", f"the scheduler at {self._address} has died")
@@ -281,18 +294,18 @@ class _Relay:
             self._set_silent(False)
             if is_new:  # the data's connection has been through the same outage
                 self._stream.detach()
-                self._carrier.cancel()
-                self._carrier = self._begin(self._carry())
+                self._streamer.cancel()
+                self._streamer = self._begin(self._keep_streaming())
 
     async def _keep_renewing_directly(self) -> None:
-        """A scheduler in the kernel's own process cannot vouch for it while the GIL is held."""
+        """Renew the contexts for a scheduler in the kernel's process, which the GIL may stall."""
 
         async def renew(address: str, seconds: float) -> None:
-            request = {"op": self._host_operation, "action": "renew", "token": self._token}
+            request = {"op": self._worker_operation, "action": "renew", "token": self._token}
             with contextlib.suppress(OSError, TimeoutError):
                 async with asyncio.timeout(_ANSWER_SECONDS):
                     comm = await self._dial(_DIAL_SECONDS, address)
-                    await exchange(comm, {**request, "seconds": seconds, "close": True})
+                    await _exchange(comm, {**request, "seconds": seconds, "close": True})
                     comm.abort()
 
         while True:
@@ -325,3 +338,54 @@ class _Relay:
                     await self._ask(comm, "release")
                     comm.abort()
         self._ended.set()
+
+
+async def _dial(address: str, seconds: float, arguments: dict[str, Any]) -> Any:
+    from distributed.comm import connect, parse_address
+    from distributed.comm.registry import get_backend
+
+    try:
+        async with asyncio.timeout(seconds + _PROBE_SECONDS):  # Dask's limit omits the handshake
+            return await connect(address, seconds, **arguments)
+    except OSError as error:
+        if not isinstance(error.__cause__, TimeoutError) or isinstance(error, TimeoutError):
+            raise
+        # Dask tries until no time is left, so its last error hides that of the earlier attempts.
+        scheme, location = parse_address(address)
+        async with asyncio.timeout(_PROBE_SECONDS):
+            comm = await get_backend(scheme).get_connector().connect(location, **arguments)
+        comm.abort()
+        raise
+
+
+async def _exchange(comm: Any, request: dict[str, Any]) -> Any:
+    try:
+        await comm.write(request)
+        return await comm.read()
+    except BaseException:
+        comm.abort()
+        raise
+
+
+def _root(error: BaseException) -> BaseException:
+    while error.__cause__ is not None and not isinstance(error, TimeoutError):
+        error = error.__cause__
+    return error
+
+
+def _is_refusal(error: BaseException) -> bool:
+    root = _root(error)
+    return isinstance(root, ConnectionRefusedError) or "no endpoint" in str(root)
+
+
+def _explain(error: BaseException) -> str:
+    root = _root(error)
+    if _is_refusal(error):
+        return "the connection was refused"
+    if isinstance(root, TimeoutError):
+        return "it timed out"
+    if "TLS expects" in str(root):
+        return "TLS needs certificates; pass a Client that has them, or set them in Dask's config"
+    if "Stream is closed" in str(root) or isinstance(root, ConnectionResetError):
+        return "the connection was closed at once; check the port, and whether it needs TLS"
+    return summarize(root)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from nbcancel.cancel import unowned
-from nbcancel.devices.wire.protocol import Ends
+from nbcancel.devices.wire.protocol import Endpoints
 
 # nbcancel is loaded from where this copy is, without putting that folder on sys.path.
 _BOOT = """\
@@ -34,7 +37,7 @@ def start_interpreter(
     detach: bool = True,
     log: IO[bytes] | None = None,
 ) -> subprocess.Popen[bytes]:
-    """A descriptor of -1 stands for none."""
+    """Run ``main(*descriptors)`` of the module ``role`` of ``devices``; -1 is none."""
     options: dict[str, Any]
     if sys.platform == "win32":
         import msvcrt
@@ -75,12 +78,27 @@ class _InterruptsBlocked:
             signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
 
-def close_inherited(ends: Ends) -> None:
+def close_inherited(ends: Endpoints) -> None:
     for descriptor in ends[:_SOCKETS]:
         if descriptor >= 0:
             socket.close(descriptor)
     for descriptor in ends[_SOCKETS:]:
         os.close(descriptor)
+
+
+def open_log() -> IO[bytes]:
+    """A file for an interpreter's stderr. A full disk is no reason not to start it."""
+    try:
+        return tempfile.TemporaryFile(buffering=0)
+    except OSError:
+        return open(os.devnull, "r+b", buffering=0)
+
+
+def last_line(log: IO[bytes]) -> str:
+    with contextlib.suppress(ValueError, IndexError):  # it is closed, or empty
+        log.seek(0)
+        return (log.read() or b"").decode(errors="replace").strip().splitlines()[-1]
+    return ""
 
 
 def main() -> None:
@@ -92,20 +110,4 @@ def main() -> None:
         descriptors[_SOCKETS:] = [msvcrt.open_osfhandle(h, 0) for h in descriptors[_SOCKETS:]]
     else:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    if role == "template":
-        from .fork_server import serve_first
-
-        serve_first(descriptors[0])
-    elif role == "keeper":
-        from .worker_supervisor import keep_spawned
-
-        keep_spawned(Ends(*descriptors))
-    elif role == "relay":
-        from nbcancel.devices.remote import relay
-
-        relay.main(descriptors[0])
-    else:
-        from nbcancel.devices.worker.job_loop import prepare, serve
-
-        prepare()
-        serve(Ends(*descriptors))
+    importlib.import_module(f"nbcancel.devices.{role}").main(*descriptors)

@@ -1,11 +1,15 @@
 """The process that workers are forked from, so that they start with their imports done.
 
-Invariant: a template has run no user code, and has no thread or live runtime that a fork would
-break. So it never imports in place. It forks a successor, which imports, checks itself, and either
-reports for duty or exits. The older template serves meanwhile, and stays if the successor is unfit.
+    caller --requests--> fork server --forks--> a supervisor, which forks a worker
+                                     `-forks--> a candidate, which imports and then replaces it
 
-A request is one byte, with descriptors attached. Every template descends from the first, which
-adopts them all and is the last to exit.
+Invariant: a fork server has run no user code, and has no thread or live runtime that a fork would
+break. An import might start one, and cannot be undone, so it never imports in place. It forks a
+candidate, which imports, checks itself, and either offers to serve or exits. The older server goes
+on meanwhile, and stays if the candidate is unfit.
+
+A request is one byte, with descriptors attached. Every server descends from the first, which adopts
+them all and is the last to exit.
 """
 
 from __future__ import annotations
@@ -22,12 +26,12 @@ import sys
 import threading
 import time
 import traceback
-from pathlib import Path
 from typing import NoReturn
 
+from nbcancel._util import debug, procfs, suppress_and_log
 from nbcancel.adapters.runtimes import live_runtimes
-from nbcancel.devices.wire.channel import Channel
-from nbcancel.devices.wire.protocol import Ends
+from nbcancel.devices.wire.channel import SocketChannel
+from nbcancel.devices.wire.protocol import Endpoints
 from nbcancel.devices.worker import imported_packages, job_loop
 
 from . import worker_supervisor
@@ -36,17 +40,17 @@ from . import worker_supervisor
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
 
 
-def serve_first(descriptor: int) -> NoReturn:
+def main(descriptor: int) -> NoReturn:
     worker_supervisor.adopt_orphans()
     job_loop.prepare()
     first = os.getpid()
     requests: socket.socket | None = socket.socket(fileno=descriptor)
     try:
         while requests and (descriptors := _serve(requests)):
-            if len(descriptors) == len(Ends._fields):
-                ends = Ends(*descriptors)
-                worker_supervisor.keep_forked(ends, functools.partial(job_loop.serve, ends))
-            requests = _succeed(*descriptors)
+            if len(descriptors) == len(Endpoints._fields):
+                ends = Endpoints(*descriptors)
+                worker_supervisor.supervise_fork(ends, functools.partial(job_loop.serve, ends))
+            requests = _run_candidate(*descriptors)
         if os.getpid() == first:
             with contextlib.suppress(ChildProcessError):
                 os.wait()  # as SIGCHLD is ignored, this waits for all children
@@ -60,7 +64,7 @@ def _serve(requests: socket.socket) -> list[int]:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()  # a worker's collections then neither visit nor copy these pages
     with requests, contextlib.suppress(ConnectionError):
-        while descriptors := socket.recv_fds(requests, 1, len(Ends._fields))[1]:
+        while descriptors := socket.recv_fds(requests, 1, len(Endpoints._fields))[1]:
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
             try:
@@ -70,13 +74,14 @@ def _serve(requests: socket.socket) -> list[int]:
                 traceback.print_exc()
             for descriptor in descriptors:
                 os.close(descriptor)
+    debug("the fork server is dismissed")
     return []
 
 
-def _succeed(requests: int, report: int) -> socket.socket | None:
+def _run_candidate(requests: int, report: int) -> socket.socket | None:
     """Import what is asked for. Report the name of a package that spoils this process, or None."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    channel = Channel(socket.socket(fileno=report))
+    channel = SocketChannel(socket.socket(fileno=report))
     with contextlib.suppress(ConnectionError):
         names, path = channel.receive()
         _die_with(channel.socket)
@@ -107,9 +112,13 @@ def _import_all(names: list[str]) -> str | None:
     own = imported_packages.modules()[1]
     for name in names:
         if name not in sys.modules:
-            with contextlib.suppress(Exception, SystemExit):  # the worker will meet the same
+            with (
+                suppress_and_log(),
+                contextlib.suppress(SystemExit),
+            ):  # the worker will meet the same
                 importlib.import_module(name)
             if not _is_fit() or imported_packages.modules()[1] != own:
+                debug("importing %s starts a thread or a runtime, or loads the user's code", name)
                 return name.partition(".")[0]
     return None
 
@@ -123,10 +132,9 @@ def _is_fit() -> bool:
 
 def _threads() -> list[str]:
     names = []
-    for task in Path("/proc/self/task").iterdir():
+    for thread_id in set(procfs.thread_ids(os.getpid())) - {os.getpid()}:
         with contextlib.suppress(OSError):
-            if int(task.name) != os.getpid():
-                names.append((task / "comm").read_text().strip())
+            names.append(procfs.read(f"/proc/self/task/{thread_id}/comm").strip())
     return [name for name in names if name not in _HARMLESS_THREADS]
 
 

@@ -1,7 +1,7 @@
 """Starts the worker processes of one device.
 
-Invariant: a worker starts with the modules that its own imports would give it now. A template that
-was made under another environment, search path or set of packages is dropped, with all its imports.
+Invariant: a worker starts with the modules that its own imports would give it now. A fork server
+that was made under another environment, search path or set of packages is dropped.
 """
 
 from __future__ import annotations
@@ -10,20 +10,20 @@ import contextlib
 import os
 import socket
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import IO
 
 import psutil
 
-from nbcancel._util import platform, spawn
-from nbcancel.devices.wire.channel import Channel, keep_from_children
-from nbcancel.devices.wire.protocol import Ends
+from nbcancel._util import debug, platform, spawn
+from nbcancel.devices.resources import is_alive
+from nbcancel.devices.wire.channel import SocketChannel
+from nbcancel.devices.wire.protocol import Endpoints
+from nbcancel.devices.wire.transport import blocking_pair, closed_in_forks
 from nbcancel.devices.worker import imported_packages
 
-from .bootstrap import start_interpreter
+from .bootstrap import last_line, open_log, start_interpreter
 
 # Variables that change all the time, and that no library reads on import.
 _VOLATILE = {"_", "OLDPWD", "PWD", "PYTEST_CURRENT_TEST", "COLUMNS", "LINES"}
@@ -32,9 +32,11 @@ _EXIT_SECONDS = 5
 _SPARE_BYTES = 1 << 30
 
 
-class _Template:
+class _ForkServer:
+    """The socket to a fork server, and the conditions under which it has imported."""
+
     def __init__(self, requests: socket.socket, environment: dict[str, str]) -> None:
-        keep_from_children(requests)
+        closed_in_forks.add(requests)
         self.requests = requests
         self.environment = environment
         # Some libraries set variables on import, here and in the kernel alike.
@@ -66,46 +68,44 @@ class _Template:
         known = value == self.environment.get(key) or (key, value) in self.set_by_imports
         return known or key in _VOLATILE
 
-    def dismiss(self) -> None:
-        _dismiss(self.requests)
-
     def ask(self, descriptors: Sequence[int]) -> None:
         socket.send_fds(self.requests, [b"."], descriptors)
 
 
 class Launcher:
-    """Any thread may use it. ``overrides`` are environment variables for this device alone."""
+    """Starts workers, with ``overrides`` added to their environment. Any thread may use it."""
 
     def __init__(self, overrides: Mapping[str, str]) -> None:
         self.overrides = dict(overrides)
         self._lock = threading.RLock()
-        self._template: _Template | None = None
+        self._server: _ForkServer | None = None
         self._processes: list[subprocess.Popen[bytes]] = []
         self._inherited: list[psutil.Process] = []
         self._log = open_log()
-        self._wanted: imported_packages.Report | None = None
+        self._wanted: imported_packages.ImportReport | None = None
         self._unfit: set[str] = set()
-        self._successor: Channel | None = None
+        self._candidate: SocketChannel | None = None
         self._closed = False
         self.is_importing = False
         #: The modules that a worker last said it had.
         self.reported: list[str] = []
 
-    def launch(self, ends: Ends) -> None:
-        """Start a keeper and its worker, without waiting. The caller still owns ``ends``."""
+    def launch(self, ends: Endpoints) -> None:
+        """Start a supervisor and its worker, without waiting. The caller still owns ``ends``."""
         with self._lock:
             if self._closed:
                 raise OSError("the device has been closed")
             if not platform.LINUX:
-                self._start("keeper", ends)
+                self._start("spawn.worker_supervisor", ends)
                 return
             try:
                 self._current().ask(ends)
             except ConnectionError:
+                debug("the fork server has died")
                 self._drop()
                 self._current().ask(ends)
 
-    def import_ahead(self, report: imported_packages.Report) -> None:
+    def import_ahead(self, report: imported_packages.ImportReport) -> None:
         """Have later workers start with the modules that one has imported."""
         has_room = psutil.virtual_memory().available > _SPARE_BYTES
         with self._lock:
@@ -116,29 +116,27 @@ class Launcher:
                     spawn("imports", self._import_wanted)
                 self.reported = report.names
 
-    def last_words(self) -> str:
+    def start_error(self) -> str:
         """The last line that a helper process printed, to explain why no worker came."""
-        with self._lock, contextlib.suppress(ValueError, IndexError):
-            self._log.seek(0)
-            return (self._log.read() or b"").decode(errors="replace").strip().splitlines()[-1]
-        return ""
+        with self._lock:
+            return last_line(self._log)
 
     def pids(self) -> list[int]:
         """The processes that all the others descend from."""
         own = [process.pid for process in self._processes if process.returncode is None]
-        return own + [process.pid for process in self._inherited if _is_running(process)]
+        return own + [process.pid for process in self._inherited if is_alive(process)]
 
-    def descriptors(self) -> set[int]:
-        template = self._template
-        sockets = [template.requests.fileno()] if template else []
-        return set() if self._log.closed else {self._log.fileno(), *sockets} - {-1}
+    def before_snapshot(self) -> set[int]:
+        server = self._server
+        sockets = [server.requests.fileno()] if server else []
+        self._kept = set() if self._log.closed else {self._log.fileno(), *sockets} - {-1}
+        return self._kept
 
-    def take_over(self, descriptors: set[int]) -> None:
-        """In a fork that goes on in its parent's place, and has kept these descriptors."""
+    def after_recovery(self) -> None:
         self._lock = threading.RLock()
-        self._successor, self._wanted, self.is_importing = None, None, False
-        if self._template and self._template.requests.fileno() not in descriptors:
-            self._template = None
+        self._candidate, self._wanted, self.is_importing = None, None, False
+        if self._server and self._server.requests.fileno() not in self._kept:
+            self._server = None
         pids, self._processes, self._inherited = self.pids(), [], []
         for pid in pids:
             with contextlib.suppress(psutil.Error):
@@ -157,7 +155,7 @@ class Launcher:
             except subprocess.TimeoutExpired:
                 process.kill()
         end = time.monotonic() + _EXIT_SECONDS
-        while any(map(_is_running, self._inherited)) and time.monotonic() < end:
+        while any(map(is_alive, self._inherited)) and time.monotonic() < end:
             time.sleep(0.005)
 
     def _environment(self) -> dict[str, str]:
@@ -167,24 +165,26 @@ class Launcher:
         process = start_interpreter(role, descriptors, self._environment(), log=self._log)
         self._processes = [*(p for p in self._processes if p.returncode is None), process]
         spawn("reaper", process.wait)
+        debug("started %s as %d", role, process.pid)
 
-    def _current(self) -> _Template:
+    def _current(self) -> _ForkServer:
         environment = self._environment()
-        if self._template and not self._template.suits(environment):
+        if self._server and not self._server.suits(environment):
+            debug("dropping the fork server: the environment, path or packages have changed")
             self._drop()
-        if self._template is None:
+        if self._server is None:
             ours, theirs = blocking_pair()
-            self._template = _Template(ours, environment)
+            self._server = _ForkServer(ours, environment)
             with theirs:
-                self._start("template", [theirs.fileno()])
-        return self._template
+                self._start("spawn.fork_server", [theirs.fileno()])
+        return self._server
 
     def _drop(self) -> None:
-        if self._template:
-            self._template.dismiss()
-        if self._successor:
-            self._successor.hang_up()
-        self._template = None
+        if self._server:
+            _dismiss(self._server.requests)
+        if self._candidate:
+            self._candidate.hang_up()
+        self._server = None
 
     def _import_wanted(self) -> None:
         while True:
@@ -194,76 +194,53 @@ class Launcher:
                     self.is_importing = False
                     return
             with contextlib.suppress(OSError):
-                while culprit := self._try_successor(wanted):
+                while culprit := self._try_candidate(wanted):
                     self._unfit.add(culprit)
 
-    def _try_successor(self, wanted: imported_packages.Report) -> str | None:
-        """Returns the package that made the successor unfit, if one did."""
+    def _try_candidate(self, wanted: imported_packages.ImportReport) -> str | None:
+        """Returns the package that made the candidate unfit, if one did."""
         with contextlib.ExitStack() as stack:
             with self._lock:
                 if self._closed:
                     return None
-                template = self._current()
+                server = self._current()
                 names = [name for name in wanted.names if name.partition(".")[0] not in self._unfit]
-                if template.modules.issuperset(names):
+                if server.modules.issuperset(names):
                     return None
                 requests, their_requests = blocking_pair()
                 report, their_report = blocking_pair()
                 stack.callback(report.close)
                 unused = stack.enter_context(contextlib.ExitStack())
                 unused.callback(_dismiss, requests)
-                keep_from_children(requests)
-                channel = self._successor = Channel(report)
+                closed_in_forks.add(requests)
+                channel = self._candidate = SocketChannel(report)
                 with their_requests, their_report:
-                    template.ask([their_requests.fileno(), their_report.fileno()])
-            own_path = template.path_now()
+                    server.ask([their_requests.fileno(), their_report.fileno()])
+            own_path = server.path_now()
             path = own_path if wanted.has_callers_path else wanted.path
             channel.send((names, path))
             culprit: str | None
             culprit, after_imports, added, sought = channel.receive()
             with self._lock:
-                template.set_by_imports |= after_imports.items()
+                server.set_by_imports |= after_imports.items()
                 # A worker that set a variable or a path for itself may have imported other code.
-                same = {*wanted.path} <= {*path, *added, *template.added_to_path} and all(
-                    template.expects(key, value) or key.endswith("_CACHE_DIR")
+                same = {*wanted.path} <= {*path, *added, *server.added_to_path} and all(
+                    server.expects(key, value) or key.endswith("_CACHE_DIR")
                     for key, value in wanted.environment.items()
                 )
-                if culprit is None and same and self._template is template:
+                if culprit is None and same and self._server is server:
+                    debug("workers now start with %d modules imported", len(names))
                     unused.pop_all()
-                    template.dismiss()
-                    template.requests = requests
-                    template.modules.update(names)
-                    template.path, template.sought = own_path, template.sought | sought
-                    template.added_to_path.update(added)
-                    template.found_elsewhere = imported_packages.elsewhere(
-                        own_path, template.sought
-                    )
+                    _dismiss(server.requests)
+                    server.requests = requests
+                    server.modules.update(names)
+                    server.path, server.sought = own_path, server.sought | sought
+                    server.added_to_path.update(added)
+                    server.found_elsewhere = imported_packages.elsewhere(own_path, server.sought)
             return culprit
 
 
-def open_log() -> IO[bytes]:
-    """For a helper's last words. A full disk is no reason not to start it."""
-    try:
-        return tempfile.TemporaryFile(buffering=0)
-    except OSError:
-        return open(os.devnull, "r+b", buffering=0)
-
-
 def _dismiss(requests: socket.socket) -> None:
-    """Closing alone would go unseen while a snapshot of this process holds a copy."""
+    """End a fork server. Closing alone would go unseen while a snapshot holds a copy."""
     with requests, contextlib.suppress(OSError):
         requests.shutdown(socket.SHUT_RDWR)
-
-
-def _is_running(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def blocking_pair() -> tuple[socket.socket, socket.socket]:
-    """Connected sockets that ``socket.setdefaulttimeout`` has no hold on."""
-    pair = socket.socketpair()
-    for end in pair:
-        end.settimeout(None)
-    return pair

@@ -1,9 +1,12 @@
 """A worker's parent, which ends it and all its descendants when told to or when the caller dies.
 
-Invariant: the keeper runs no user code, so it can always act, and it reports the worker's end only
+    caller <--socket--> supervisor --> worker --> its children and daemons
+
+A worker cannot do this for itself, as it may be stuck or dead, and nor can a caller that has been
+killed. The supervisor runs no user code, so it can always act, and it reports the worker's end only
 once the whole tree is gone. It follows a socket and not a pid, as the kernel's pid may change.
 
-It writes two lines on the lifeline: the worker's pid, and then its exit code and peak memory.
+It writes two lines to the socket: the worker's pid, and then its exit code and peak memory.
 Anything that it reads there, the end included, means kill.
 """
 
@@ -22,7 +25,11 @@ from typing import NoReturn
 
 import psutil
 
-from nbcancel.devices.wire.protocol import Ends
+from nbcancel._util import debug
+from nbcancel.devices.resources import is_alive
+from nbcancel.devices.wire.protocol import Endpoints
+
+from .bootstrap import close_inherited, start_interpreter
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -35,8 +42,8 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def keep_forked(ends: Ends, work: Callable[[], object]) -> NoReturn:
-    """On Linux: fork a worker that calls ``work``, and keep it."""
+def supervise_fork(ends: Endpoints, work: Callable[[], object]) -> NoReturn:
+    """On Linux: fork a worker that calls ``work``, and supervise it."""
     os.setsid()
     adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -45,70 +52,73 @@ def keep_forked(ends: Ends, work: Callable[[], object]) -> NoReturn:
     if pid == 0:
         os.setpgid(0, 0)
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-        os.close(ends.lifeline)
+        os.close(ends.supervisor)
         if os.getppid() == me:
             work()
         os._exit(1)
     for descriptor in ends[1:]:
         os.close(descriptor)
-    lifeline = socket.socket(fileno=ends.lifeline)
-    _report(lifeline, pid)
-    _wait_for_order_or_exit(lifeline, pid)
+    caller = socket.socket(fileno=ends.supervisor)
+    _report(caller, pid)
+    _wait_for_order_or_exit(caller, pid)
     os.kill(pid, signal.SIGKILL)
     _, status, usage = os.wait4(pid, 0)
     began = time.monotonic()
     while _reap() and _kill(psutil.Process().children(recursive=True), began):
         pass
-    _report(lifeline, os.waitstatus_to_exitcode(status), usage.ru_maxrss * 1024)
+    _report(caller, os.waitstatus_to_exitcode(status), usage.ru_maxrss * 1024)
     os._exit(0)
 
 
-def keep_spawned(ends: Ends) -> None:
-    """Anywhere: start a worker and keep it. Descendants must be seen before they are orphaned."""
-    from .bootstrap import close_inherited, start_interpreter
-
-    lifeline = socket.socket(fileno=ends.lifeline)
-    child = start_interpreter("worker", ends._replace(lifeline=-1), os.environ, detach=False)
-    close_inherited(ends._replace(lifeline=-1))
-    _report(lifeline, child.pid)
+def main(*descriptors: int) -> None:
+    """Anywhere: start a worker and supervise it. Descendants must be seen before they detach."""
+    ends = Endpoints(*descriptors)
+    caller, theirs = socket.socket(fileno=ends.supervisor), ends._replace(supervisor=-1)
+    child = start_interpreter("worker.job_loop", theirs, os.environ, detach=False)
+    close_inherited(theirs)
+    _report(caller, child.pid)
     worker = psutil.Process(child.pid)
-    family, peak, ordered = {worker}, 0, False
+    tree, peak, ordered = {worker}, 0, False
     with selectors.DefaultSelector() as selector:
-        selector.register(lifeline, selectors.EVENT_READ)
+        selector.register(caller, selectors.EVENT_READ)
         while not ordered and child.poll() is None:
             ordered = bool(selector.select(_POLL_SECONDS))
             with contextlib.suppress(psutil.Error):
-                family = {p for p in family if _is_alive(p)} | {*worker.children(recursive=True)}
+                tree = {p for p in tree if is_alive(p)} | {*worker.children(recursive=True)}
                 peak = max(peak, worker.memory_info().rss)
     child.kill()
+    debug(
+        "ending the tree of worker %d, %s", child.pid, "as asked" if ordered else "which has died"
+    )
     code = child.wait()
     if sys.platform != "win32":
         for process in psutil.process_iter():
             with contextlib.suppress(OSError):
                 if process.pid != os.getpid() and os.getsid(process.pid) == os.getpid():
-                    family.add(process)
+                    tree.add(process)
     began = time.monotonic()
-    while living := [process for process in family if _is_alive(process)]:
-        family = {*living}
+    while living := [process for process in tree if is_alive(process)]:
+        tree = {*living}
         if not _kill(living, began):
             break
-    _report(lifeline, code, peak)
+    _report(caller, code, peak)
 
 
-def _wait_for_order_or_exit(lifeline: socket.socket, pid: int) -> None:
-    """Leaves the worker unreaped, so that its pid cannot come to mean another process."""
+def _wait_for_order_or_exit(caller: socket.socket, pid: int) -> None:
+    """The worker is left unreaped, so that its pid cannot come to mean another process."""
     woken, wake = os.pipe2(os.O_NONBLOCK)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     selector = selectors.PollSelector()
-    selector.register(lifeline, selectors.EVENT_READ)
+    selector.register(caller, selectors.EVENT_READ)
     selector.register(woken, selectors.EVENT_READ)
     while True:
         while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             if ended.si_pid == pid:
                 return
             os.waitpid(ended.si_pid, 0)
-        if any(key.fileobj is lifeline for key, _ in selector.select()):
+        if any(key.fileobj is caller for key, _ in selector.select()):
+            debug("killing worker %d: the caller has asked, or has gone", pid)
             return
         os.read(woken, 4096)
 
@@ -131,6 +141,7 @@ def _kill(processes: list[psutil.Process], began: float) -> bool:
             if not (time.monotonic() - began < _TRACKER_SECONDS and _is_tracker(process)):
                 process.kill()
         except psutil.AccessDenied:
+            debug("may not kill %d", process.pid)
             refused += 1
         except psutil.Error:
             pass
@@ -142,12 +153,6 @@ def _is_tracker(process: psutil.Process) -> bool:
     return any("resource_tracker import main" in word for word in process.cmdline())
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def _report(lifeline: socket.socket, *numbers: int) -> None:
+def _report(caller: socket.socket, *numbers: int) -> None:
     with contextlib.suppress(OSError):
-        lifeline.sendall(" ".join(map(str, numbers)).encode() + b"\n")
+        caller.sendall(" ".join(map(str, numbers)).encode() + b"\n")

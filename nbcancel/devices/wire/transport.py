@@ -1,4 +1,4 @@
-"""On Linux, lends a big buffer's pages to a socket, so that only the receiver copies them."""
+"""The byte streams under a channel."""
 
 from __future__ import annotations
 
@@ -8,22 +8,75 @@ import functools
 import os
 import socket
 import sys
-from typing import Any
+import weakref
+from typing import Any, Protocol
 
+from nbcancel._util import Participant, participants, platform
+
+_SOCKET_BUFFER = 1 << 20
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _PIPE_BYTES = 1 << 20
 _Piece = ctypes.c_size_t * 2
 
 
-@functools.cache
-def _vmsplice() -> Any:
-    function = ctypes.CDLL(None).vmsplice
-    function.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint]
-    function.restype = ctypes.c_ssize_t
-    return function
+class Transport(Protocol):
+    """A reliable stream of bytes. Both methods block, and raise ``OSError`` if the peer is lost."""
+
+    def write(self, data: bytes | memoryview, may_lend: bool = False) -> None:
+        """Send all of ``data``. With ``may_lend``, the peer may read it from where it lies."""
+
+    def read_into(self, view: memoryview) -> None:
+        """Fill all of ``view``."""
 
 
-def send_most(connection: socket.socket, buffer: memoryview) -> int:
-    """Send as much as can be sent this way, perhaps nothing, and return how much that was.
+class SocketTransport(Transport):
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(None)  # whatever socket.setdefaulttimeout() says
+        with contextlib.suppress(OSError):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        self._socket = connection
+
+    def write(self, data: bytes | memoryview, may_lend: bool = False) -> None:
+        if may_lend and platform.LINUX:
+            data = data[_lend_pages(self._socket, data) :]
+        self._socket.sendall(data, _NO_SIGPIPE)
+
+    def read_into(self, view: memoryview) -> None:
+        while view:
+            count = self._socket.recv_into(view, min(len(view), 1 << 30), socket.MSG_WAITALL)
+            if not count:
+                raise ConnectionAbortedError("the other process has gone")
+            view = view[count:]
+
+
+class ClosedInForks(Participant):
+    """Descriptors that a forked child closes, as its copies would hide this process's death from
+    their peers. A snapshot keeps them: it may have to go on with the workers."""
+
+    def __init__(self) -> None:
+        self._files: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.add = self._files.add
+        participants.add(self)
+
+    def after_fork(self, is_snapshot: bool) -> None:
+        while self._files and not is_snapshot:
+            with contextlib.suppress(OSError, KeyError):
+                self._files.pop().close()
+
+
+closed_in_forks = ClosedInForks()
+
+
+def blocking_pair() -> tuple[socket.socket, socket.socket]:
+    """Connected sockets that ``socket.setdefaulttimeout`` has no hold on."""
+    pair = socket.socketpair()
+    for end in pair:
+        end.settimeout(None)
+    return pair
+
+
+def _lend_pages(connection: socket.socket, buffer: bytes | memoryview) -> int:
+    """Lend a buffer's pages to a socket, so that only the receiver copies them. Returns how much.
 
     The caller must copy the rest. It is more than the socket holds, so once that is done the
     receiver has taken all the lent pages, and the buffer may change again.
@@ -48,3 +101,11 @@ def send_most(connection: socket.socket, buffer: memoryview) -> int:
             while sent < lent:
                 sent += os.splice(outlet, connection.fileno(), lent - sent)
     return sent
+
+
+@functools.cache
+def _vmsplice() -> Any:
+    function = ctypes.CDLL(None).vmsplice
+    function.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint]
+    function.restype = ctypes.c_ssize_t
+    return function

@@ -1,13 +1,13 @@
-"""In a worker: the thread that takes cancels, and the step that stands in for the caller's.
+"""A worker's control thread, which takes cancels while the main thread runs a job.
 
-Under a force this thread vouches for the worker for as long as the main thread runs Python. If
-native code holds the GIL or the main thread, it falls silent, and the caller kills the worker.
+Under a force it signals the main thread again and again, and tells the caller each time that the
+handler has run. If native code holds the GIL or the main thread, it falls silent, and the caller
+kills the worker.
 """
 
 from __future__ import annotations
 
 import _thread
-import contextlib
 import selectors
 import signal
 import sys
@@ -15,11 +15,11 @@ import threading
 import time
 from types import FrameType
 
-from nbcancel._util import call_and_log, platform, spawn
-from nbcancel.cancel import CancellationManager, GracePeriods, Level, alarm, frames
-from nbcancel.devices.wire.channel import Channel
-from nbcancel.devices.wire.protocol import NOTE, PROBE
-from nbcancel.steps import Step, activity
+from nbcancel._util import call_and_log, debug, platform, spawn
+from nbcancel.cancel import Level, alarm, frames
+from nbcancel.devices.wire.channel import SocketChannel
+from nbcancel.devices.wire.protocol import PROBE, StepProxy
+from nbcancel.steps import activity
 
 from . import imported_packages, native_work
 from .thread_limit import ThreadLimit
@@ -30,50 +30,14 @@ _PROBE_SECONDS = 0.005
 _WRAP_UP_SECONDS = 1.0
 
 
-class StandIn(Step):
-    """What the work sees as its step. Notes and shields go on to the real one."""
-
-    def __init__(self, jobs: Channel, control: Control) -> None:
-        super().__init__(0, "", "", CancellationManager(), GracePeriods())
-        self.number = 0
-        self.is_unpacked = False
-        self._jobs = jobs
-        self._control = control
-
-    def stand_in(self, number: int, real: tuple[int, str, str, float, float]) -> None:
-        self.number = number
-        (
-            self.id,
-            self.name,
-            self.device,
-            self.grace_periods.grace,
-            self.grace_periods.shield_limit,
-        ) = real
-
-    def note(self, text: str) -> None:
-        if self._control.step is self:
-            with contextlib.suppress(OSError):
-                self._jobs.send(text, NOTE)
-        else:
-            super().note(text)
-
-    def announce(self, what: activity.Activity) -> None:
-        self._control.channel.offer(("announce", self.number, what))
-
-    def set_shielded(self, key: object, shielded: bool) -> None:
-        with self._guard:
-            before = bool(self._shields)
-            super().set_shielded(key, shielded)
-            if before != bool(self._shields):
-                self._control.channel.offer(("shield", self.number, not before))
-
-
 class Control:
-    """Make it on the main thread."""
+    """Starts the thread, whose ``_on_`` methods take the messages. Make it on the main thread."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: SocketChannel) -> None:
         self.channel = channel
-        self.step: StandIn | None = None
+        self.step: StepProxy | None = None
+        #: The job has been unpickled. Until then, a force gets no sign of life.
+        self.is_unpacked = False
         self._lock = threading.Lock()
         self._last_stop: tuple[int, Level, object] = (0, Level.NONE, None)
         self._limit = ThreadLimit()
@@ -81,36 +45,32 @@ class Control:
         self._last_share: tuple[int, int | None] = (0, None)
         self._is_limiting = False
         self._python_ran = self._is_wrapping_up = False
-        self._has_leftovers = False
-        self._progress: object = None
+        self._has_native_work = False
         self._modules_seen = self._modules_told = len(sys.modules)
         signal.signal(PROBE, self._on_probe)
         thread = spawn("control", self._run)
         channel.offer(("hello", thread.native_id))
 
-    def begin(self, step: StandIn, threads: int | None) -> None:
+    def begin(self, step: StepProxy, threads: int | None) -> None:
         with self._lock:  # what is said about a job may overtake the job itself
-            self.step, self._progress = step, None
+            self.is_unpacked, self.step = False, step
             number, level, reason = self._last_stop
             self._threads = self._last_share[1] if self._last_share[0] == step.number else threads
         if number == step.number:
             step.manager.escalate(level, reason)
         self._apply_limit()
 
-    def end(self) -> None:
-        self.step = None
-
     def tell_imports(self) -> None:
         if self._modules_told != len(sys.modules):
             self._modules_told = len(sys.modules)
-            self.channel.offer(("imported", imported_packages.Report.here()))
+            self.channel.offer(("imported", imported_packages.ImportReport.here()))
 
-    def wait_for_leftovers(self) -> None:
-        """A cancelled step has not stopped while its native work goes on."""
-        while native_work.are_busy():
-            self._has_leftovers = True
+    def wait_for_native_work(self) -> None:
+        """Wait while native work goes on, as a cancelled step has not stopped until then."""
+        while native_work.is_busy():
+            self._has_native_work = True
             time.sleep(0.01)
-        self._has_leftovers = False
+        self._has_native_work = False
 
     def _run(self) -> None:
         selector = selectors.DefaultSelector()
@@ -134,6 +94,7 @@ class Control:
             step.manager.escalate(level, reason)
             alarm.refresh()  # this thread may not get the GIL again
         self.channel.offer(("stop_heard", number))
+        debug("job %d is told to stop, at level %d", number, level)
 
     def _on_share(self, number: int, threads: int | None) -> None:
         with self._lock:
@@ -155,20 +116,18 @@ class Control:
         if step is None:
             return
         if step.manager.is_forced:
-            self._vouch(step)
+            self._report_liveness(step)
             return
-        if step.progress != self._progress:
-            self._progress = step.progress
-            self.channel.offer(("progress", step.number, self._progress))
+        step.report_progress()
         # A step may import and then be killed, so tell as soon as the imports have paused.
         if self._modules_seen == len(sys.modules):
             self.tell_imports()
         self._modules_seen = len(sys.modules)
 
-    def _vouch(self, step: StandIn) -> None:
-        if not step.is_unpacked:
+    def _report_liveness(self, step: StepProxy) -> None:
+        if not self.is_unpacked:
             return
-        if self._has_leftovers or native_work.are_stuck():
+        if self._has_native_work or native_work.is_stuck():
             self.channel.offer(("stuck", step.number))
             return
         main = threading.main_thread().ident or 0

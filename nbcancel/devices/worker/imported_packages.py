@@ -35,7 +35,7 @@ def elsewhere(path: list[str], names: set[str]) -> set[tuple[str, int]]:
     return found
 
 
-class Report(NamedTuple):
+class ImportReport(NamedTuple):
     """What a worker has imported, and under which conditions."""
 
     names: list[str]
@@ -45,7 +45,7 @@ class Report(NamedTuple):
     has_callers_path: bool
 
     @classmethod
-    def here(cls) -> Report:
+    def here(cls) -> ImportReport:
         return cls(modules()[0], dict(os.environ), search_path(), process.follows_caller())
 
 

@@ -1,12 +1,18 @@
-"""The worker process: its main thread reads jobs from a socket and runs them.
+"""The worker process, whose main thread reads jobs from a socket and runs them.
 
-It knows nothing of who started it or where its caller is, only its descriptors.
+    caller <--- jobs ----> main thread
+           <-- control --> control thread
+           <--- pipes ---- stdout and stderr
+
+Jobs run on the main thread because only that can be interrupted by a signal. The worker knows
+nothing of who started it or where its caller is, so the same code serves under a Dask worker.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import gc
 import io
 import os
@@ -16,25 +22,41 @@ import sys
 from typing import Any, NoReturn
 
 from nbcancel import variables
-from nbcancel._util import call_and_log, suppress_and_log
+from nbcancel._util import (
+    Participant,
+    call_and_log,
+    debug,
+    describe_error,
+    participants,
+    suppress_and_log,
+)
 from nbcancel.adapters import registry
 from nbcancel.adapters.runtimes import live_runtimes
-from nbcancel.cancel import describe_reason
-from nbcancel.devices.wire.channel import Channel, JobChannel, Parcel
-from nbcancel.devices.wire.protocol import DONE, Ends, Order, Outcome
+from nbcancel.cancel import CancellationManager, describe_reason
+from nbcancel.devices.wire.channel import Channel, JobChannel, Packet, SocketChannel
+from nbcancel.devices.wire.protocol import (
+    DONE,
+    NOTE,
+    Endpoints,
+    JobReply,
+    JobRequest,
+    StepProxy,
+    do_nothing,
+)
 from nbcancel.steps import Job, run_here
 from nbcancel.variables import randomness, tracker
 
-from . import caller
-from .control import Control, StandIn
+from .caller import caller
+from .control import Control
+
+
+def main(*descriptors: int) -> None:
+    prepare()
+    serve(Endpoints(*descriptors))
 
 
 def prepare() -> None:
     """The part of a worker's start that its forks can share."""
-    import threadpoolctl  # noqa: F401 - spare workers need it at once
-
-    for name in ("pack_result", "unpack_call"):
-        getattr(variables, name)  # in case the package loads its parts lazily
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -42,12 +64,12 @@ def prepare() -> None:
     tracker.start()
 
 
-def serve(ends: Ends) -> NoReturn:
+def serve(ends: Endpoints) -> NoReturn:
     """Run jobs until the caller hangs up."""
     for pipe, standard in ((ends.stdout, 1), (ends.stderr, 2)):
         os.dup2(pipe, standard)
         os.close(pipe)
-    _ignore_interrupts()
+    participants.add(_sigint := _IgnoredSigint())  # the name keeps it alive
     _reseed()
     jobs = JobChannel(_connect(ends.jobs))
     jobs.no_room = (
@@ -55,92 +77,100 @@ def serve(ends: Ends) -> NoReturn:
         "Your variables are unchanged, and the worker keeps its values"
     )
     variables.worker_module()
-    control = Control(Channel(_connect(ends.control)))
+    control = Control(SocketChannel(_connect(ends.control)))
     me = os.getpid()
+    debug("the worker is ready")
     while True:
-        turn = _Turn(jobs, control, me)  # made while the caller is busy with the last outcome
+        job = _JobRun(jobs, control, me)  # made while the caller is busy with the last reply
         try:
-            number, parcel = jobs.receive_parcel()
+            number, packet = jobs.receive_packet()
         except OSError:
+            debug("the caller has hung up")
             _exit()
-        turn.run(number, parcel)
-        del parcel, turn
+        job.run(number, packet)
+        del packet, job
         control.tell_imports()
 
 
-class _Turn:
-    """One job, from its order to its outcome."""
+class _JobRun:
+    """One job, from its request to its reply."""
 
     def __init__(self, jobs: Channel, control: Control, pid: int) -> None:
         self._jobs = jobs
         self._control = control
-        self._step = StandIn(jobs, control)
+        self._step = StepProxy(CancellationManager(), control.channel.offer)
+        self._send_note = functools.partial(jobs.offer, tag=NOTE)
         self._pid = pid
         self._ending: tuple[Any, BaseException | None, bool] = (None, None, False)
 
-    def run(self, number: int, parcel: Parcel) -> None:
+    def run(self, number: int, packet: Packet) -> None:
         step, raw = self._step, True
         try:
-            order = Order(*parcel.open())
-            raw = order.raw
-            for fn, args in order.posted:
+            request = JobRequest(*packet.decode())
+            raw = request.raw
+            for fn, args in request.posted:
                 call_and_log(fn, *args)
-            step.stand_in(number, order.step)
-            self._control.begin(step, order.threads)
-            caller.channel = self._jobs
-            if order.is_cleanup or not step.manager.is_cancelled:
-                fn, args, seeds = _unpack(order)
-                job = Job(step, fn, args, self._finish, True, is_cleanup=order.is_cleanup)
-                if order.each and seeds:
-                    job.items = randomness.SeededItems(args, seeds, *order.each)
+            step.represent(request.step, number)
+            self._control.begin(step, request.threads)
+            caller.channel, step.send_note = self._jobs, self._send_note
+            if request.is_cleanup or not step.manager.is_cancelled:
+                fn, args, seeds = _unpack(request)
+                job = Job(step, fn, args, self._finish, True, is_cleanup=request.is_cleanup)
+                if request.each and seeds:
+                    job.items = randomness.SeededItems(args, seeds, *request.each)
                 elif seeds:
                     seeds.sow()
                 if seeds:
                     randomness.independence.lose()
                 elif not raw:
                     randomness.independence.ensure()
-                step.is_unpacked = True
+                self._control.is_unpacked = True
                 run_here(job, may_leave_behind=False)
-                job.fn, job.args, job.items = str, (), None  # a cycle may outlast the job
+                job.fn, job.args, job.items = do_nothing, (), None  # a cycle may outlast the job
         except BaseException as error:
             self._ending = None, error, False
         if os.getpid() != self._pid:  # the work forked, and its child came back here
             _flush()
             os._exit(_exit_code(self._ending[1]))
         if step.manager.is_cancelled:
-            self._control.wait_for_leftovers()
+            self._control.wait_for_native_work()
         reply = self._reply(raw)
         self._ending = None, None, False
         _flush()
-        with caller.turn, contextlib.suppress(OSError):
-            caller.channel = None
-            self._control.end()
-            self._jobs.send_parcel(reply, DONE)
+        with caller.lock, contextlib.suppress(OSError):
+            caller.channel = step.send_note = self._control.step = None
+            self._jobs.send_packet(reply, DONE)
 
     def _finish(
         self, result: Any = None, error: BaseException | None = None, *, got_away: bool = False
     ) -> None:
         self._ending = result, error, got_away
 
-    def _reply(self, raw: bool) -> Parcel:
+    def _reply(self, raw: bool) -> Packet:
         result, error, got_away = self._ending
         step, progress = self._step, self._step.progress
         reason = describe_reason(step.manager) if step.manager.is_cancelled else None
 
-        def parcel(failed: bool, value: Any) -> Parcel:
+        def packet(failed: bool, value: Any) -> Packet:
             runtimes = tuple(live_runtimes())
-            return Parcel.of(tuple(Outcome(failed, value, got_away, progress, reason, runtimes)))
+            return Packet.encode(
+                tuple(JobReply(failed, value, got_away, progress, reason, runtimes))
+            )
 
         if error is None:
             try:
-                return parcel(False, result if raw else variables.pack_result(result))
+                return packet(False, result if raw else variables.pack_result(result))
             except BaseException as problem:
                 error = problem
-        return parcel(True, variables.pack_error(error))
+        return packet(True, variables.pack_error(error))
 
 
-def _unpack(order: Order) -> tuple[Any, Any, randomness.Seeds | None]:
-    return (order.call[0], order.call[1], None) if order.raw else variables.unpack_call(order.call)
+def _unpack(request: JobRequest) -> tuple[Any, Any, randomness.Seeds | None]:
+    return (
+        (request.call[0], request.call[1], None)
+        if request.raw
+        else variables.unpack_call(request.call)
+    )
 
 
 def _connect(descriptor: int) -> socket.socket:
@@ -149,24 +179,27 @@ def _connect(descriptor: int) -> socket.socket:
     return connection
 
 
-def _ignore_interrupts() -> None:
-    """Some front ends signal every descendant. SIG_IGN would be inherited by subprocesses."""
+class _IgnoredSigint(Participant):
+    """Ignores SIGINT, which some front ends send to every descendant, in this process alone.
 
-    def ignore(*_: object) -> None:
-        pass
+    ``SIG_IGN`` would be inherited by subprocesses.
+    """
 
-    def restore() -> None:
-        if signal.getsignal(signal.SIGINT) is ignore:
+    def __init__(self) -> None:
+        signal.signal(signal.SIGINT, self._ignore)
+        if sys.platform != "win32":
+            signal.siginterrupt(signal.SIGINT, False)
+
+    def after_fork(self, is_snapshot: bool) -> None:
+        if signal.getsignal(signal.SIGINT) == self._ignore:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    signal.signal(signal.SIGINT, ignore)
-    if sys.platform != "win32":
-        signal.siginterrupt(signal.SIGINT, False)
-        os.register_at_fork(after_in_child=restore)
+    def _ignore(self, *_: object) -> None:
+        pass
 
 
 def _reseed() -> None:
-    """Forks of one template would otherwise all draw the same numbers."""
+    """Part from the fork server's random state, for cells: they do not ask for independence."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
@@ -175,10 +208,10 @@ def _reseed() -> None:
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
-        try:  # noqa: SIM105 - suppress() is slow, and this is on the path of every call
+        try:  # a `with` is slow, and this is on the path of every call
             stream.flush()
-        except Exception:
-            pass
+        except Exception as error:
+            debug("ignored %s", describe_error(error))
 
 
 def _exit_code(error: BaseException | None) -> int:

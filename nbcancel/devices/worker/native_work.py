@@ -1,4 +1,4 @@
-"""In a worker: native work that computes on although its step's main thread has been stopped.
+"""Finds native work that computes on although its step's main thread has been stopped.
 
 The kernel could only leave such work behind. A worker can be killed, so the step waits for it.
 """
@@ -10,9 +10,7 @@ import os
 import threading
 import time
 
-import psutil
-
-from nbcancel._util import platform
+from nbcancel._util import platform, procfs
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import owned
 
@@ -20,7 +18,7 @@ from nbcancel.cancel import owned
 _MOMENT = 0.03
 
 
-def are_busy() -> bool:
+def is_busy() -> bool:
     """Whether a cancelled step's threads compute, or JAX does after freeing its caller."""
     threads = _cancelled_threads()
     if not threads and not any(name.lower() == "jax" for name in live_runtimes()):
@@ -28,7 +26,7 @@ def are_busy() -> bool:
     return _computes(threads) or _computes(threads)  # twice: one look may fall between two tasks
 
 
-def are_stuck() -> bool:
+def is_stuck() -> bool:
     """Whether a cancelled step's thread computes and does not answer."""
     scopes = {ident: owned.of_thread(ident) for ident in _cancelled_threads()}
     deaf = {ident for ident, scope in scopes.items() if scope and scope.blocked_for > _MOMENT}
@@ -47,8 +45,8 @@ def _computes(idents: set[int]) -> bool:
         return time.process_time() - before > 0.004
     others = {thread.native_id for thread in threading.enumerate() if thread.ident not in idents}
     others.add(os.getpid())  # before Python 3.12, the main thread's native_id is stale in a fork
-    for thread in psutil.Process().threads():
-        with contextlib.suppress(psutil.Error):
-            if thread.id not in others and psutil.Process(thread.id).status() == "running":
+    for thread_id in set(procfs.thread_ids(os.getpid())) - others:
+        with contextlib.suppress(OSError):  # not is_running: a thread that wants the GIL counts too
+            if procfs.read(f"/proc/self/task/{thread_id}/stat").rpartition(") ")[2][:1] == "R":
                 return True
     return False

@@ -1,14 +1,14 @@
-"""How many cores there are, and how a worker keeps its numerical libraries to its share."""
+"""Keeps a worker's numerical libraries to its share of the cores."""
 
 from __future__ import annotations
 
-import contextlib
-import math
 import os
 import sys
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
+
+from threadpoolctl import ThreadpoolController
+
+from nbcancel.devices.resources import usable_cores
 
 _VARIABLES = (
     "OMP_NUM_THREADS",
@@ -19,30 +19,8 @@ _VARIABLES = (
 )
 
 
-def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may run on, or its container's quota if that is less."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    return max(1, min([cores, *_quotas(cgroups)]))
-
-
-def _quotas(root: Path) -> Iterator[int]:
-    folders = [root]
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            if line.startswith("0::/"):
-                mine = Path(line.removeprefix("0::/"))
-                folders += [root / folder for folder in (mine, *mine.parents)]
-    version_1 = [root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"]
-    for files in [version_1, *([folder / "cpu.max"] for folder in folders)]:
-        with contextlib.suppress(OSError, ValueError):  # no limit reads "max"
-            quota, period = map(int, " ".join(file.read_text() for file in files).split())
-            if quota > 0:
-                yield math.ceil(quota / period)
-
-
 class ThreadLimit:
-    """Use it on the worker's main thread: OpenMP's limit is kept for each thread."""
+    """The limit of threads. Set it on the main thread: OpenMP keeps one for each thread."""
 
     def __init__(self) -> None:
         self._limit: int | None = None
@@ -64,8 +42,6 @@ class ThreadLimit:
             else:
                 os.unsetenv(name)
         if self._modules != len(sys.modules):
-            from threadpoolctl import ThreadpoolController
-
             self._pools = ThreadpoolController().lib_controllers
             self._modules = len(sys.modules)
         for pool in self._pools:

@@ -15,7 +15,7 @@ import pytest
 
 import nbcancel
 from nbcancel.devices.client.foreground import run_and_wait
-from nbcancel.devices.worker import caller
+from nbcancel.devices.worker.caller import caller
 from nbcancel.steps.device import Job
 from nbcancel.steps.step import Step
 from tests.devices import work
@@ -131,7 +131,7 @@ def test_many_and_odd_buffers_need_no_descriptors(session):
     arrays += [np.asfortranarray(np.eye(700)[:, :600]), np.arange(10**6)[::2]]
     back = session.run(list, arrays, device="cpu")
     assert all(np.array_equal(a, b) for a, b in zip(arrays, back, strict=True))
-    assert psutil.Process().num_fds() <= before + 4  # a template may be starting
+    assert psutil.Process().num_fds() <= before + 4  # a fork server may be starting
 
 
 def test_a_background_step_is_not_changed_by_what_happens_after_submit(session):
@@ -230,8 +230,8 @@ def test_what_cannot_travel_is_named_and_the_worker_stays(session):
 def test_no_process_listens_on_a_port(session, tmp_path):
     step = session.submit(work.spin, tmp_path / "started", device="cpu")
     worker = psutil.Process(pid_in(tmp_path / "started"))
-    family = psutil.Process().children(recursive=True)
-    assert worker in family
+    tree = psutil.Process().children(recursive=True)
+    assert worker in tree
     assert worker.net_connections("inet") == worker.parent().net_connections("inet") == []
     assert all(link.status != "LISTEN" and not link.laddr for link in worker.net_connections("all"))
     step.cancel()

@@ -123,9 +123,9 @@ def test_the_death_of_a_helper_process_is_survived(session, tmp_path):
     with pytest.raises(nbcancel.DeviceLost, match="kept it was killed"):
         step.result()
     wait_until_gone(worker.pid)
-    launcher = session.find_device("cpu")._launcher
+    launcher = session.find_device("cpu").launcher
     wait_until(lambda: not launcher.is_importing)
     (first,) = map(psutil.Process, launcher.pids())
-    for template in [*first.children(recursive=True), first]:
-        template.kill()
+    for helper in [*first.children(recursive=True), first]:
+        helper.kill()
     assert session.run(abs, -1, device="cpu") == 1

@@ -9,7 +9,7 @@ import pytest
 
 import nbcancel
 from nbcancel.devices.client import pool
-from nbcancel.devices.worker.thread_limit import usable_cores
+from nbcancel.devices.resources import usable_cores
 from nbcancel.steps.device import Job
 from tests.devices import work
 from tests.devices.support import pid_in, status

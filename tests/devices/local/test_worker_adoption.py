@@ -38,7 +38,7 @@ kept = wait_until(lambda: (fds := participants.before_snapshot()) is not None an
 kept |= {{1, 2, ended}}
 if participants.fork_snapshot():
 {abandoned}
-    {hand_over}
+    {before_recovery}
     os.kill(os.getpid(), signal.SIGKILL)
 null = os.open(os.devnull, os.O_RDONLY)
 for fd in set(map(int, os.listdir("/proc/self/fd"))) - kept - {{null}}:
@@ -56,14 +56,14 @@ print("went on")
 
 
 @pytest.fixture(
-    params=["participants.before_recovery(Recovery(False))", "pass"], ids=["handed-over", "cut-off"]
+    params=["participants.before_recovery(Recovery(False))", "pass"], ids=["warned", "cut-off"]
 )
-def resume(request, tmp_path):
+def roll_back(request, tmp_path):
     def run(before, abandoned, after):
         code = SCRIPT.format(
             before=textwrap.dedent(before),
             abandoned=textwrap.indent(textwrap.dedent(abandoned), "    "),
-            hand_over=request.param,
+            before_recovery=request.param,
             after=textwrap.dedent(after),
         )
         with start_script(tmp_path, code) as script:
@@ -74,8 +74,8 @@ def resume(request, tmp_path):
     return run
 
 
-def test_running_queued_and_finished_jobs_each_run_once_and_deliver(resume):
-    out, _ = resume(
+def test_running_queued_and_finished_jobs_each_run_once_and_deliver(roll_back):
+    out, _ = roll_back(
         before="""
         home = session.run(os.getpid, device="cpu")
         handle = session.run(work.Resident, device="cpu")
@@ -90,7 +90,7 @@ def test_running_queued_and_finished_jobs_each_run_once_and_deliver(resume):
         steps[0].result()
         wait_until(lambda: len(runs()) == 3)
         pool = session.find_device("cpu").pool
-        wait_until(lambda: not any(worker.process.record.is_torn for worker in pool.workers))
+        wait_until(lambda: not any(worker.process.state.is_in_message for worker in pool.workers))
         assert session.run(next, handle, device="cpu") == 0
         """,
         after="""
@@ -105,8 +105,8 @@ def test_running_queued_and_finished_jobs_each_run_once_and_deliver(resume):
     assert sorted(out.splitlines()[:-1]) == ["from a", "from bb", "from ccc", "from dddd"]
 
 
-def test_what_the_abandoned_cell_started_ends_and_older_steps_can_be_forced(resume):
-    _, err = resume(
+def test_what_the_abandoned_cell_started_ends_and_older_steps_can_be_forced(roll_back):
+    _, err = roll_back(
         before="""
         handle = session.run(work.Resident, device="cpu")
         old = session.submit(work.hold_gil, "old", device="cpu")
@@ -128,8 +128,8 @@ def test_what_the_abandoned_cell_started_ends_and_older_steps_can_be_forced(resu
     assert "was ended when the kernel went back to its snapshot. Lost with the worker" in err
 
 
-def test_a_reset_in_the_abandoned_cell_stands(resume):
-    _, err = resume(
+def test_a_reset_in_the_abandoned_cell_stands(roll_back):
+    _, err = roll_back(
         before="""
         handle = session.run(work.Resident, device="cpu")
         step = submit("a")
@@ -149,14 +149,14 @@ def test_a_noted_reply_borrows_from_no_memoryview():
     program = """if True:
         import gc
         from types import SimpleNamespace
-        from nbcancel.devices.wire.channel import Parcel
-        from nbcancel.devices.client.job_journal import Trail
+        from nbcancel.devices.wire.channel import Packet
+        from nbcancel.devices.client.job_journal import JournalEntry
 
-        trail, cycle = Trail(), [memoryview(bytearray(9))]
-        trail.journal = SimpleNamespace(write=lambda *event: cycle.append(event))
-        trail.replied(1, Parcel(b"", cycle[:1]))
+        entry, cycle = JournalEntry(), [memoryview(bytearray(9))]
+        entry.journal = SimpleNamespace(write=lambda *event: cycle.append(event))
+        entry.replied(1, Packet(b"", cycle[:1]))
         cycle.append(cycle)
-        del trail, cycle
+        del entry, cycle
         gc.collect()
     """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True)

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import uuid
 from pathlib import Path
 
@@ -145,6 +146,4 @@ def connect_as_cpu(session, address):
     """Put the cluster in the place of ``cpu``, which ``connect`` would refuse to do."""
     from nbcancel.devices.remote.kernel import cluster, target
 
-    named = cluster.Cluster(session, "cpu", target.read_target(address, 600))
-    named.open()
-    named.register(None)
+    cluster.Cluster(session, "cpu", target.read_target(address, 600)).connect(threading.RLock())

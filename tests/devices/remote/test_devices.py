@@ -102,8 +102,8 @@ def test_broken_connections_lose_and_repeat_nothing(cluster, remote, capsys):
     from distributed import Client
 
     def break_connections(dask_scheduler):
-        (hub,) = (p for name, p in dask_scheduler.plugins.items() if name.startswith("nbcancel"))
-        for lease in hub.leases.values():
+        (plugin,) = (p for name, p in dask_scheduler.plugins.items() if name.startswith("nbcancel"))
+        for lease in plugin.leases.values():
             lease.stream.detach()
 
     def echo(array):
@@ -189,7 +189,7 @@ def test_a_script_that_exits_frees_its_context_and_its_forks_have_their_own(clus
     assert cluster.contexts() == []
 
 
-def test_a_resumed_snapshot_loses_its_steps_frees_them_and_connects_again(cluster, kernel):
+def test_a_rollback_loses_the_steps_frees_them_and_connects_again(cluster, kernel):
     kernel.run(f"%devices connect {cluster.address}")
     kernel.run(
         "import nbcancel, os; session = nbcancel.get_session()\n"

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import nbcancel
-from nbcancel.devices.remote.kernel import remote_device
+from nbcancel.devices.remote.kernel import cluster as cluster_module
 from tests.devices import work
 from tests.devices.remote.clusters import Cluster
 from tests.devices.support import pid_in, status
@@ -27,7 +27,7 @@ def test_workers_join_and_die(session, tmp_path, monkeypatch):
     with Cluster(workers=0) as cluster:
         session.connect(cluster.address)
         with monkeypatch.context() as patch:
-            patch.setattr(remote_device, "JOIN_SECONDS", 0.2)
+            patch.setattr(cluster_module, "JOIN_SECONDS", 0.2)
             for use in (session.run, lambda fn, device: session.map(fn, [1], device=device)):
                 with pytest.raises(nbcancel.DeviceLost, match="no Dask worker has joined"):
                     use(int, device="cluster")

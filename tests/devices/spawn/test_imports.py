@@ -60,7 +60,7 @@ def test_a_package_imported_ahead_finds_what_other_layers_have(session, tmp_path
     assert session.run(eval, has_extra, {}, device="cpu")
 
 
-def test_forks_of_one_template_draw_different_numbers(session):
+def test_forks_of_one_fork_server_draw_different_numbers(session):
     draw = "__import__('numpy.random').random.rand()"
     session.run(eval, draw, {}, device="cpu")
     wait_for_imports(session, "numpy.random")

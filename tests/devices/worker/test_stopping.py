@@ -111,11 +111,11 @@ def in_native_code(pid):
 
 def test_a_timeout_forces_after_the_grace_and_takes_the_whole_tree(tmp_path):
     with nbcancel.Session(grace=0.05) as session:
-        family = session.run(work.start_family, device="cpu")
-        assert all(map(is_alive, family))
+        tree = session.run(work.start_tree, device="cpu")
+        assert all(map(is_alive, tree))
         with pytest.raises(nbcancel.DeadlineExceeded):
             session.run(sum, range(10**12), device="cpu", timeout=0.3)
-        assert not any(map(psutil.pid_exists, family))
+        assert not any(map(psutil.pid_exists, tree))
         assert session.run(abs, -1, device="cpu") == 1
 
 
@@ -247,19 +247,19 @@ def test_no_worker_outlives_a_killed_caller_or_is_kept_by_its_forks(tmp_path, po
         import nbcancel, os
         from tests.devices import work
         session = nbcancel.Session()
-        family = session.run(work.start_family, DAEMON, device="cpu")
+        tree = session.run(work.start_tree, DAEMON, device="cpu")
         if (fork := os.fork()) == 0:
             work.wait_for("end")
             os._exit(0)
-        print(*family)
+        print(*tree)
         session.run(work.hold_gil, "started", device="cpu")
         """.replace("DAEMON", str(portable == "0"))
     with start_script(tmp_path, code, NBCANCEL_PORTABLE=portable) as script:
         try:
-            family = map(int, script.stdout.readline().split())
+            tree = map(int, script.stdout.readline().split())
             pid = pid_in(tmp_path / "started")
             script.kill()
-            wait_until_gone(pid, *family)
+            wait_until_gone(pid, *tree)
         finally:
             script.kill()
             (tmp_path / "end").touch()

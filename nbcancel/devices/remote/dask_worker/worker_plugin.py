@@ -1,4 +1,4 @@
-"""In a Dask worker: the plugin that keeps clients' contexts.
+"""The plugin that keeps clients' contexts.
 
 Invariant: a context's processes live only as long as its connection from the scheduler, its lease
 and this process. Nothing else leads to a context, so no client can reach another's.
@@ -16,29 +16,29 @@ from typing import Any
 
 from distributed import WorkerPlugin
 
-from nbcancel._util import call_and_log, spawn
+from nbcancel._util import call_and_log, debug, describe_error, spawn
 from nbcancel.cancel import summarize
 from nbcancel.devices import resources
-from nbcancel.devices.remote.scheduler.reliable_stream import Countdown
-from nbcancel.devices.remote.scheduler.scheduler_plugin import HOST_OPERATION
+from nbcancel.devices.remote.scheduler.reliable_stream import Countdown, Outbox
+from nbcancel.devices.remote.scheduler.scheduler_plugin import WORKER_OPERATION
 from nbcancel.devices.spawn.launcher import Launcher
 from nbcancel.variables import origins
 
-from .worker_proxy import Hosted
+from .worker_proxy import WorkerProxy
 
 _MEMORY_SECONDS = 1.0
 _END_SECONDS = 30.0
 
 
-class Host(WorkerPlugin):  # type: ignore[misc]
-    name = HOST_OPERATION
+class ContextPlugin(WorkerPlugin):  # type: ignore[misc]
+    name = WORKER_OPERATION
 
     def setup(self, worker: Any) -> None:
-        self.contexts: set[Context] = set()
-        worker.handlers[HOST_OPERATION] = self._handle
+        self.contexts: set[ContextServer] = set()
+        worker.handlers[WORKER_OPERATION] = self._handle
 
     async def teardown(self, worker: Any) -> None:
-        worker.handlers.pop(HOST_OPERATION, None)
+        worker.handlers.pop(WORKER_OPERATION, None)
         await asyncio.gather(*(context.end("was shut down") for context in self.contexts))
 
     async def _handle(self, comm: Any, action: str, token: str, seconds: float) -> None:
@@ -47,7 +47,7 @@ class Host(WorkerPlugin):  # type: ignore[misc]
                 if context.token == token:
                     context.countdown.renew(seconds)
             return
-        context = Context(comm, token, seconds)
+        context = ContextServer(comm, token, seconds)
         self.contexts.add(context)
         try:
             await context.serve()
@@ -55,8 +55,8 @@ class Host(WorkerPlugin):  # type: ignore[misc]
             self.contexts.discard(context)
 
 
-class Context:
-    """The worker processes that one device of one client has under this Dask worker."""
+class ContextServer:
+    """Runs one context: it passes messages between the scheduler and the ``WorkerProxy``s."""
 
     def __init__(self, comm: Any, token: str, seconds: float) -> None:
         self.token = token
@@ -64,14 +64,18 @@ class Context:
         self._comm = comm
         self._loop = asyncio.get_running_loop()
         self._launcher = Launcher({"PYTHONPATH": _own_folders()})
-        self._workers: dict[int, Hosted] = {}
-        self._outbox: list[bytes] = []
-        self._has_news = asyncio.Event()
+        self._workers: dict[int, WorkerProxy] = {}
+        self._outbox = Outbox()
         self._why: asyncio.Future[str] = self._loop.create_future()
         self._ended = asyncio.Event()
 
     async def serve(self) -> None:
-        chores = self._read(), self._write(), self._expire(), self._report_memory()
+        chores = (
+            self._read(),
+            self._outbox.send_to(self._comm),
+            self._expire(),
+            self._report_memory(),
+        )
         tasks = [asyncio.create_task(chore) for chore in chores]
         try:
             why = await self._why
@@ -96,6 +100,7 @@ class Context:
     def _decide(self, why: str) -> None:
         if not self._why.done():
             self._why.set_result(why)
+            debug("ending a context: this Dask worker %s", why)
 
     def _destroy(self, freed: asyncio.Future[int]) -> None:
         for worker in self._workers.values():
@@ -123,37 +128,28 @@ class Context:
                         self.countdown.renew(content)
                     else:
                         self._decide("was told to release the context")
-        except Exception:
+        except Exception as error:
+            debug("reading from the scheduler failed with %s", describe_error(error))
             self._decide("lost its scheduler")
 
     def _take(self, number: int, kind: str, *arguments: Any) -> None:
         if kind == "launch":
             try:
-                self._workers[number] = Hosted(
-                    self._launcher, functools.partial(self._post, number)
-                )
+                post = functools.partial(self._post, number)
+                self._workers[number] = WorkerProxy(self._launcher, post)
             except Exception as error:
-                self._post(number, "gone", {}, summarize(error), 0)
+                self._post(number, "gone", summarize(error), 0)
         elif (worker := self._workers.get(number)) and not worker.ended.is_set():
             getattr(worker, f"on_{kind}")(*arguments)
 
     def _post(self, *message: object) -> None:
-        """Any thread may call this."""
+        """Send a message to the kernel, from any thread."""
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._put, pickle.dumps(message))
 
     def _put(self, payload: bytes) -> None:
         if not self._why.done():
-            self._outbox.append(payload)
-            self._has_news.set()
-
-    async def _write(self) -> None:
-        with contextlib.suppress(OSError):
-            while await self._has_news.wait():
-                self._has_news.clear()
-                payloads, self._outbox = self._outbox, []
-                await self._comm.write(payloads)
-                del payloads
+            self._outbox.put(payload)
 
     async def _expire(self) -> None:
         await self.countdown.run_out()

@@ -2,47 +2,46 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import itertools
 import os
+import sys
 import threading
-from typing import TYPE_CHECKING, Any
+import time
+from dataclasses import replace
+from typing import Any
 
 from nbcancel import variables
-from nbcancel._util import Duration, spawn
-from nbcancel.cancel import DeviceLost, call_interruptibly
-from nbcancel.steps import Step
+from nbcancel._util import (
+    Participant,
+    Recovery,
+    clock,
+    debug,
+    format_duration,
+    participants,
+    spawn,
+)
+from nbcancel.cancel import DeviceLost, Level, call_interruptibly
+from nbcancel.devices.client.foreground import start_job
+from nbcancel.devices.client.worker_client import Ending, Worker
+from nbcancel.devices.client.worker_device import WorkerDevice
+from nbcancel.devices.remote import notebook_environment
+from nbcancel.steps import BaseSession, DeviceStatus, Holder, Job, Step
 
-from .connection import Connection, Site
-from .remote_device import RemoteDevice
-from .target import Target, check_name, read_target
+from .connection import Connection, RemoteContext, Site
+from .remote_process import RemoteProcess
+from .target import Target
 
-if TYPE_CHECKING:
-    from nbcancel.devices.session import Session
-
+#: How long a step waits for a cluster that has no worker.
+JOIN_SECONDS = 30.0
+_CLOSE_SECONDS = 8.0
 _CONNECT_SECONDS = 60
 
 
-def connect(session: Session, where: Any, name: str, keep_alive: Duration | None) -> None:
+def disconnect(session: BaseSession, name: str, session_lock: threading.RLock) -> None:
     session.check_open()
-    check_name(name)
-    cluster = Cluster(session, name, read_target(where, keep_alive))
-    try:
-        cluster.open()
-        with session._lock:
-            session.check_open()
-            old = _find(session, name)
-            cluster.register(old)
-    except BaseException:
-        cluster.close("connecting failed")
-        raise
-    if old:
-        old.close(f"{name} was connected anew, to {cluster.target.address}")
-    session.notify()
-
-
-def disconnect(session: Session, name: str) -> None:
-    session.check_open()
-    with session._lock:
+    with session_lock:
         cluster = _find(session, name)
         if cluster is None:
             names = [key for key in list(session.devices_by_name) if _find(session, key)]
@@ -54,13 +53,15 @@ def disconnect(session: Session, name: str) -> None:
     session.notify()
 
 
-def _find(session: Session, name: object) -> Cluster | None:
+def _find(session: BaseSession, name: object) -> Cluster | None:
     device = session.devices_by_name.get(name) if isinstance(name, str) else None
     return device.cluster if isinstance(device, RemoteDevice) and device.number is None else None
 
 
-class Cluster:
-    def __init__(self, session: Session, name: str, target: Target) -> None:
+class Cluster(Participant):
+    """Keeps a connection, making a new one after a loss, and a device for each Dask worker."""
+
+    def __init__(self, session: BaseSession, name: str, target: Target) -> None:
         self.session = session
         self.name = name
         self.target = target
@@ -72,28 +73,21 @@ class Cluster:
         self._is_registered = False
         self._told: Connection | None = None
         variables.process.far_devices.add(name)
+        participants.add(self)
 
-    def open(self) -> None:
-        connection = self.connection
-        connection.start()
-        for _ in range(10 * _CONNECT_SECONDS):  # only the main thread can be woken from a wait
-            if call_interruptibly(connection.settled.wait, 0.1):
-                break
-        if connection.lost or not connection.is_listed:
-            why = connection.lost or f"there was no answer in {_CONNECT_SECONDS} s"
-            error = RuntimeError if connection.loss == "setup" else ConnectionError
-            raise error(f"cannot connect {self.name}: {why}")
-
-    def register(self, predecessor: Cluster | None) -> None:
-        """Give the session these devices. ``--setup`` cells stay with the name."""
-        if predecessor:
-            predecessor.unregister()
-        with self._lock:
-            for name, device in self.devices.items():
-                if predecessor and name in predecessor.devices:
-                    device.setups.update(predecessor.devices[name].setups)
-            self.session.devices_by_name.update(self.devices)
-            self._is_registered = True
+    def connect(self, session_lock: threading.RLock) -> None:
+        """Open the connection, and replace the cluster that has the name, if there is one."""
+        try:
+            self._open()
+            with session_lock:
+                self.session.check_open()
+                self._register(old := _find(self.session, self.name))
+        except BaseException:
+            self.close("connecting failed")
+            raise
+        if old:
+            old.close(f"{self.name} was connected anew, to {self.target.address}")
+        self.session.notify()
 
     def unregister(self) -> None:
         with self._lock:
@@ -127,8 +121,14 @@ class Cluster:
         if connection.lost:
             self._told = connection
 
-    def take_over(self) -> None:
-        """In a resumed snapshot, which has lost the relay: free what the old kernel had there."""
+    def before_recovery(self, recovery: Recovery) -> None:
+        """Disconnect before a restart, or the cluster would wait for the lease to run out."""
+        if recovery.restarts and self._is_registered and self.connection.pid == os.getpid():
+            self.unregister()
+            self.close(f"{self.name} was disconnected")
+
+    def after_recovery(self, recovery: Recovery) -> None:
+        """A snapshot has lost the relay: connect again, and free what the old kernel had there."""
         if self.connection.pid != os.getpid() and not self.why_closed:
             self._lock = threading.RLock()
             self._reconnect(self.connection, release_old=True)
@@ -143,9 +143,32 @@ class Cluster:
             thread.join()
         self.connection.release(reason)
 
+    def _open(self) -> None:
+        connection = self.connection
+        connection.start()
+        for _ in range(10 * _CONNECT_SECONDS):  # only the main thread can be woken from a wait
+            if call_interruptibly(connection.settled.wait, 0.1):
+                break
+        if connection.lost or not connection.is_listed:
+            why = connection.lost or f"there was no answer in {_CONNECT_SECONDS} s"
+            error = RuntimeError if connection.loss == "setup" else ConnectionError
+            raise error(f"cannot connect {self.name}: {why}")
+
+    def _register(self, predecessor: Cluster | None) -> None:
+        """Give the session these devices. ``--setup`` cells stay with the name."""
+        if predecessor:
+            predecessor.unregister()
+        with self._lock:
+            for name, device in self.devices.items():
+                if predecessor and name in predecessor.devices:
+                    device.setups.update(predecessor.devices[name].setups)
+            self.session.devices_by_name.update(self.devices)
+            self._is_registered = True
+
     def _reconnect(self, old: Connection, release_old: bool) -> None:
         with self._lock:
             if self.connection is old and not self.why_closed:
+                debug("connecting %s again", self.name)
                 stale = [old.token] * release_old
                 connection = Connection(self.target, self._on_change, stale, check=False)
                 self.connection = connection
@@ -168,7 +191,7 @@ class Cluster:
         self.session.notify()
 
     def _number(self, sites: dict[str, Site]) -> None:
-        """A Dask worker keeps its number. A newcomer takes its namesake's, or the lowest free."""
+        """Number the Dask workers. A newcomer takes its namesake's number, or the lowest free."""
         numbered = [device for device in self.devices.values() if device.site]
         known = {device.site.name: device for device in numbered if device.site}
         for site in sites.values():
@@ -184,3 +207,185 @@ class Cluster:
             self.devices = {**self.devices, device.name: device}
             if self._is_registered:
                 self.session.devices_by_name[device.name] = device
+
+
+class RemoteWorker(Worker):
+    """A worker under a Dask worker, which is told of the notebook's environment as it changes."""
+
+    process: RemoteProcess
+
+    def __init__(self, owner: RemoteDevice) -> None:
+        super().__init__(owner.name, RemoteProcess(), owner.run_step)
+        self.owner = owner
+        self._followed: object = None
+
+    @property
+    def site(self) -> Site | None:
+        return self.process.context.site if self.process.context else None
+
+    def serves(self, device: str) -> bool:
+        """Whether a step for ``device`` may come here to be with its residents."""
+        other = self.owner.cluster.devices.get(device)
+        return other is not None and self.site in other.sites()
+
+    def loss_was_told(self) -> None:
+        if self.process.context:
+            self.owner.cluster.count_as_told(self.process.context.connection)
+
+    def exchange(self, job: Job, call: Any, threads: int | None, entry: Any = None) -> Ending:
+        state = variables.capture_process_state()[0]  # the same object while nothing changes
+        if state is not self._followed:
+            self._followed = state
+            self.post(
+                notebook_environment.follow,
+                notebook_environment.capture(self.owner.cluster.environment),
+            )
+        return super().exchange(job, call, self.process.within_site(threads), entry)
+
+
+class RemoteDevice(WorkerDevice):
+    """One pool with its own home worker, so queued steps go to whichever process is free first.
+
+    ``cluster`` spreads its processes over all Dask workers, and ``cluster:N`` has them under one.
+    """
+
+    _contexts: dict[Site, RemoteContext]
+
+    def __init__(self, cluster: Cluster, number: int | None = None) -> None:
+        self.cluster = cluster
+        self.number = number
+        #: For ``cluster:N``, the Dask worker that has or last had that number.
+        self.site: Site | None = None
+        super().__init__(cluster.session, cluster.name + ("" if number is None else f":{number}"))
+
+    def sites(self) -> list[Site]:
+        sites = self.cluster.connection.sites
+        if self.number is None:
+            return list(sites.values())
+        return [self.site] if self.site and sites.get(self.site.address) is self.site else []
+
+    def start(self, job: Job) -> None:
+        self.session.check_open()
+        self.cluster.ensure_connected(job.step)
+        if job.items is not None:  # how wide a map is must be known before it starts
+            self._wait_for_sites(job.step)
+        start_job(self, job)
+
+    def set_up(self) -> None:
+        self.cluster.ensure_connected(None)
+        super().set_up()
+
+    def place(self, holder: Holder) -> WorkerDevice:
+        if isinstance(holder, RemoteWorker) and holder.owner.cluster is self.cluster:
+            return holder.owner
+        return self
+
+    def status(self) -> DeviceStatus:
+        status, connection = super().status(), self.cluster.connection
+        if connection.lost:
+            return replace(status, state="expired" if connection.loss == "lease" else "lost")
+        if connection.is_silent:
+            return replace(status, state="not answering")
+        if connection.is_listed and not self.sites():
+            return replace(status, state="no worker")
+        return status
+
+    def reset(self) -> int:
+        self.cluster.count_as_told(self.cluster.connection)  # a fresh start is what was asked for
+        with self.pool.lock:
+            contexts, self._contexts = list(self._contexts.values()), {}
+            workers = self._workers()
+            dismissed = self._dismiss_workers(f"{self.name} was reset")
+        self._stop_workers(dismissed)
+        for context in contexts:
+            context.close()
+        end = time.monotonic() + _CLOSE_SECONDS
+        for context in contexts:
+            while not (context.ended.wait(0.1) or context.connection.is_silent):
+                if time.monotonic() > end:
+                    break
+        by_workers = sum(worker.process.freed_bytes for worker in workers)
+        return by_workers + sum(context.freed_bytes for context in contexts)
+
+    def close(self) -> None:
+        self.cluster.close("the session was closed")
+
+    def retire(self, reason: str) -> None:
+        self.is_closed = True
+        for ticket in self.pool.tickets():
+            ticket.step.request_stop(Level.CANCEL, reason)
+        with self.pool.lock:
+            workers = self._dismiss_workers(reason)
+        self._stop_workers(workers)
+
+    def record_death(self, worker: Worker, step: Step | None) -> None:
+        super().record_death(worker, step)
+        if self._why_unusable():
+            worker.was_home = False  # so that nobody is told of a fresh start
+
+    def adapt(self) -> None:
+        """Take note of Dask workers that have joined or left."""
+        with self.pool.lock:
+            self.pool.resize(max(1, sum(site.cores for site in self.sites() if not site.problem)))
+            for worker in self._workers():
+                if not worker.process.context and not worker.process.is_gone:
+                    self._launch(worker)
+
+    def _begin_afresh(self) -> None:
+        super()._begin_afresh()
+        self._contexts = {}
+
+    def _workers(self) -> list[RemoteWorker]:
+        return [worker for worker in self.pool.workers if isinstance(worker, RemoteWorker)]
+
+    def _about(self) -> str:
+        count = len(self.sites())
+        where = f"{count} Dask worker{'s' * (count != 1)}"
+        if self.site:
+            where = f"the Dask worker at {self.site.address}"
+        return f"{super()._about()} on {where}, Python {sys.version_info[0]}.{sys.version_info[1]}"
+
+    def _new_worker(self) -> Worker:
+        if why := self.cluster.why_closed or self._why_unusable():
+            raise ConnectionError(why)
+        self.watch(worker := RemoteWorker(self))
+        self._launch(worker)
+        if not worker.process.context:
+            clock.call_later(JOIN_SECONDS, functools.partial(self._stop_waiting, worker.process))
+        return worker
+
+    def _why_unusable(self) -> str | None:
+        connection, sites = self.cluster.connection, self.sites()
+        if connection.lost:
+            return connection.lost
+        if self.site and connection.is_listed and not sites:
+            return f"the Dask worker at {self.site.address} has left the cluster"
+        return sites[0].problem if sites and all(site.problem for site in sites) else None
+
+    def _launch(self, worker: RemoteWorker) -> None:
+        """Use the Dask worker that has the fewest of this device's spares for its size."""
+        if why := self._why_unusable():
+            spawn("finish", worker.process.hear, "lost", why)
+        elif sites := [site for site in self.sites() if not site.problem]:
+            load = collections.Counter(w.site for w in self._workers() if w is not self.pool.home)
+            site = min(sites, key=lambda site: load[site] / site.cores)
+            self._contexts = {s: c for s, c in self._contexts.items() if not c.why_ended}
+            if site not in self._contexts:
+                self._contexts[site] = self.cluster.connection.open_context(site)
+            worker.process.launch(self._contexts[site])
+
+    def _stop_waiting(self, process: RemoteProcess) -> None:
+        if not process.context:
+            waited = format_duration(JOIN_SECONDS)
+            spawn(
+                "finish", process.hear, "lost", f"no Dask worker has joined the cluster in {waited}"
+            )
+
+    def _wait_for_sites(self, step: Step) -> None:
+        end = time.monotonic() + JOIN_SECONDS
+        while not (self.sites() or self._why_unusable() or step.manager.is_cancelled):
+            if time.monotonic() > end:
+                waited = format_duration(JOIN_SECONDS)
+                raise DeviceLost(f"no Dask worker has joined {self.name} in {waited}")
+            time.sleep(0.02)
+        self.adapt()

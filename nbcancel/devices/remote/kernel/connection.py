@@ -1,4 +1,4 @@
-"""In the kernel: one lease on a cluster, from its start to its end, through its relay.
+"""One lease on a cluster, from its start to its end, through its relay.
 
 Invariant: once ``lost`` is set nothing more arrives, and every context has been told. Whoever wants
 to go on makes a new connection, and so gets fresh contexts.
@@ -19,16 +19,14 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nbcancel._util import call_and_log, spawn
-from nbcancel.devices.spawn.bootstrap import start_interpreter
-from nbcancel.devices.spawn.launcher import blocking_pair, open_log
-from nbcancel.devices.wire.channel import Channel
+from nbcancel._util import call_and_log, debug, spawn
+from nbcancel.devices.spawn.bootstrap import last_line, open_log, start_interpreter
+from nbcancel.devices.wire.channel import SocketChannel
+from nbcancel.devices.wire.transport import blocking_pair
 
-if TYPE_CHECKING:
-    from .remote_process import RemoteProcess
-    from .target import Target
+from .target import Target
 
 #: Nothing outside this process can reach a scheduler at such an address.
 RELAYED_BY_A_THREAD = "inproc://"
@@ -47,7 +45,7 @@ class Site:
 
 
 class Connection:
-    """Any thread may use it. ``on_change`` is called, on a helper thread, for all that follows."""
+    """The kernel's end of a relay, for any thread. A helper thread calls ``on_change``."""
 
     def __init__(
         self, target: Target, on_change: Callable[[Connection], None], stale: list[str], check: bool
@@ -66,7 +64,7 @@ class Connection:
         self.over = threading.Event()
         self.pid = os.getpid()
         self._on_change = on_change
-        self._contexts: dict[int, Context] = {}
+        self._contexts: dict[int, RemoteContext] = {}
         self._numbers = itertools.count(1)
         self._outbox: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._relay: subprocess.Popen[bytes] | None = None
@@ -84,23 +82,25 @@ class Connection:
 
     def start(self) -> None:
         ours, theirs = blocking_pair()
-        self._channel = Channel(ours)
+        self._channel = SocketChannel(ours)
         log = open_log()  # closed by the reader
         if str(self._settings["address"]).startswith(RELAYED_BY_A_THREAD):
-            from nbcancel.devices.remote.relay import serve
+            from nbcancel.devices.remote.relay import serve  # late, as it imports asyncio
 
-            spawn("relay", serve, Channel(theirs), self._settings)
+            spawn("relay", serve, SocketChannel(theirs), self._settings)
         else:
             with theirs:
-                self._relay = start_interpreter("relay", [theirs.fileno()], os.environ, log=log)
+                self._relay = start_interpreter(
+                    "remote.relay", [theirs.fileno()], os.environ, log=log
+                )
             self._outbox.put((list(sys.path), self._settings))
         # A signal handler may cancel a step in the middle of a send, so sending has a thread.
-        spawn("cluster", send_all, self._channel, self._outbox)
+        spawn("cluster", self._channel.offer_all, self._outbox)
         self._reader = spawn("cluster", self._read, log)
         atexit.register(self.release)
 
-    def open_context(self, site: Site) -> Context:
-        context = Context(self, site, number := next(self._numbers))
+    def open_context(self, site: Site) -> RemoteContext:
+        context = RemoteContext(self, site, number := next(self._numbers))
         self._contexts[number] = context
         self.send("open", number, site.address)
         return context
@@ -132,9 +132,8 @@ class Connection:
             if self._released_for:
                 self._on_lost("release", self._released_for)
             elif self.lost is None:
-                log.seek(0)
-                words = log.read().decode(errors="replace").strip().splitlines()[-1:]
-                self._on_lost("outage", ": ".join(["its relay process ended", *words]))
+                words = filter(None, ["its relay process ended", last_line(log)])
+                self._on_lost("outage", ": ".join(words))
         atexit.unregister(self.release)
         self._outbox.put(None)
         self._channel.hang_up()
@@ -149,6 +148,7 @@ class Connection:
     def _on_lost(self, kind: str, why: str) -> None:
         if self.lost is None:
             self.loss, self.lost = kind, why
+            debug("the connection to the cluster has ended: %s", kind)
             call_and_log(self._on_change, self)
             while self._contexts:
                 self._contexts.popitem()[1].end(why)
@@ -180,6 +180,7 @@ class Connection:
 
     def _on_closed(self, number: int, why: str, is_unfit: bool) -> None:
         if context := self._contexts.pop(number, None):
+            debug("context %d is closed; its Dask worker is unfit: %s", number, is_unfit)
             why = f"the Dask worker at {context.site.address} {why}"
             if is_unfit:
                 context.site.problem = why
@@ -187,7 +188,7 @@ class Connection:
             context.end(why)
 
 
-class Context:
+class RemoteContext:
     """The worker processes that one device has under one Dask worker."""
 
     def __init__(self, connection: Connection, site: Site, number: int) -> None:
@@ -197,13 +198,14 @@ class Context:
         self.why_ended: str | None = None
         self.ended = threading.Event()
         self._number = number
-        self._processes: dict[int, RemoteProcess] = {}
+        self._processes: dict[int, Callable[..., None]] = {}
         self._numbers = itertools.count(1)
 
-    def admit(self, process: RemoteProcess) -> int:
-        self._processes[number := next(self._numbers)] = process
+    def admit(self, hear: Callable[..., None]) -> int:
+        """Give a process its number. ``hear`` gets its messages, up to ``gone`` or ``lost``."""
+        self._processes[number := next(self._numbers)] = hear
         if why := self.why_ended or self.connection.lost:  # it may have missed the news
-            spawn("finish", process.lose, why)
+            spawn("finish", hear, "lost", why)
         return number
 
     def send(self, *message: object) -> None:
@@ -215,23 +217,16 @@ class Context:
     def take(self, number: int, kind: str, *arguments: Any) -> None:
         if kind == "freed":
             self.freed_bytes = arguments[0]
-        elif process := self._processes.get(number):
+        elif hear := self._processes.get(number):
             if kind == "gone":
                 del self._processes[number]
-            if not process.is_gone:
-                getattr(process, f"hear_{kind}")(*arguments)
+            hear(kind, *arguments)
 
     def end(self, why: str) -> None:
         self.why_ended = why
         while self._processes:
-            call_and_log(self._processes.popitem()[1].lose, why)
+            call_and_log(self._processes.popitem()[1], "lost", why)
         self.ended.set()
-
-
-def send_all(channel: Channel, outbox: queue.SimpleQueue[Any]) -> None:
-    while (item := outbox.get()) is not None:
-        channel.offer(item)
-        del item
 
 
 def _naturally(name: str) -> list[str]:

@@ -2,8 +2,6 @@
 
 Invariant: each item is delivered once and in order, however often the connection is replaced. The
 sender keeps it until the receiver's count says that it has arrived.
-
-This module is sent to the scheduler as source, so it may import nothing else of nbcancel.
 """
 
 from __future__ import annotations
@@ -28,8 +26,8 @@ _TICK_SECONDS = 0.25
 _STALL_SECONDS = 0.5
 
 
-class Stream:
-    """Use it on one event loop. Its users bound what is in flight, with ``window.Window``."""
+class ReliableStream:
+    """One end of the stream, for one event loop. Its users must bound what is in flight."""
 
     def __init__(self, deliver: Callable[..., None]) -> None:
         self.received = 0
@@ -88,7 +86,29 @@ class Stream:
                 await self._has_news.wait()
 
 
+class Outbox:
+    """Items for one connection, which are sent in batches. Use it on one event loop."""
+
+    def __init__(self) -> None:
+        self._items: list[Any] = []
+        self._has_news = asyncio.Event()
+
+    def put(self, item: object) -> None:
+        self._items.append(item)
+        self._has_news.set()
+
+    async def send_to(self, comm: Any) -> None:
+        with contextlib.suppress(OSError):
+            while await self._has_news.wait():
+                self._has_news.clear()
+                items, self._items = self._items, []
+                await comm.write(items)
+                del items
+
+
 class Countdown:
+    """The time that a lease has left."""
+
     def __init__(self, seconds: float) -> None:
         self.renew(seconds)
 

@@ -1,10 +1,8 @@
-"""In the scheduler: holds each client's lease, and passes its messages to and from Dask workers.
+"""Holds each client's lease, and passes its messages to and from Dask workers.
 
 A client talks to the scheduler alone, as that is often all that it can reach. It renews one lease
 however many contexts it has. A context lives as long as its connection from here, so ending a lease
 is closing those. A lease is known only by a secret token, and nothing lists the tokens.
-
-This module is sent as source with ``stream`` and ``greeting``: the scheduler needs no nbcancel.
 """
 
 from __future__ import annotations
@@ -19,11 +17,11 @@ from typing import Any
 from distributed import SchedulerPlugin
 from distributed.comm import connect
 
-from .reliable_stream import Countdown, Stream, beat_seconds, lease_seconds
+from .reliable_stream import Countdown, Outbox, ReliableStream, beat_seconds, lease_seconds
 
-HOST_OPERATION = "nbcancel"
+WORKER_OPERATION = "nbcancel"
 _DIAL_SECONDS = 10
-_GREET_SECONDS = 30
+_INSTALL_SECONDS = 30
 _CHECK_SECONDS = 15
 _END_SECONDS = 5
 # How long the scheduler may take to notice that a Dask worker has died.
@@ -31,7 +29,9 @@ _NOTICE_SECONDS = 1.0
 _LEFT = "died or left the cluster"
 
 
-class Hub(SchedulerPlugin):  # type: ignore[misc]
+class LeasePlugin(SchedulerPlugin):  # type: ignore[misc]
+    """Serves the requests of every client that has sent the same sources."""
+
     def __init__(self, scheduler: Any, name: str) -> None:
         self.scheduler = scheduler
         self.name = name
@@ -86,11 +86,11 @@ class Hub(SchedulerPlugin):  # type: ignore[misc]
         return {"holds": token in self.leases, "scheduler": self.scheduler.id}
 
     async def _open(
-        self, token: str, keep_alive: float | None, greeting: dict[str, Any], check: bool
+        self, token: str, keep_alive: float | None, installer: dict[str, Any], check: bool
     ) -> dict[str, Any]:
-        if check and (problem := await self._find_problem(greeting)):
+        if check and (problem := await self._find_problem(installer)):
             return {"problem": problem}
-        self.leases[token] = lease = Lease(self, token, keep_alive, greeting)
+        self.leases[token] = lease = Lease(self, token, keep_alive, installer)
         lease.stream.put("listed", [self._describe(address) for address in self.scheduler.workers])
         return {"scheduler": self.scheduler.id, "process": (socket.gethostname(), os.getpid())}
 
@@ -101,13 +101,13 @@ class Hub(SchedulerPlugin):  # type: ignore[misc]
             await lease.stream.run(comm, received)
         comm.abort()
 
-    async def _find_problem(self, greeting: dict[str, Any]) -> str:
-        """A Dask worker that is too busy to answer is checked when it is first used."""
+    async def _find_problem(self, installer: dict[str, Any]) -> str:
+        """Check each Dask worker. One that is too busy to answer is checked on first use."""
 
         async def check(address: str) -> str:
             with contextlib.suppress(OSError, TimeoutError):
                 comm, problem = await asyncio.wait_for(
-                    self.greet(address, greeting), _CHECK_SECONDS
+                    self.install_on(address, installer), _CHECK_SECONDS
                 )
                 await comm.close()
                 return problem and f"the Dask worker at {address} {problem}"
@@ -116,11 +116,11 @@ class Hub(SchedulerPlugin):  # type: ignore[misc]
         problems = await asyncio.gather(*map(check, list(self.scheduler.workers)))
         return next(filter(None, problems), "")
 
-    async def greet(self, address: str, greeting: dict[str, Any]) -> tuple[Any, str]:
+    async def install_on(self, address: str, installer: dict[str, Any]) -> tuple[Any, str]:
         """A connection to the Dask worker, and what keeps that from running steps."""
         comm = await connect(address, _DIAL_SECONDS, **self.scheduler.connection_args)
         try:
-            await comm.write(dict(greeting))
+            await comm.write(dict(installer))
             reply = await comm.read()
         except BaseException:
             comm.abort()
@@ -131,27 +131,31 @@ class Hub(SchedulerPlugin):  # type: ignore[misc]
 
 
 class Lease:
+    """One client's stream and contexts, which end unless it renews them in time."""
+
     def __init__(
-        self, hub: Hub, token: str, keep_alive: float | None, greeting: dict[str, Any]
+        self, plugin: LeasePlugin, token: str, keep_alive: float | None, installer: dict[str, Any]
     ) -> None:
-        self.hub = hub
+        self.plugin = plugin
         self.token = token
         self.keep_alive = keep_alive
-        self.greeting = greeting
+        self.installer = installer
         self.routes: dict[int, Route] = {}
-        self.stream = Stream(self._deliver)
+        self.stream = ReliableStream(self._deliver)
         self.countdown = Countdown(lease_seconds(keep_alive))
-        self._tasks = [hub.begin(self._expire()), hub.begin(self._beat())] if keep_alive else []
+        self._tasks = (
+            [plugin.begin(self._expire()), plugin.begin(self._beat())] if keep_alive else []
+        )
 
     async def end(self) -> None:
-        self.hub.leases.pop(self.token, None)
+        self.plugin.leases.pop(self.token, None)
         self.stream.detach()
         for task in self._tasks:
             if task is not asyncio.current_task():
                 task.cancel()
         routes = list(self.routes.values())
         for route in routes:
-            route.send("close")
+            route.outbox.put(("close", None))
         if routes:
             await asyncio.wait([route.task for route in routes], timeout=_END_SECONDS)
         for route in routes:
@@ -165,7 +169,7 @@ class Lease:
         if kind == "open":
             self.routes[number] = Route(self, number, content)
         elif route := self.routes.get(number):
-            route.send(kind, content)
+            route.outbox.put((kind, content))
 
     async def _expire(self) -> None:
         await self.countdown.run_out()
@@ -176,8 +180,8 @@ class Lease:
         while True:
             await asyncio.sleep(beat_seconds(len(self.routes)))
             for route in self.routes.values():
-                self.hub.beats += 1
-                route.send("beat", self.hold_seconds())
+                self.plugin.beats += 1
+                route.outbox.put(("beat", self.hold_seconds()))
 
 
 class Route:
@@ -187,13 +191,8 @@ class Route:
         self.address = address
         self._lease = lease
         self._number = number
-        self._outbox: list[tuple[str, Any]] = []
-        self._has_news = asyncio.Event()
-        self.task = lease.hub.begin(self._run())
-
-    def send(self, kind: str, content: Any = None) -> None:
-        self._outbox.append((kind, content))
-        self._has_news.set()
+        self.outbox = Outbox()
+        self.task = lease.plugin.begin(self._run())
 
     def end(self, why: str, is_unfit: bool = False) -> None:
         """``why`` is said of the Dask worker."""
@@ -203,18 +202,18 @@ class Route:
             self.task.cancel()
 
     async def _run(self) -> None:
-        lease, hub = self._lease, self._lease.hub
-        if self.address not in hub.scheduler.workers:
+        lease, plugin = self._lease, self._lease.plugin
+        if self.address not in plugin.scheduler.workers:
             return self.end(_LEFT)
         comm = writer = None
         try:
-            greeted = hub.greet(self.address, lease.greeting)
-            comm, problem = await asyncio.wait_for(greeted, _GREET_SECONDS)
+            installing = plugin.install_on(self.address, lease.installer)
+            comm, problem = await asyncio.wait_for(installing, _INSTALL_SECONDS)
             if problem:
                 return self.end(problem, is_unfit=True)
             request = {"action": "attach", "token": lease.token, "seconds": lease.hold_seconds()}
-            await comm.write({"op": HOST_OPERATION, "reply": False, **request})
-            writer = hub.begin(self._write(comm))
+            await comm.write({"op": WORKER_OPERATION, "reply": False, **request})
+            writer = plugin.begin(self.outbox.send_to(comm))
             while not isinstance(payloads := await comm.read(), str):
                 for payload in payloads:
                     lease.stream.put("data", self._number, payload)
@@ -227,11 +226,3 @@ class Route:
                 writer.cancel()
             if comm is not None:
                 comm.abort()
-
-    async def _write(self, comm: Any) -> None:
-        with contextlib.suppress(OSError):
-            while await self._has_news.wait():
-                self._has_news.clear()
-                items, self._outbox = self._outbox, []
-                await comm.write(items)
-                del items
