@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from nbcancel.variables.packing import HoldsRuntime
+from nbcancel.variables import HoldsRuntime
 
 
 def wait_for(path):

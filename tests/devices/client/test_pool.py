@@ -122,6 +122,7 @@ def test_no_two_tasks_draw_the_same_numbers(session):
     def draw(_=None):
         return random.random(), np.random.rand()
 
+    np.random.get_state()  # NumPy imports it lazily, and the streams follow from its state here
     draws = []
     for _ in range(2):
         session.map(lambda _: (random.seed(0), np.random.seed(0)), range(20))
