@@ -148,7 +148,7 @@ def test_children_keep_stock_signals_and_os_wait_sees_only_them(notebook):
 
 
 @pytest.mark.parametrize("end", ["shutdown", "kill"])
-def test_sheltered_children_end_with_the_kernel_and_detached_ones_stay(kernel, end):
+def test_grouped_children_end_with_the_kernel_and_detached_ones_stay(kernel, end):
     kernel.run(
         "import multiprocessing, os, subprocess, time\n"
         "server = subprocess.Popen(['sh', '-c', 'trap \"\" TERM; exec sleep 600'])\n"
@@ -156,10 +156,10 @@ def test_sheltered_children_end_with_the_kernel_and_detached_ones_stay(kernel, e
         "forked.start()\n"
         "detached = subprocess.Popen(['sleep', '600'], start_new_session=True)"
     )
-    *sheltered, detached = kernel.value("server.pid, forked.pid, detached.pid")
+    *grouped, detached = kernel.value("server.pid, forked.pid, detached.pid")
     try:
         kernel.manager.shutdown_kernel(now=end == "kill")
-        wait_until_gone(*sheltered)
+        wait_until_gone(*grouped)
         assert is_alive(detached)
     finally:
         psutil.Process(detached).kill()

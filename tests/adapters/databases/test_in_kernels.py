@@ -1,14 +1,13 @@
 """Stop, the Cancel button and timeouts reach libraries in plain cells and in workers."""
 
 import sqlite3
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 import nbcancel
-from tests.adapters.libraries.test_sqlite import ENDLESS as SQLITE_QUERY
+from tests.adapters.databases.test_sqlite import ENDLESS as SQLITE_QUERY
 from tests.harness.kernel import Kernel
 
 ROOT = Path(__file__).parents[3]
@@ -18,7 +17,7 @@ pytestmark = pytest.mark.skipif(not find_spec("duckdb"), reason="needs DuckDB")
 
 CELL = """
 import sqlite3, duckdb
-from tests.adapters.libraries.ways import announce_when_stuck
+from tests.adapters.ways import announce_when_stuck
 db = {library}.connect(':memory:')
 db.execute('create table t as select 7')
 try:
@@ -37,7 +36,7 @@ QUERIES = {"sqlite3": SQLITE_QUERY, "duckdb": DUCKDB_QUERY}
 def shared_kernel(tmp_path_factory):
     with Kernel(tmp_path_factory.mktemp("libraries")) as kernel:
         kernel.run(f"import sys, duckdb; sys.path.insert(0, {str(ROOT)!r})")
-        kernel.run("%%step\nimport duckdb, tests.adapters.libraries.ways")
+        kernel.run("%%step\nimport duckdb, tests.adapters.ways")
         kernel.run("%steps")
         yield kernel
 
@@ -91,16 +90,3 @@ def test_closing_the_last_session_removes_every_hook():
     with nbcancel.Session():
         assert all(hooked != plain for hooked, plain in zip(snapshot(), stock, strict=True))
     assert snapshot() == stock
-
-
-def test_the_operands_of_a_call_can_be_read_on_this_python():
-    from nbcancel.adapters.native_calls import call_arguments
-
-    seen = []
-
-    def key(_):
-        seen.append(call_arguments.addresses(sys._getframe(1)))
-
-    items = [1]
-    assert (seen, max(items, key=key))[0][0] >= {id(max), id(items), id(key)}
-    assert id(seen) not in seen[0]

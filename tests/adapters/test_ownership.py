@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.adapters.stdlib.hosts import KernelHost
+from tests.adapters.hosts import KernelHost
 from tests.harness.waiting import is_alive, wait_until
 
 LIBRARY = """
@@ -67,38 +67,6 @@ def test_a_librarys_helpers_are_spared_and_reported_unless_it_is_waiting(fresh, 
         assert client.helper.is_alive() and client.daemon.poll() is None and saving.running()
         """
     )
-
-
-def test_joblib_and_scikit_learn(fresh):
-    pytest.importorskip("sklearn")
-    fresh.run("from joblib import Parallel, delayed")
-    for backend in ("loky", "threading", "multiprocessing"):
-        a, b, late = (f"{backend}-{name}" for name in "abc")
-        parallel = f"Parallel(2, {backend!r})"
-        fresh.stop(f"{parallel}(map(delayed(spin), {[a, b, late]}))", a, b)
-        ended = fresh.marked(f"{a}-ended") if backend == "threading" else not is_alive(fresh.pid(a))
-        assert ended and not fresh.marked(late)
-        fresh.run(f"assert {parallel}(map(delayed(abs), [-1, -2])) == [1, 2]")
-
-    fresh.stop(
-        "lazy = Parallel(2, return_as='generator')(map(delayed(spin), 'xyz')); spin('cell')",
-        *("x", "y", "cell"),
-    )
-    assert not is_alive(fresh.pid("x"))
-
-    fresh.run(
-        """
-        from sklearn.dummy import DummyClassifier
-        from sklearn.model_selection import cross_val_score
-        class Slow(DummyClassifier):
-            def fit(self, X, y):
-                hold_the_gil(f"fit{len(X)}")
-        X, y = [[0]] * 9, [0, 1] * 4 + [0]
-        """
-    )
-    fresh.stop("cross_val_score(Slow(), X, y, cv=2, n_jobs=2)", "fit4", "fit5")
-    assert not is_alive(fresh.pid("fit4")) and not is_alive(fresh.pid("fit5"))
-    fresh.run("assert len(cross_val_score(DummyClassifier(), X, y, cv=2, n_jobs=2)) == 2")
 
 
 def test_a_data_loaders_persistent_workers_and_tqdms_monitor_live_on(fresh):

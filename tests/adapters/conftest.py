@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.adapters.stdlib.hosts import KernelHost, ScriptHost
+from tests.adapters.hosts import KernelHost, ScriptHost
 from tests.harness.kernel import Kernel
 
 KERNELS = ["ipykernel6", "ipykernel7"]

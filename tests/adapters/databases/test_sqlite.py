@@ -8,14 +8,7 @@ import pytest
 
 import nbcancel
 from nbcancel.cancel.delivery.interrupts import top_frames
-from tests.adapters.libraries.ways import (
-    WAYS,
-    Work,
-    cancel,
-    cancel_and_wait,
-    in_background,
-    on_this_thread,
-)
+from tests.adapters.ways import WAYS, Work, cancel, cancel_and_wait, in_background, on_this_thread
 from tests.harness.waiting import wait_until
 
 NUMBERS = "with recursive c(x) as (select 1 union all select x + 1 from c) "

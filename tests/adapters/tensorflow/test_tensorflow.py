@@ -25,7 +25,7 @@ import nbcancel, tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client.session import BaseSession
 from tensorflow.python.ops import gen_dataset_ops
-from tests.adapters.libraries import tensorflow_cases as cases
+from tests.adapters.tensorflow import tensorflow_cases as cases
 
 def hooked_places():
     return dict(vars(pywrap_tfe)), dict(vars(BaseSession)), gen_dataset_ops.pywrap_tfe
@@ -69,7 +69,8 @@ def test_stop_reaches_what_was_made_before_loading(tf_kernel, call):
 
 def test_stop_reaches_a_function_in_a_worker_and_keeps_its_variables(tf_kernel):
     tf_kernel.run(
-        "%%step\nfrom tests.adapters.libraries import tensorflow_cases as there, ways\n"
+        "%%step\nfrom tests.adapters.tensorflow import tensorflow_cases as there\n"
+        "from tests.adapters import ways\n"
         "there.weights.assign(5.0);"
     )
     cell = tf_kernel.start("%%step\nways.announce_when_stuck('stuck'); there.train(there.FOR_EVER)")

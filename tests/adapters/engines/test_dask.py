@@ -4,7 +4,7 @@ import contextlib
 import pytest
 
 import nbcancel
-from tests.adapters.libraries.ways import WAYS, cancel, in_background
+from tests.adapters.ways import WAYS, cancel, in_background
 from tests.harness.waiting import wait_until
 
 dask = pytest.importorskip("dask")

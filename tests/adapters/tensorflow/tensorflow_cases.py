@@ -14,14 +14,7 @@ import tensorflow as tf
 
 import nbcancel
 from nbcancel.cancel.delivery.interrupts import top_frame
-from tests.adapters.libraries.ways import (
-    WAYS,
-    Work,
-    cancel,
-    cancel_and_wait,
-    in_background,
-    on_this_thread,
-)
+from tests.adapters.ways import WAYS, Work, cancel, cancel_and_wait, in_background, on_this_thread
 from tests.harness.waiting import wait_until
 
 v1 = tf.compat.v1

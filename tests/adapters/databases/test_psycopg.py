@@ -5,15 +5,8 @@ import pandas as pd
 import pytest
 
 import nbcancel
-from tests.adapters.libraries import postgres
-from tests.adapters.libraries.ways import (
-    WAYS,
-    Work,
-    cancel,
-    cancel_and_wait,
-    in_background,
-    on_this_thread,
-)
+from tests.adapters.databases import postgres
+from tests.adapters.ways import WAYS, Work, cancel, cancel_and_wait, in_background, on_this_thread
 from tests.harness.waiting import wait_until
 
 psycopg = pytest.importorskip("psycopg")

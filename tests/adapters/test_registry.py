@@ -113,6 +113,20 @@ def test_an_adapter_that_fails_warns_and_leaves_no_hook(session):
     assert target.known == 1
 
 
+def test_the_log_names_a_failed_adapter_but_not_its_message(session, tmp_path, monkeypatch):
+    class Failing(nbcancel.Adapter):
+        module = "json"
+
+        def install(self):
+            raise ValueError("a secret")
+
+    monkeypatch.setenv("NBCANCEL_LOG", str(tmp_path / "log"))
+    with pytest.warns(RuntimeWarning, match="a secret"):
+        nbcancel.register_adapter(Failing)
+    log = (tmp_path / "log").read_text()
+    assert "Stop cannot reach into json: ValueError" in log and "secret" not in log
+
+
 def test_bad_input_is_named():
     with pytest.raises(TypeError, match=r"must be an nbcancel\.Adapter"):
         nbcancel.register_adapter(print)
