@@ -104,6 +104,8 @@ class Pace:
 
 
 class _Echo:
+    """A stream's ``echo``, which counts what is written."""
+
     def __init__(self, pace: Pace, replaced: Any) -> None:
         self.replaced = replaced
         self.flush: Callable[[], object] = replaced.flush if replaced else lambda: None

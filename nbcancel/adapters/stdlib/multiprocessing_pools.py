@@ -135,6 +135,8 @@ def _wrap_tasks(
 
 
 class _PoolMember:
+    """What the two kinds of member below know of their pool."""
+
     _pool: weakref.ref[Any]
 
     def is_spent(self) -> bool:

@@ -51,9 +51,10 @@ class LokyAdapter(ProcessPoolAdapter):
 
 
 class _ExecutorTasks(pool_tasks.TaskBatch):
+    """Works through the executor's manager thread, which outlives ``shutdown``."""
+
     def __init__(self) -> None:
         super().__init__()
-        # The executor's manager thread has all that is needed, and outlives `shutdown`.
         self._manager: weakref.ref[Any] | None = None
 
     def attach(self, executor: Any) -> None:

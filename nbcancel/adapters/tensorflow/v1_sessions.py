@@ -35,6 +35,8 @@ _ABORT_AGAIN_SECONDS = 0.01
 
 
 class _SessionState:
+    """One session's idle queues and cancelled iterators."""
+
     def __init__(self, has_one_thread: bool) -> None:
         self.has_one_thread = has_one_thread
         self.is_usable = True
@@ -144,12 +146,8 @@ class SessionHooks:
                 if queue.serves(ops):
                     state.idle.remove(queue)
                     return _AbortableRun(queue, queue.targets(session, ops))
-            is_remote_or_closed = session.sess_str or self._tf.is_closed(session)
-            if (
-                is_remote_or_closed
-                or not state.is_usable
-                or state.equal_runs[ops] >= _MOST_EQUAL_RUNS
-            ):
+            is_open_here = not session.sess_str and not self._tf.is_closed(session)
+            if not (is_open_here and state.is_usable) or state.equal_runs[ops] >= _MOST_EQUAL_RUNS:
                 return None
             state.equal_runs[ops] += 1
             spare = state.idle.pop() if state.idle else None
