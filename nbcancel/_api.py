@@ -1,6 +1,8 @@
 """The public names. The package imports this on the first use of one."""
 
-from .adapters.registry import Adapter, register_adapter
+from typing import cast
+
+from .adapters.registry import Adapter, register_adapter, registry
 from .cancel import (
     CancellationManager,
     Cancelled,
@@ -9,12 +11,13 @@ from .cancel import (
     Queue,
     SessionClosed,
     StepCancelled,
+    adapters,
     checkpoint,
     shield,
     timeout,
     track,
 )
-from .cancel.context import context
+from .cancel.context import live
 from .devices.reset_hooks import on_reset
 from .devices.session import Session
 from .steps import PartialRun, Step
@@ -39,3 +42,10 @@ __all__ = [
     "timeout",
     "track",
 ]
+
+adapters.registry = registry
+
+
+def context() -> CancellationManager | None:
+    """The current cancellation manager of this thread or asyncio task, or None."""
+    return cast("CancellationManager | None", live().visible)

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import nbcancel
-from nbcancel.adapters import registry
+from nbcancel.adapters.registry import registry
 from tests.harness.kernel import Kernel
 from tests.harness.waiting import is_alive, wait_until
 
@@ -55,7 +55,7 @@ def no_process_is_left_behind(monkeypatch):
     monkeypatch.setenv(TAG, tag)
     earlier = set(psutil.Process().children())
     yield
-    if registry._users:
+    if registry.is_on:
         gc.collect()  # a cancelable function keeps the adapters on for as long as it lives
 
     def left():

@@ -6,11 +6,11 @@ from .log import call_and_log, debug, describe_error, report_failure, suppress_a
 from .participation import Participant, Recovery, Stage, participants
 from .patches import Patches
 from .stuck import StuckWatch
-from .threads import HelperThread, on_main_thread, spawn
+from .threads import ForkSafeLock, HelperThread, on_main_thread, spawn
 
 __all__ = [
-    "Duration", "HelperThread", "Participant", "Patches", "Recovery", "Stage",
-    "StuckWatch", "call_and_log", "debug", "describe_error",
-    "format_bytes", "format_duration", "list_names", "on_main_thread", "parse_duration",
-    "parse_timeout", "participants", "report_failure", "spawn", "suppress_and_log",
+    "Duration", "ForkSafeLock", "HelperThread", "Participant", "Patches", "Recovery", "Stage",
+    "StuckWatch", "call_and_log", "debug", "describe_error", "format_bytes", "format_duration",
+    "list_names", "on_main_thread", "parse_duration", "parse_timeout", "participants",
+    "report_failure", "spawn", "suppress_and_log",
 ]  # fmt: skip

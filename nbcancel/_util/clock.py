@@ -16,6 +16,8 @@ _IDLE_SECONDS = 0.5
 
 
 class Timer:
+    """An action that ``call_later`` has scheduled."""
+
     __slots__ = ("action",)
 
     def __init__(self, action: Callable[[], object]) -> None:
@@ -27,6 +29,8 @@ class Timer:
 
 
 class _Clock(Participant):
+    """The timers, and their thread, which runs only while there are any."""
+
     stage = Stage.TIMERS
 
     def __init__(self) -> None:

@@ -8,6 +8,8 @@ _ABSENT = object()
 
 
 class Patches:
+    """A set of replaced attributes, to be undone together."""
+
     def __init__(self) -> None:
         self._made: list[tuple[Any, str, Any, Any]] = []
 

@@ -5,9 +5,22 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
+from .participation import Participant, participants
+
 
 class HelperThread(threading.Thread):
     """A thread that belongs to no step, whichever step happened to start it."""
+
+
+class ForkSafeLock(Participant):
+    """Holds a reentrant ``lock`` that is free in a forked child, whoever had it in the parent."""
+
+    def __init__(self) -> None:
+        self.after_fork(False)
+        participants.add(self)
+
+    def after_fork(self, is_snapshot: bool) -> None:
+        self.lock = threading.RLock()
 
 
 def spawn(name: str, target: Callable[..., object], *args: object) -> HelperThread:

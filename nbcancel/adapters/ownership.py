@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from nbcancel._util import suppress_and_log
-from nbcancel.cancel import ChildWork, current, frames
+from nbcancel.cancel import ChildWork, current_work, frames
 from nbcancel.cancel import Exemption as Exemption
 from nbcancel.cancel import exemption as exemption
 
@@ -65,7 +65,7 @@ class OwnerRules(dict[str, str]):
         self, frame: FrameType | None, target: object = None, *, for_libraries: bool = True
     ) -> ChildWork | None:
         """The child work that gets what is requested at ``frame``, and will call ``target``."""
-        family = current()
+        family = current_work()
         if family is None or exemption():
             return None
         while frame is not None:
@@ -88,7 +88,7 @@ class OwnerRules(dict[str, str]):
             if role is USER or role is OURS:
                 break
             entry = outer.f_code
-        return family.branch(frame.f_code, str(frame.f_globals.get("__name__")), entry)
+        return family.of_library(frame.f_code, str(frame.f_globals.get("__name__")), entry)
 
     def _learn(self, frame: FrameType) -> str:
         path = frame.f_code.co_filename

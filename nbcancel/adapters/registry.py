@@ -9,16 +9,16 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from nbcancel._util import Patches, debug, describe_error
 from nbcancel.cancel import (
+    AdapterSwitch,
     CancellationManager,
     OnCancel,
-    child_work,
     context,
+    current_work,
     exemption,
-    hooks,
     summarize,
     transparent,
     unowned,
@@ -77,7 +77,7 @@ class Adapter:
 
         Unlike ``context()``, it is not cancelled inside a shield, nor for clean-up code.
         """
-        return None if exemption() else context.owner()
+        return None if exemption() else cast("CancellationManager | None", context.owner())
 
     @staticmethod
     def on_cancel(fn: Callable[[], object]) -> None:
@@ -88,7 +88,7 @@ class Adapter:
         """
         if not callable(fn):
             raise TypeError(f"on_cancel needs a callable, but got {fn!r}: pass f, not f()")
-        if not exemption() and (owner := child_work.current()):
+        if not exemption() and (owner := current_work()):
             owner.add(OnCancel(fn))
 
     @staticmethod
@@ -108,7 +108,7 @@ def hook(adapter: Adapter, target: object, name: str) -> Callable[[_F], _F]:
     return replace
 
 
-class AdapterRegistry:
+class AdapterRegistry(AdapterSwitch):
     """The adapters of this process. They are on from ``acquire`` to the matching ``release``."""
 
     def __init__(self) -> None:
@@ -119,7 +119,8 @@ class AdapterRegistry:
         self._watcher = ImportWatcher()
         self._warned: set[str] = set()
 
-    def __bool__(self) -> bool:
+    @property
+    def is_on(self) -> bool:
         return self._users > 0
 
     def add(self, adapter: Adapter) -> None:
@@ -197,14 +198,13 @@ class AdapterRegistry:
             patches.undo()
 
 
-_registry = _users = AdapterRegistry()
-acquire, release, warn_once = _registry.acquire, _registry.release, _registry.warn_once
-hooks.acquire, hooks.release, hooks.are_on = acquire, release, lambda: bool(_registry)
+registry = AdapterRegistry()
+acquire, release, warn_once = registry.acquire, registry.release, registry.warn_once
 
 
 def register_adapter(adapter: Adapter | type[Adapter]) -> Adapter | type[Adapter]:
     """Add an adapter, for all sessions of this process. It also works as a class decorator."""
-    _registry.add(_instantiate(adapter))
+    registry.add(_instantiate(adapter))
     return adapter
 
 

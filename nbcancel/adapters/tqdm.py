@@ -7,8 +7,8 @@ from typing import Any
 
 from tqdm.std import tqdm
 
-from nbcancel.cancel import as_count, context
-from nbcancel.steps import Step
+from nbcancel.cancel import as_count
+from nbcancel.steps import Step, current_step
 
 from .registry import Adapter, hook
 
@@ -32,7 +32,7 @@ class TqdmAdapter(Adapter):
             return result
 
     def _report(self, bar: Any) -> None:
-        step = context.live().step
+        step = current_step()
         if step is None or step.done() or not _is_open(bar):
             return
         shown = self._shown[step]() if step in self._shown else None

@@ -1,39 +1,36 @@
-"""Cancellation: managers, the scopes that deliver their cancels, and the work that they own."""
+"""Cancellation, on the standard library alone.
 
-from . import context, deadline, hooks, scope
+A *manager* says whether work should stop (``state``, ``manager``). A *scope* raises that as
+``Cancelled`` in the thread or task that does the work (``block_scope``, ``delivery/``). What the
+work has started is its *child work*, and is stopped with it (``children/``). Other layers import
+only the names below.
+"""
+
+from . import context
+from .block_scope import BlockScope, cancellation, scope_here
 from .blocks import shield, timeout
 from .checkpoints import Queue, as_count, checkpoint, deliver_to, track
-from .children import child_work, owned, reaper
-from .children.child_work import ChildWork, Exemption, current, exemption, known, unowned
+from .children.child_work import ChildWork, known_work
+from .children.lookup import Exemption, current_work, describe_children, exemption, unowned
 from .children.members import Member, OnCancel, Round
-from .children.owned import run_owned
-from .deadline import Deadline, Expired, GracePeriods
-from .delivery import alarm, frames, interrupts, tasks
-from .delivery.frames import (
-    call_interruptibly,
-    is_boundary,
-    is_library_file,
-    is_ours,
-    is_transparent,
-    outwards,
-    transparent,
-    without_our_frames,
-)
-from .delivery.interrupts import top_frames
-from .delivery.tasks import is_task_cancellation, suspended_frames
+from .children.owners import owned, run_owned
+from .deadline import Deadline, main_thread_deadlines
+from .delivery import frames, interrupts, tasks
+from .delivery.frames import call_interruptibly, transparent
+from .delivery.scope import BLOCKED_SECONDS, Scope, deliveries
+from .delivery.signals import private_signal
 from .errors import Cancelled, DeadlineExceeded, DeviceLost, SessionClosed, StepCancelled, summarize
-from .manager import CancellationManager, Level, describe_reason, join
+from .manager import AdapterSwitch, CancellationManager, adapters, join
 from .presses import PRESS_SECONDS, Presses
-from .scope import Scope, cancellation, scope_here
+from .state import CancelState, Expired, GracePeriods, Level, describe_reason
 
 __all__ = [
-    "PRESS_SECONDS", "CancellationManager", "Cancelled", "ChildWork", "Deadline",
-    "DeadlineExceeded", "DeviceLost", "Exemption", "Expired", "GracePeriods", "Level", "Member",
-    "OnCancel", "Presses", "Queue", "Round", "Scope", "SessionClosed", "StepCancelled", "alarm",
-    "as_count", "call_interruptibly", "cancellation", "checkpoint", "child_work", "context",
-    "current", "deadline", "deliver_to", "describe_reason", "exemption", "frames", "hooks",
-    "interrupts", "is_boundary", "is_library_file", "is_ours", "is_task_cancellation",
-    "is_transparent", "join", "known", "outwards", "owned", "reaper", "run_owned", "scope",
-    "scope_here", "shield", "summarize", "suspended_frames", "tasks", "timeout", "top_frames",
-    "track", "transparent", "unowned", "without_our_frames",
+    "BLOCKED_SECONDS", "PRESS_SECONDS", "AdapterSwitch", "BlockScope", "CancelState",
+    "CancellationManager", "Cancelled", "ChildWork", "Deadline", "DeadlineExceeded", "DeviceLost",
+    "Exemption", "Expired", "GracePeriods", "Level", "Member", "OnCancel", "Presses", "Queue",
+    "Round", "Scope", "SessionClosed", "StepCancelled", "adapters", "as_count",
+    "call_interruptibly", "cancellation", "checkpoint", "context", "current_work", "deliver_to",
+    "deliveries", "describe_children", "describe_reason", "exemption", "frames", "interrupts",
+    "join", "known_work", "main_thread_deadlines", "owned", "private_signal", "run_owned",
+    "scope_here", "shield", "summarize", "tasks", "timeout", "track", "transparent", "unowned",
 ]  # fmt: skip

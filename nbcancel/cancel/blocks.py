@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from nbcancel._util import Duration, parse_timeout
 
-from . import context, hooks
-from .children import child_work, owned
-from .deadline import Deadline, GracePeriods
+from . import context
+from .block_scope import BlockScope, cancellation
+from .children.lookup import end_protection
+from .children.owners import owned
+from .deadline import Deadline
 from .delivery import tasks
 from .delivery.frames import without_our_frames
 from .errors import Cancelled, DeadlineExceeded
-from .manager import CancellationManager, Level, join
-from .scope import Scope, cancellation
+from .manager import CancellationManager, adapters, join
+from .state import GracePeriods, Level
 
 
 class shield:
@@ -57,7 +59,7 @@ class shield:
         for step in self._steps:
             step.set_shielded(self, False)
         if self._outer_owner:
-            child_work.end_side(self._layer.scope, self._manager)
+            end_protection(self._layer.scope, self._manager)
             self._manager.follow(self._outer_owner)
         try:
             for scope in self._scopes:
@@ -83,21 +85,22 @@ class timeout:
 
     def __init__(self, duration: Duration | None) -> None:
         self._seconds = parse_timeout(duration)
-        self._scope: Scope | None = None
+        self._scope: BlockScope | None = None
 
     def __enter__(self) -> CancellationManager:
         if self._scope is not None:
             raise RuntimeError("this timeout is in use already: make one for each block")
-        self._holds_hooks = context.live().scope is None
-        if self._holds_hooks:  # there may be no session
-            hooks.acquire()
+        self._holds_adapters = context.live().scope is None
+        if self._holds_adapters:  # there may be no session
+            adapters.registry.acquire()
         self._outer_owner = context.owner()
-        self._scope = scope = Scope(join(self._outer_owner))
+        manager = join(self._outer_owner)
+        self._scope = scope = BlockScope(manager)
         scope.open()
-        patience = scope.step.grace_periods if scope.step else GracePeriods()
+        grace_periods = scope.step.grace_periods if scope.step else GracePeriods()
         seconds = self._seconds
-        self._deadline = Deadline(scope.manager, seconds, patience) if seconds else None
-        return scope.manager
+        self._deadline = Deadline(scope.manager, seconds, grace_periods) if seconds else None
+        return manager
 
     def _exit(self, error: BaseException | None) -> None:
         scope, self._scope = self._scope, None
@@ -105,12 +108,12 @@ class timeout:
         scope.close()
         try:
             if scope.manager.is_cancelled:
-                child_work.settle(scope)
+                scope.settle()
         finally:
             if self._deadline:
                 self._deadline.lift()
-            if self._holds_hooks:
-                hooks.release()
+            if self._holds_adapters:
+                adapters.registry.release()
         if not self._deadline or scope.manager.reason is not self._deadline.reason:
             return
         if self._outer_owner and self._outer_owner.is_cancelled:

@@ -1,4 +1,4 @@
-"""Loops and waits that notice a cancel by themselves: ``track`` and ``Queue``."""
+"""Calls, loops and waits that notice a cancel by themselves."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from . import context
+from .block_scope import cancellation, scope_here
 from .delivery.frames import transparent
-from .manager import CancellationManager
-from .scope import cancellation, scope_here
+from .state import CancelState
 
 _T = TypeVar("_T")
 
@@ -36,8 +36,8 @@ def deliver_to(caller: FrameType) -> None:
     The main thread would be traced in the end, but another thread can do that only to itself.
     """
     owner = context.current().owner
-    if owner and owner.level and (scope := scope_here()) and scope._may_raise_at(caller):
-        raise scope._error(caller)
+    if owner and owner.level and (scope := scope_here()) and scope.may_raise_at(caller):
+        raise scope.error_at(caller)
 
 
 def track(items: Iterable[_T], total: int | None = None) -> Iterator[_T]:
@@ -130,7 +130,7 @@ class Queue(queue.Queue[_T]):
 
 
 def _wait_once(
-    condition: threading.Condition, manager: CancellationManager | None, timeout: float | None
+    condition: threading.Condition, manager: CancelState | None, timeout: float | None
 ) -> None:
     if manager is None:
         condition.wait(timeout)

@@ -1,15 +1,15 @@
-"""What is current for this thread or asyncio task."""
+"""What is current for this thread or asyncio task: its manager, its scope and its step.
+
+Each block that changes any of them pushes a layer onto a context variable. So a task, or a thread
+that runs in a copied context, starts out with the layer of the code that made it.
+"""
 
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from nbcancel.steps import Step
-
-    from .manager import CancellationManager
-    from .scope import Scope
+from .delivery.scope import Scope, ScopedStep
+from .state import CancelState
 
 
 class CancelContext:
@@ -23,12 +23,12 @@ class CancelContext:
 
     def __init__(
         self,
-        visible: CancellationManager | None,
-        checked: CancellationManager | None,
-        owner: CancellationManager | None,
+        visible: CancelState | None,
+        checked: CancelState | None,
+        owner: CancelState | None,
         scope: Scope | None,
-        step: Step | None,
-        chosen: CancellationManager | None,
+        step: ScopedStep | None,
+        chosen: CancelState | None,
         outer: CancelContext | None,
     ) -> None:
         self.visible = visible
@@ -42,17 +42,18 @@ class CancelContext:
 
 NOTHING = CancelContext(None, None, None, None, None, None, None)
 _current: ContextVar[CancelContext] = ContextVar("nbcancel", default=NOTHING)
-current = _current.get
+current, set_current, reset_current = _current.get, _current.set, _current.reset
 
 
 def push(
-    visible: CancellationManager | None,
-    checked: CancellationManager | None,
-    owner: CancellationManager | None,
+    visible: CancelState | None,
+    checked: CancelState | None,
+    owner: CancelState | None,
     scope: Scope | None,
-    step: Step | None,
-    chosen: CancellationManager | None = None,
+    step: ScopedStep | None,
+    chosen: CancelState | None = None,
 ) -> CancelContext:
+    """Make a new layer current, until ``pop``."""
     layer = CancelContext(visible, checked, owner, scope, step, chosen, current())
     _current.set(layer)
     return layer
@@ -70,7 +71,7 @@ def live() -> CancelContext:
     return layer
 
 
-def owner() -> CancellationManager | None:
+def owner() -> CancelState | None:
     """The manager that work started now belongs to, or None outside all steps.
 
     Work started in a shield, or by a handler that is cleaning up after ``Cancelled``, gets a
@@ -81,8 +82,3 @@ def owner() -> CancellationManager | None:
     if manager is not None and manager.level and layer.scope and layer.scope.delivered:
         return manager.for_cleanup()
     return manager
-
-
-def context() -> CancellationManager | None:
-    """The current cancellation manager of this thread or asyncio task, or None."""
-    return live().visible

@@ -3,40 +3,23 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from nbcancel._util import clock, format_duration, participants, threads
+from nbcancel._util import Participant, clock, debug, format_duration, on_main_thread, participants
 
-from .delivery import alarm
-from .manager import CancellationManager, Level
-
-
-@dataclass
-class GracePeriods:
-    """How many seconds cancelled work gets when nobody is there to press Stop again."""
-
-    grace: float = 2.0
-    shield_limit: float = 60.0
-
-
-class Expired(str):
-    """The reason of a manager that was cancelled by a deadline."""
-
-
-#: The deadlines of work that the main thread does or waits for, and who is told of changes.
-on_main_thread: set[Deadline] = set()
-observers: list[Callable[[], None]] = [alarm.refresh]
+from .delivery.signals import private_signal
+from .state import CancelState, Expired, GracePeriods, Level
 
 
 class Deadline:
+    """Raises a manager's level step by step, from ``seconds`` after it is made until ``lift``."""
+
     def __init__(
         self,
-        manager: CancellationManager,
+        manager: CancelState,
         seconds: float,
-        patience: GracePeriods,
+        grace_periods: GracePeriods,
         reason: str = "",
         *,
         background: bool = False,
@@ -44,24 +27,22 @@ class Deadline:
         self.when = time.monotonic() + seconds
         self.reason = reason or Expired(f"timed out after {format_duration(seconds)}")
         self._manager = manager
-        self.patience = patience
+        self.grace_periods = grace_periods
         self._level = Level.NONE
         self._lifted = False
         self._timer = clock.call_later(seconds, self._tighten)
         # One that is due at once is a way to escalate, and no limit on the caller.
-        if seconds and not background and threads.on_main_thread():
-            on_main_thread.add(self)
-            _tell_observers()
+        if seconds and not background and on_main_thread():
+            main_thread_deadlines.add(self)
 
     def lift(self) -> None:
         self._lifted = True
         self._timer.cancel()
-        if self in on_main_thread:
-            on_main_thread.discard(self)
-            _tell_observers()
+        main_thread_deadlines.discard(self)
 
-    def _next_due(self) -> float:
-        delays = (0.0, self.patience.grace, self.patience.shield_limit, math.inf)
+    def next_due(self) -> float:
+        """When the manager should reach its next level."""
+        delays = (0.0, self.grace_periods.grace, self.grace_periods.shield_limit, math.inf)
         return self.when + delays[self._manager.level]
 
     def _tighten(self) -> None:
@@ -69,23 +50,51 @@ class Deadline:
             return
         self._level = Level(self._level + 1)
         if self._level < Level.BREAK_SHIELD:
-            grace, limit = self.patience.grace, self.patience.shield_limit
+            grace, limit = self.grace_periods.grace, self.grace_periods.shield_limit
             delay = grace if self._level is Level.CANCEL else max(0.0, limit - grace)
             self._timer = clock.call_later(delay, self._tighten)
+        debug("a deadline raises its work to %s", self._level.name)
         self._manager.escalate(self._level, self.reason)
 
 
-def _tell_observers() -> None:
-    for observer in observers:
-        observer()
+class MainThreadDeadlines(Participant):
+    """The deadlines of work that the main thread does or waits for.
+
+    They must hold although that work keeps the GIL from the clock. So the alarm follows them, and
+    ``observers``, which must not block, pass them on to a snapshot.
+    """
+
+    def __init__(self) -> None:
+        self.observers: list[Callable[[], None]] = [private_signal.refresh_alarm]
+        self._all: set[Deadline] = set()
+        private_signal.ring_at(self._next_due)
+        participants.add(self)
+
+    def first(self) -> Deadline | None:
+        return min(self._all.copy(), key=lambda deadline: deadline.when, default=None)
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def add(self, deadline: Deadline) -> None:
+        self._all.add(deadline)
+        self._tell_observers()
+
+    def discard(self, deadline: Deadline) -> None:
+        if deadline in self._all:
+            self._all.discard(deadline)
+            self._tell_observers()
+
+    def after_fork(self, is_snapshot: bool) -> None:
+        if not is_snapshot:  # any other child has no timers for them
+            self._all.clear()
+
+    def _next_due(self) -> float:
+        return min(map(Deadline.next_due, self._all.copy()), default=math.inf)
+
+    def _tell_observers(self) -> None:
+        for observer in self.observers:
+            observer()
 
 
-def _forget_deadlines() -> None:
-    if not participants.is_forking_snapshot:  # any other child has no timers for them
-        on_main_thread.clear()
-
-
-alarm.wishes.append(lambda: min(map(Deadline._next_due, on_main_thread.copy()), default=math.inf))
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_deadlines)
+main_thread_deadlines = MainThreadDeadlines()

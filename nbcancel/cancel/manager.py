@@ -1,54 +1,23 @@
-"""The cancellation manager.
-
-Invariant: a manager's level only rises, and a whole subtree is marked under one lock before any
-callback runs. No foreign code runs under that lock, so a callback may use any manager freely.
-"""
+"""The cancellation manager, as users see it."""
 
 from __future__ import annotations
 
-import os
-import threading
-import time
+import functools
+import inspect
 import weakref
 from collections.abc import Callable
-from enum import IntEnum
 from typing import Any, ParamSpec, TypeVar
 
-from nbcancel._util import call_and_log, spawn
-
 from . import context
+from .block_scope import BlockScope, cancellation
+from .errors import Cancelled
+from .state import CancelState
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-# Callbacks run before the work is interrupted, but a stuck one must not keep it going.
-_CALLBACK_HEAD_START = 0.1
 
-
-class Level(IntEnum):
-    """How hard work has been asked to stop."""
-
-    NONE = 0
-    CANCEL = 1
-    FORCE = 2
-    BREAK_SHIELD = 3
-
-
-class _Registration:
-    __slots__ = ("callback", "level", "runner")
-
-    def __init__(self, callback: Callable[[], object], level: Level) -> None:
-        self.callback = callback
-        self.level = level
-        self.runner: int | None = None
-
-
-_lock = threading.RLock()
-_callback_ended = threading.Condition(_lock)
-_waits_for: dict[int, int] = {}
-
-
-class CancellationManager:
+class CancellationManager(CancelState):
     """A thread-safe, one-way switch with callbacks.
 
     Cancelling a manager cancels its descendants, never its parent or siblings.
@@ -57,83 +26,11 @@ class CancellationManager:
 
     __module__ = "nbcancel"
 
-    def __init__(self, parent: CancellationManager | None = None) -> None:
-        self.level = Level.NONE
-        self._reason: Any = None
-        self.callbacks_due_by = 0.0
-        self._registrations: dict[_Registration, None] = {}
-        self._watchers: list[Callable[[], object]] = []
-        self._parents: list[CancellationManager] = []
-        # Children are held weakly, unless something listens to them: then they are pinned too.
-        self._children: weakref.WeakKeyDictionary[CancellationManager, Level] | None = None
-        self._pinned: set[CancellationManager] = set()
-        self._cleanup_manager: CancellationManager | None = None
-        if parent is not None:
-            if not isinstance(parent, CancellationManager):
-                raise TypeError(f"parent must be a CancellationManager or None, not {parent!r}")
-            self.follow(parent)
-
-    @property
-    def is_cancelled(self) -> bool:
-        """Whether the work has been asked to stop. It may not have stopped yet."""
-        return self.level > 0
-
-    @property
-    def is_forced(self) -> bool:
-        """Whether the work's time for cleaning up is over."""
-        return self.level >= Level.FORCE
-
-    @property
-    def reason(self) -> Any:
-        """The reason given with the first cancel."""
-        return self._reason
-
-    def start_cancel(self, reason: object = None) -> None:
-        """Ask the work to stop, from any thread. Runs the callbacks; does not wait for the work."""
-        self.escalate(Level.CANCEL, reason, wait=True)
-
-    def register_callback(
-        self, fn: Callable[[], object], *, on_force: bool = False
-    ) -> object | None:
-        """Have ``fn()`` called once, on some thread, when this is cancelled (or forced).
-
-        Returns a token, or None if that has already happened; ``fn`` is then not called.
-        """
-        if not callable(fn):
-            raise TypeError(f"a callback must be callable, but got {fn!r}")
-        registration = _Registration(fn, Level.FORCE if on_force else Level.CANCEL)
-        with _lock:
-            if self.level >= registration.level:
-                return None
-            self._registrations[registration] = None
-            self._repin()
-        return registration
-
-    def deregister_callback(self, token: object | None) -> None:
-        """Once this returns, the callback is not running and never will.
-
-        It waits for a running callback, unless that callback is the caller or waits for it.
-        """
-        if token is None:
-            return
-        if not isinstance(token, _Registration):
-            raise TypeError(f"{token!r} is not a token from register_callback")
-        me = threading.get_ident()
-        with _lock:
-            self._registrations.pop(token, None)
-            self._repin()
-            while token.runner is not None and not _leads_to(token.runner, me):
-                _waits_for[me] = token.runner
-                try:
-                    _callback_ended.wait()
-                finally:
-                    del _waits_for[me]
-
     def get_cancelable_function(self, fn: Callable[_P, _T]) -> Callable[_P, _T]:
         """Wrap any callable, so that cancelling this manager raises ``Cancelled`` in its calls."""
-        from .cancelable import make_cancelable  # which is built on this module
-
-        return make_cancelable(self, fn)
+        if not callable(fn):
+            raise TypeError(f"get_cancelable_function needs a callable, but got {fn!r}")
+        return _make_cancelable(self, fn)
 
     def __enter__(self) -> CancellationManager:
         outer = context.live()
@@ -148,104 +45,30 @@ class CancellationManager:
         if entered:
             context.pop(entered)
 
-    def __repr__(self) -> str:
-        state = f"cancelled: {self._reason!r}" if self.level else "not cancelled"
-        return f"<CancellationManager {state}>"
 
-    def escalate(self, level: Level, reason: object = None, *, wait: bool = False) -> None:
-        """Raise the subtree to ``level``. Callbacks get a thread of their own unless ``wait``."""
-        with _lock:
-            marked = self._mark(level, reason)
-            due = [(m, r) for m in marked for r in list(m._registrations) if r.level <= level]
-            watchers = [watcher for manager in marked for watcher in manager._watchers]
-            if due:
-                for manager in marked:
-                    manager.callbacks_due_by = time.monotonic() + _CALLBACK_HEAD_START
-        for watcher in watchers:
-            call_and_log(watcher)
-        if due and wait:
-            _run_callbacks(due, marked)
-        elif due:
-            spawn("callbacks", _run_callbacks, due, marked)
+class AdapterSwitch:
+    """Turns the adapters on, which a cancelable function or a ``timeout`` needs with no session."""
 
-    def _mark(self, level: Level, reason: object) -> list[CancellationManager]:
-        marked, todo = [], [self]
-        while todo:
-            manager = todo.pop()
-            if manager.level >= level:
-                continue
-            if not manager.level:
-                manager._reason = reason
-            manager.level = level
-            marked.append(manager)
-            if manager._children:
-                todo += [child for child, at in list(manager._children.items()) if at <= level]
-        return marked
+    @property
+    def is_on(self) -> bool:
+        return True
 
-    def follow(self, parent: CancellationManager, at: Level = Level.CANCEL) -> None:
-        """Take on ``parent``'s level whenever that is ``at`` or higher."""
-        with _lock:
-            if parent._children is None:
-                parent._children = weakref.WeakKeyDictionary()
-            parent._children[self] = at
-            if parent not in self._parents:
-                self._parents.append(parent)
-            self._repin()
-        if parent.level >= at:
-            self.escalate(parent.level, parent._reason)
+    def acquire(self) -> None:
+        """Keep them on until the matching ``release``."""
 
-    def detach(self) -> None:
-        """Stop following all parents."""
-        if not self._parents:
-            return
-        with _lock:
-            parents, self._parents = self._parents, []
-            for parent in parents:
-                if parent._children is not None:
-                    parent._children.pop(self, None)
-                if self in parent._pinned:
-                    parent._pinned.discard(self)
-                    parent._repin()
-
-    def watch(self, watcher: Callable[[], object]) -> None:
-        """Call ``watcher``, which must not block, at every rise, and now if there has been one."""
-        with _lock:
-            self._watchers.append(watcher)
-            self._repin()
-            cancelled = self.level
-        if cancelled:
-            watcher()
-
-    def unwatch(self, watcher: Callable[[], object]) -> None:
-        with _lock:
-            if watcher in self._watchers:
-                self._watchers.remove(watcher)
-                self._repin()
-
-    def for_cleanup(self) -> CancellationManager:
-        """The owner of work that is started in answer to a cancel: only a force ends that."""
-        if self._cleanup_manager is None:
-            manager = CancellationManager()
-            manager.follow(self, Level.FORCE)
-            self._cleanup_manager = manager
-        return self._cleanup_manager
-
-    def _repin(self) -> None:
-        todo = [self] if self._parents else None
-        while todo:
-            manager = todo.pop()
-            listened_to = bool(manager._registrations or manager._watchers or manager._pinned)
-            for parent in manager._parents:
-                if listened_to != (manager in parent._pinned):
-                    parent._pinned ^= {manager}
-                    todo.append(parent)
+    def release(self) -> None: ...
 
 
-def describe_reason(manager: CancellationManager) -> str:
-    return "the work was cancelled" if manager.reason is None else str(manager.reason)
+class _Adapters:
+    #: The adapters are built on this package, so ``nbcancel._api`` hands their switch down.
+    #: Until then every manager has come from a session, which has turned them on itself.
+    registry = AdapterSwitch()
 
 
-def join(*parents: CancellationManager | None) -> CancellationManager:
+adapters = _Adapters()
+
+
+def join(*parents: CancelState | None) -> CancellationManager:
     """A new manager that is cancelled with any of ``parents``."""
     manager = CancellationManager()
     for parent in parents:
@@ -254,36 +77,40 @@ def join(*parents: CancellationManager | None) -> CancellationManager:
     return manager
 
 
-def _run_callbacks(
-    due: list[tuple[CancellationManager, _Registration]], marked: list[CancellationManager]
-) -> None:
-    for manager, registration in due:
-        with _lock:
-            if registration not in manager._registrations:
-                continue
-            del manager._registrations[registration]
-            manager._repin()
-            registration.runner = threading.get_ident()
-        call_and_log(registration.callback)
-        with _lock:
-            registration.runner = None
-            _callback_ended.notify_all()
-    for manager in marked:
-        manager.callbacks_due_by = 0.0
+def _make_cancelable(manager: CancellationManager, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def new_scope() -> BlockScope:
+        if not adapters.registry.is_on:  # no session, and installing them for each call is slow
+            adapters.registry.acquire()
+            weakref.finalize(lifetime, adapters.registry.release)
+        return BlockScope(join(manager, context.owner()))
+
+    def lifetime() -> None:
+        """Lives as long as the wrapper, with no cycle that would keep it longer."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        scope = new_scope()
+        try:
+            result = scope.run(fn, *args, **kwargs)
+        except Exception as error:
+            _raise_if_stopped(scope, error)
+            raise
+        except Cancelled:
+            scope.settle()
+            raise
+        _raise_if_stopped(scope, None)
+        return result
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        scope = new_scope()
+        result = await scope.run_async(fn, *args, **kwargs)
+        _raise_if_stopped(scope, None)
+        return result
+
+    wrapper = call_async if inspect.iscoroutinefunction(fn) else call
+    return functools.update_wrapper(wrapper, fn, updated=())
 
 
-def _leads_to(thread: int | None, me: int) -> bool:
-    while thread is not None and thread != me:
-        thread = _waits_for.get(thread)
-    return thread == me
-
-
-def _renew_lock() -> None:
-    global _lock, _callback_ended
-    _lock = threading.RLock()
-    _callback_ended = threading.Condition(_lock)
-    _waits_for.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+def _raise_if_stopped(scope: BlockScope, error: Exception | None) -> None:
+    if scope.was_stopped:
+        scope.settle()
+        raise cancellation(scope.manager) from error

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 
-from .manager import Level
+from .state import Level
 
 #: Two presses closer than this count as one, so this is also when to ask for a second.
 PRESS_SECONDS = 0.5

@@ -12,7 +12,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from IPython.display import display
 
 from nbcancel.cancel import PRESS_SECONDS, context
-from nbcancel.steps import PartialRun, Step
+from nbcancel.steps import PartialRun, Step, current_step
 from nbcancel.widgets import tables
 
 from . import cell_timeout, devices_magic
@@ -60,7 +60,7 @@ class NbCancelMagics(Magics):
         """
         _STEPS.parse_line(line)
         running, ended = self._extension.session().latest_steps(_MOST_STEPS_LISTED)
-        steps = [step for step in (*running, *ended) if step is not context.live().step]
+        steps = [step for step in (*running, *ended) if step is not current_step()]
         text = tables.as_text(tables.STEP_HEADINGS, map(tables.step_row, steps))
         if views := self._extension.views:
             display({**views.open_panel(), "text/plain": text}, raw=True)
@@ -82,7 +82,7 @@ class NbCancelMagics(Magics):
         if arguments.ids in ([], ["all"]):
             steps = session.other_steps()[0 if arguments.ids else -1 :]
         else:
-            steps = find_steps(session, arguments.ids, context.live().step)
+            steps = find_steps(session, arguments.ids, current_step())
         if not steps:
             print("No step is running.")
         had_ended = {step for step in steps if step.done()}
@@ -109,7 +109,7 @@ class NbCancelMagics(Magics):
         arguments = _WAIT.parse_line(line)
         session, owner = self._extension.session(), context.owner()
         if arguments.ids:
-            steps = find_steps(session, arguments.ids, context.live().step)
+            steps = find_steps(session, arguments.ids, current_step())
         else:
             steps = [step for step in session.steps if _is_worth_waiting_for(step)]
         called_off = {step for step in steps if step.state == "cancelling" and not arguments.ids}

@@ -21,16 +21,8 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from nbcancel._util import Patches, on_main_thread
-from nbcancel.cancel import (
-    Cancelled,
-    Scope,
-    child_work,
-    context,
-    describe_reason,
-    frames,
-    is_task_cancellation,
-)
-from nbcancel.steps import FORCE_ADVICE, BaseSession, Step
+from nbcancel.cancel import BlockScope, Cancelled, describe_reason, frames, tasks
+from nbcancel.steps import FORCE_ADVICE, BaseSession, Step, current_step
 
 from .outputs import CellOutlet
 from .pacing import Pace
@@ -51,7 +43,7 @@ _IMPORTS = re.compile(r"^(from \S+ )?import (\([^)]*\)|[\w., *]+)( *#.*)?$", re.
 @dataclass
 class _Cell:
     step: Step
-    scope: Scope
+    scope: BlockScope
     front_end_id: str | None
     # The default deadline starts only with the first statement that does not set it.
     deadline_waits: bool = False
@@ -130,7 +122,7 @@ class CellSteps:
         step = session.open_step(Step, name, "kernel", seconds, foreground=True)
         step.skip_advice()  # a second Stop would do no more than the first
         step.mark_started()
-        scope = Scope(step.manager, step)
+        scope = BlockScope(step.manager, step)
         try:
             with self._stops.listening(), self._stops.aimed_at(step):
                 scope.open()
@@ -148,7 +140,7 @@ class CellSteps:
         if step := self.current_step:
             with step.own_deadline_afterwards():  # a nested cell may have a %%timeout
                 return await run()
-        if not self._installed or not raw_cell.strip() or context.live().step:
+        if not self._installed or not raw_cell.strip() or current_step():
             return await run()
         session = self._session()
         waits = bool(session.default_timeout and _SETS_THE_DEADLINE.search(raw_cell))
@@ -158,7 +150,7 @@ class CellSteps:
         self._pace.renew()
         step.outlet = outlet = CellOutlet(self._shell)
         step.force_advice = lambda: self.force_advice
-        cell = _Cell(step, Scope(step.manager, step), kwargs.get("cell_id"), waits)
+        cell = _Cell(step, BlockScope(step.manager, step), kwargs.get("cell_id"), waits)
         self._running[threading.get_ident()] = cell
         step.mark_started()
         silent = kwargs.get("silent")
@@ -176,9 +168,9 @@ class CellSteps:
                 finally:
                     cell.scope.close()
                 if step.manager.is_cancelled and cell.awaits:
-                    await child_work.settle_async(cell.scope)
+                    await cell.scope.settle_async()
                 elif step.manager.is_cancelled:
-                    child_work.settle(cell.scope)
+                    cell.scope.settle()
         except BaseException as error:
             step.conclude(error=error)
             raise
@@ -235,7 +227,7 @@ class CellSteps:
         try:
             running = self._run_code(code, result, async_=async_)
             cell.awaits |= async_ and outer_code is None
-            return bool(await (scope.relay(running, landing=False) if async_ else running))
+            return bool(await (scope.relay(running, boundary=False) if async_ else running))
         finally:
             frames.remove_boundary(code)
             scope.code = outer_code
@@ -308,7 +300,7 @@ def _sets_the_deadline(statement: CodeType) -> bool:
 
 
 def _is_cancellation(error: BaseException) -> bool:
-    return isinstance(error, KeyboardInterrupt) or is_task_cancellation(error)
+    return isinstance(error, KeyboardInterrupt) or tasks.is_task_cancellation(error)
 
 
 def _name(raw_cell: str) -> str:

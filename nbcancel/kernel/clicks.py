@@ -24,7 +24,7 @@ import zmq
 from zmq.eventloop.zmqstream import ZMQStream
 
 from nbcancel._util import Patches, call_and_log, spawn, switch_interval
-from nbcancel.cancel import scope
+from nbcancel.cancel import deliveries
 
 from . import insides
 from .reloads import Handler, Message, Reloads
@@ -126,7 +126,7 @@ class ClickRouter:
 
     def _in_haste(self, read: Callable[[], object]) -> None:
         """Each part of a message would wait for the busy cell to end its turn at the GIL."""
-        if self._handlers and scope._main_scopes:
+        if self._handlers and deliveries.main_scopes:
             switch_interval.begin(self)
         try:
             read()

@@ -20,7 +20,8 @@ from ipykernel.iostream import OutStream
 
 from nbcancel._util import debug
 from nbcancel._util.rate_limit import RateLimit
-from nbcancel.cancel import context, frames
+from nbcancel.cancel import frames
+from nbcancel.steps import current_step
 
 BURST = 32 << 20
 PER_SECOND = 1 << 20
@@ -78,7 +79,7 @@ class Pace:
     def _must_wait(self) -> bool:
         if not self._limit.delay or not _may_wait():
             return False
-        step = context.live().step
+        step = current_step()
         if step and step.manager.is_cancelled and step.id != self._cancelled_step:
             self._cancelled_step = step.id
             self._limit.reset(PER_SECOND)  # room to clean up

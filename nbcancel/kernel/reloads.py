@@ -12,7 +12,7 @@ from typing import Any
 
 import comm
 
-from nbcancel.cancel import scope
+from nbcancel.cancel import deliveries
 
 from . import insides, shared_registry
 from .outputs import publish
@@ -62,7 +62,7 @@ class Reloads:
         # The page takes no reply as complete before an idle status, and must then be put right.
         self._report("idle", request)
         self._report("busy", request)
-        if not scope._main_scopes:
+        if not deliveries.main_scopes:
             self._report("idle", request)
 
     def _send_state(self, request: Message) -> None:
@@ -76,7 +76,7 @@ class Reloads:
         publish(self._kernel, "comm_msg", content, request, buffers)
 
     def _is_from_waiting_page(self, header: Message) -> bool:
-        return header["session"] == self._page and bool(scope._main_scopes)
+        return header["session"] == self._page and bool(deliveries.main_scopes)
 
     def _report(self, state: str, parent: Message) -> None:
         publish(self._kernel, "status", {"execution_state": state}, parent)

@@ -26,7 +26,7 @@ from typing import Any
 from IPython.core.events import EventManager
 
 from nbcancel._util import Patches, call_and_log, on_main_thread, participants, spawn
-from nbcancel.cancel import PRESS_SECONDS, Expired, Level, frames, scope
+from nbcancel.cancel import PRESS_SECONDS, Expired, Level, Scope, deliveries, frames
 from nbcancel.steps import Step
 
 from . import insides, watchdog
@@ -56,7 +56,7 @@ class StopListener:
         self._presses = 0
         self._last_press = self._last_signal = -PRESS_SECONDS
         self._awaiting_handler = False
-        self._left_to_foreign_handler: list[scope.Scope] = []
+        self._left_to_foreign_handler: list[Scope] = []
 
     def start(self) -> None:
         self._reader, self._writer = socket.socketpair()
@@ -160,7 +160,7 @@ class StopListener:
         if frames.is_interruptible(frame):
             with self._lock:
                 self._read()
-            scope.deliver_on_main_thread(frame)
+            deliveries.on_signal(signal_number, frame)
         if _is_in_event_hook(frame):
             raise KeyboardInterrupt
 
@@ -211,7 +211,7 @@ class StopListener:
         self._presses += 1
         if self._presses == 1 and signal.getsignal(signal.SIGINT) is not self._handler:
             # The cell has said what an interrupt means to it, and the first one is its to handle.
-            self._left_to_foreign_handler = [s for s in scope._main_scopes if not s.delivered]
+            self._left_to_foreign_handler = [s for s in deliveries.main_scopes if not s.delivered]
             for open_scope in self._left_to_foreign_handler:
                 open_scope.delivered = True
         step.request_stop(Level(min(self._presses, Level.BREAK_SHIELD)), "Stop was pressed")

@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from nbcancel.cancel import Scope
+from nbcancel.cancel import BlockScope
 from nbcancel.steps import Step
 
 from .salvage import Baseline
@@ -34,7 +34,7 @@ class Guarded:
     """The cell that is running on the main thread."""
 
     step: Step
-    scope: Scope
+    scope: BlockScope
     raw_cell: str
     session: Session
     baseline: Baseline

@@ -10,7 +10,6 @@ import time
 from typing import Any
 
 from nbcancel._util import Recovery, call_and_log, participants, suppress_and_log
-from nbcancel.cancel import child_work
 from nbcancel.kernel.clicks import ClickRouter
 
 from . import descriptors, history, leftovers, reports, rewiring, salvage
@@ -48,7 +47,7 @@ def to_snapshot(
     line.send(("requests", unserved_requests(app.kernel, router)))
     with suppress_and_log():
         line.send(("stuck_at", reports.whereabouts(cell.step)))
-    call_and_log(child_work.kill_now, cell.scope)
+    call_and_log(cell.scope.kill_processes)
     if not snapshot.cannot_resume:
         with suppress_and_log():
             source = app.shell.transform_cell(cell.raw_cell)

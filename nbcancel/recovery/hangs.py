@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbcancel._util import procfs, spawn
-from nbcancel.cancel import CancellationManager, Level, Scope, scope_here
+from nbcancel.cancel import BlockScope, CancellationManager, Level, scope_here
 
 # A value is given up when its packing has used no CPU, or has produced nothing, for this long.
 _BLOCKED_SECONDS = 2.0
@@ -25,7 +25,7 @@ def unless_it_hangs(progress: Callable[[], int], work: Callable[..., Any], *args
 
     def run() -> None:
         try:
-            outcome.append((Scope(manager).run(work, *args), None))
+            outcome.append((BlockScope(manager).run(work, *args), None))
         except BaseException as error:
             outcome.append((None, error))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from nbcancel._util import list_names
-from nbcancel.steps import Step, activity
+from nbcancel.steps import Step
 
 if TYPE_CHECKING:
     from .departure import Manifest
@@ -59,7 +59,7 @@ def without_rescue(why: str) -> str:
 
 def whereabouts(step: Step) -> list[str]:
     """An abandoned cell has no traceback to say where it was."""
-    seen = activity.of_step(step, with_children=False)
+    seen = step.activity(with_children=False)
     return [f"It was at {seen.place}: {seen.source}"] if seen.source else []
 
 

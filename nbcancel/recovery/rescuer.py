@@ -23,13 +23,13 @@ from nbcancel._util import Patches, participants, procfs, report_failure, spawn
 from nbcancel.adapters.processes import child_process_group
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import (
+    BlockScope,
     Cancelled,
     DeadlineExceeded,
     Expired,
     Scope,
-    child_work,
-    deadline,
-    scope,
+    deliveries,
+    main_thread_deadlines,
     summarize,
     transparent,
 )
@@ -90,22 +90,22 @@ class Rescuer:
         for name in ("wait", "wait3"):
             self._patches.replace(os, name, self._without_snapshot(getattr(os, name)))
         stops.on_probe = self._answer_probe
-        scope.owed_hooks.append(self._on_owed)
-        deadline.observers.append(self.refresh)
+        deliveries.on_owed.append(self._on_owed)
+        main_thread_deadlines.observers.append(self.refresh)
 
     def close(self) -> None:
         self._let_go()
         self._patches.undo()
         reap_earlier()
-        deadline.observers.remove(self.refresh)
-        scope.owed_hooks.remove(self._on_owed)
+        main_thread_deadlines.observers.remove(self.refresh)
+        deliveries.on_owed.remove(self._on_owed)
         if os.getpid() == self._pid:
             self._freezer.remove()
             if self._trapdoor:
                 self._trapdoor.remove()
 
     @contextlib.contextmanager
-    def guarding(self, step: Step, cell_scope: Scope, raw_cell: str) -> Iterator[None]:
+    def guarding(self, step: Step, cell_scope: BlockScope, raw_cell: str) -> Iterator[None]:
         """Enter it before the cell has done anything. It may be a resumed snapshot that goes on."""
         baseline, request = Baseline(self.app.shell.user_ns), rewiring.being_served(self.app.kernel)
         number = self.app.shell.execution_count
@@ -361,7 +361,7 @@ class Rescuer:
         with self._ending:
             if self._cell is cell:
                 bequest = Bequest(reason, stuck_at=reports.whereabouts(cell.step))
-                child_work.kill_now(cell.scope)
+                cell.scope.kill_processes()
                 self._describe_force(departure, cell, bequest, why, False)
                 self.leave(departure)
         departure.abandon()

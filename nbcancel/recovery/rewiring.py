@@ -25,7 +25,7 @@ from ipykernel.kernelapp import IPKernelApp
 from zmq.eventloop.zmqstream import ZMQStream
 
 from nbcancel._util import Patches
-from nbcancel.cancel import suspended_frames
+from nbcancel.cancel import tasks
 from nbcancel.kernel import insides
 
 from . import leftovers
@@ -204,7 +204,7 @@ _known_streams: dict[str, OutStream] = {}
 
 
 def _messages_in(task: asyncio.Task[Any]) -> Iterator[list[zmq.Frame]]:
-    for frame in suspended_frames(task.get_coro()):
+    for frame in tasks.suspended_frames(task.get_coro()):
         if str(frame.f_globals.get("__name__")).startswith("ipykernel."):
             names = frame.f_locals
             for value in (names.get("msg"), *names.get("args", ())):

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from nbcancel._util import clock
-from nbcancel.cancel import Level, deadline, scope
+from nbcancel.cancel import Expired, Level, deliveries, main_thread_deadlines
 from nbcancel.steps import Step
 
 
@@ -40,16 +40,14 @@ class Board(ctypes.Structure):
         return cls.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))
 
     def describe(self, step: Step, now: float) -> None:
-        by_hand = step.manager.is_cancelled and not isinstance(
-            step.manager.reason, deadline.Expired
-        )
+        by_hand = step.manager.is_cancelled and not isinstance(step.manager.reason, Expired)
         self.cancelled_at = min(self.cancelled_at, now) if by_hand else math.inf
         self.level = step.manager.level if by_hand else Level.NONE
-        self.shielded = any(open_scope.shields for open_scope in list(scope._main_scopes))
-        first = min(deadline.on_main_thread.copy(), key=lambda d: d.when, default=None)
+        self.shielded = any(open_scope.shields for open_scope in list(deliveries.main_scopes))
+        first = main_thread_deadlines.first()
         self.deadline_reason = first.reason.encode()[:119] if first else b""
-        self.force_at = first.when + first.patience.grace if first else math.inf
-        self.break_shield_at = first.when + first.patience.shield_limit if first else math.inf
+        self.force_at = first.when + first.grace_periods.grace if first else math.inf
+        self.break_shield_at = first.when + first.grace_periods.shield_limit if first else math.inf
 
 
 @dataclass

@@ -8,7 +8,7 @@ import time
 
 from nbcancel._util import procfs
 from nbcancel.adapters.runtimes import live_runtimes
-from nbcancel.cancel import Level, Scope, frames, interrupts, scope
+from nbcancel.cancel import Level, Scope, deliveries, frames, interrupts
 from nbcancel.steps import Step
 
 from . import forking
@@ -34,7 +34,7 @@ class StuckWatch:
         self._first_owed = self._first_owed or now
         if not owed.manager.is_forced:
             return False
-        scopes = list(scope._main_scopes)
+        scopes = list(deliveries.main_scopes)
         shielded = any(s.shields for s in scopes) and owed.manager.level < Level.BREAK_SHIELD
         answered = any(s.last_raised > self._since for s in scopes)
         in_users_code = frames.is_interruptible(interrupts.top_frame(owed.thread_id))
@@ -63,7 +63,7 @@ def own_thread_burns_on(step: Step) -> bool:
     pid = os.getpid()
 
     def unanswered() -> dict[int, float]:
-        told = {ident for ident, sent in scope._in_flight.copy().items() if sent.step is step}
+        told = {ident for ident, sent in deliveries.in_flight.copy().items() if sent.step is step}
         ids = (t.native_id for t in threading.enumerate() if t.ident in told and t.native_id)
         return {tid: procfs.cpu_seconds(pid, tid) for tid in ids if procfs.is_running(pid, tid)}
 

@@ -6,9 +6,9 @@ from .kernel_device import FORCE_ADVICE, run_here
 from .outlet import Outlet, Stream
 from .partial_run import PartialRun
 from .session import BaseSession
-from .step import Step
+from .step import Step, current_step
 
 __all__ = [
     "FORCE_ADVICE", "Activity", "BaseSession", "Device", "DeviceStatus", "Holder", "Inquiry", "Job",
-    "Outlet", "PartialRun", "Step", "Stream", "run_here",
+    "Outlet", "PartialRun", "Step", "Stream", "current_step", "run_here",
 ]  # fmt: skip

@@ -5,17 +5,11 @@ from __future__ import annotations
 import linecache
 import os
 import re
-import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-from nbcancel.cancel import frames, interrupts, owned, tasks
-
-if TYPE_CHECKING:
-    from nbcancel.cancel import ChildWork, Scope
-
-    from .step import Step
+from nbcancel.cancel import Scope, describe_children, frames, interrupts, tasks
 
 _SILENCE_SECONDS = 1.5
 _LONGEST_SOURCE = 200
@@ -28,6 +22,8 @@ _MAGICS = {
 
 
 class Activity(NamedTuple):
+    """Where a step is in its code."""
+
     #: The innermost line of the user's own code, as in "line 3 in train", and its text.
     place: str = ""
     source: str = ""
@@ -39,21 +35,14 @@ class Activity(NamedTuple):
     is_stale: bool = False
 
 
-def of_step(step: Step, with_children: bool) -> Activity:
-    """Any thread may call this, and it does not wait."""
-    if look := step.inquire:
-        return look(with_children)
-    scope = step.scope
-    if step.is_cell and step.device != "kernel":
-        return Activity("waiting for the worker, or moving variables")
-    if scope is None:
-        return Activity()
+def of_scope(scope: Scope, with_children: bool) -> Activity:
     filename, line, function, library = _position(scope)
-    children = tuple(_children(scope)) if with_children else ()
+    children = tuple(describe_children(scope)) if with_children else ()
     return at(filename, line, function)._replace(library=library, children=children)
 
 
 def at(filename: str, line: int, function: str = "<module>") -> Activity:
+    """The activity of being at that line."""
     if not line:
         return Activity()
     place = f"line {line}" if function == "<module>" else f"line {line} in {function}"
@@ -90,7 +79,7 @@ class Inquiry:
 
 
 def _position(scope: Scope) -> tuple[str, int, str, str]:
-    """It returns no frame and does no I/O, as a frame that is held keeps its variables alive."""
+    """File, line, function and library call. No frame, which would keep its variables alive."""
     if scope.task and not tasks.is_executing(scope.task):
         stack = list(tasks.suspended_frames(scope.task.get_coro()))[::-1]
     else:
@@ -108,21 +97,3 @@ def _position(scope: Scope) -> tuple[str, int, str, str]:
         elif "<" not in code.co_qualname and not code.co_name.startswith("_"):  # no wrapper
             library = f"{package}.{code.co_qualname}"
     return "", 0, "", library
-
-
-def _children(scope: Scope) -> Iterator[str]:
-    roots = [each.family for each in (scope, *scope._nested()) if each.family]
-    families = [family for root in roots for family in _with_sides_and_branches(root)]
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    for thread_id, owner in owned.running.copy().items():
-        if owner.home in families and thread_id in names:
-            yield f"thread {names[thread_id]}"
-    for family in families:
-        for member in list(family.members.values()):
-            yield from member.describe()
-
-
-def _with_sides_and_branches(family: ChildWork) -> Iterator[ChildWork]:
-    yield family
-    for relative in (*family.sides.copy().values(), *family.branches.copy().values()):
-        yield from _with_sides_and_branches(relative)

@@ -13,6 +13,8 @@ from .step import Step
 
 
 class Finish(Protocol):
+    """Ends a job. Work that ``got_away`` keeps its result, although it has been cancelled."""
+
     def __call__(
         self, result: Any = None, error: BaseException | None = None, *, got_away: bool = False
     ) -> None: ...
@@ -79,7 +81,7 @@ class DeviceStatus:
 
 
 class Device(abc.ABC):
-    """Any thread may call these methods."""
+    """A place where steps run. Any thread may call these methods."""
 
     name: str
 

@@ -8,13 +8,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from nbcancel._util import clock, spawn
-from nbcancel.cancel import Scope, child_work, tasks, track, transparent
+from nbcancel._util import clock, debug, spawn
+from nbcancel.cancel import BLOCKED_SECONDS, BlockScope, tasks, track, transparent
 
 from .device import Device, DeviceStatus, Job
-
-# A forced thread that runs no Python for this long is taken to be blocked.
-_MOMENT = 0.1
 
 FORCE_ADVICE = (
     "Press Stop again, or Force stop, to interrupt its clean-up code too. Native code in the "
@@ -23,6 +20,8 @@ FORCE_ADVICE = (
 
 
 class KernelDevice(Device):
+    """Runs a foreground job on the caller's thread, and any other on a new thread."""
+
     name = "kernel"
 
     def start(self, job: Job) -> None:
@@ -48,11 +47,11 @@ def run_here(job: Job, *, may_leave_behind: bool = True) -> None:
     if step.manager.is_cancelled and not job.is_cleanup:
         job.finish()
         return
-    scope = Scope(step.manager, step)
+    scope = BlockScope(step.manager, step)
     scope.delivered = job.is_cleanup
 
     def on_cancel() -> None:
-        clock.call_later(_MOMENT / 4, functools.partial(_watch_for_blocking, job, scope))
+        clock.call_later(BLOCKED_SECONDS / 4, functools.partial(_watch_for_blocking, job, scope))
 
     step.mark_started()
     if may_leave_behind:
@@ -65,22 +64,23 @@ def run_here(job: Job, *, may_leave_behind: bool = True) -> None:
     if may_leave_behind:
         step.manager.unwatch(on_cancel)
     if step.manager.is_cancelled:
-        child_work.settle(scope)
+        scope.settle()
     try:
         job.finish(result, error, got_away=error is None and not scope.was_stopped)
     finally:
         del error
 
 
-def _watch_for_blocking(job: Job, scope: Scope) -> None:
+def _watch_for_blocking(job: Job, scope: BlockScope) -> None:
     step = job.step
     if step.done() or not scope.is_open:
         return
     if scope.blocked_for < (
-        _MOMENT if step.manager.is_forced else step.grace_periods.grace or 1e-3
+        BLOCKED_SECONDS if step.manager.is_forced else step.grace_periods.grace or 1e-3
     ):
-        clock.call_later(_MOMENT / 4, functools.partial(_watch_for_blocking, job, scope))
+        clock.call_later(BLOCKED_SECONDS / 4, functools.partial(_watch_for_blocking, job, scope))
         return
+    debug("step %d is blocked, and its thread is left behind", step.id)
     step.note(
         f"{step.title} is blocked in a call that nothing can wake, so its thread is left "
         "behind. It gets Cancelled when it wakes, and its result is dropped."
@@ -88,7 +88,7 @@ def _watch_for_blocking(job: Job, scope: Scope) -> None:
     spawn("finish", job.finish)  # done-callbacks must not run on the clock
 
 
-def _call(scope: Scope, job: Job) -> Any:
+def _call(scope: BlockScope, job: Job) -> Any:
     if inspect.iscoroutinefunction(job.fn):
         import asyncio
 

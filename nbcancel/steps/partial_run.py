@@ -50,7 +50,12 @@ class PartialRun(Step):
             return yielded[0]
         raise StopIteration(self.result())
 
-    def _prepare(self, device: Device, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    @property
+    def has_own_thread(self) -> bool:
+        return super().has_own_thread and self._in_stage
+
+    def prepare(self, device: Device, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        """Say what it is to run, and where."""
         self._runs_on = device
         self._recipe = (fn, args)
         self._key = os.urandom(16)

@@ -1,6 +1,6 @@
 """A session: the root manager, the steps and the devices.
 
-Invariant: a step is listed under the same lock that ``close()`` takes to refuse new ones, so a run
+A step is listed under the same lock that ``close()`` takes to refuse new ones, so a run
 that races with it is either refused or cancelled. Only ``close()`` cancels the root manager, so
 steps are tied to it only then, which keeps a call cheap.
 """
@@ -33,16 +33,17 @@ from nbcancel.cancel import (
     GracePeriods,
     Level,
     SessionClosed,
+    cancellation,
     context,
     deliver_to,
+    deliveries,
     join,
-    scope,
 )
 
 from .device import Device, Job
 from .kernel_device import KernelDevice
 from .partial_run import PartialRun
-from .step import Step
+from .step import Step, current_step
 
 _S = TypeVar("_S", bound=Step)
 
@@ -55,7 +56,10 @@ _CLOSE_MARGIN = 1.5
 
 
 class BaseSession(Participant):
-    """The part of ``nbcancel.Session`` that needs no other process. Any thread may use it."""
+    """The part of ``nbcancel.Session`` that needs no other process. Any thread may use it.
+
+    The methods after ``__repr__`` are for nbcancel itself.
+    """
 
     def __init__(
         self, timeout: Duration | None = None, *, grace: Duration = 2, shield_limit: Duration = 60
@@ -69,7 +73,6 @@ class BaseSession(Participant):
         self._history: OrderedDict[int, Step] = OrderedDict()
         self._with_errors: deque[int] = deque()
         self.devices_by_name: dict[str, Device] = {"kernel": KernelDevice()}
-        # Called on any thread when a step or a device has changed. They must not block.
         self._listeners: list[Callable[[], None]] = []
         self._closed = False
         participants.add(self)
@@ -84,7 +87,7 @@ class BaseSession(Participant):
         deliver_to(sys._getframe(1))
         with self._lock:
             steps = [*self._history.values(), *self._active.values()]
-        steps = [(step._original and step._original()) or step for step in steps]
+        steps = [step.original() for step in steps]
         return sorted(steps, key=lambda step: step.id)
 
     def step(self, step_id: int) -> Step:
@@ -148,7 +151,7 @@ class BaseSession(Participant):
     ) -> PartialRun:
         """Make one step of a generator; each ``send`` runs it to its next ``yield``."""
         target, step = self._plan(PartialRun, generator_fn, timeout, device, name, foreground=False)
-        step._prepare(target, generator_fn, args)
+        step.prepare(target, generator_fn, args)
         return step
 
     def cancel_all(self, force: bool = False) -> None:
@@ -215,9 +218,7 @@ class BaseSession(Participant):
         return [
             step
             for step in self.unfinished_steps()
-            if step.device == "kernel"
-            and not (step.is_cell and step.id == recovery.step_id)
-            and not (isinstance(step, PartialRun) and not step._in_stage)
+            if step.has_own_thread and not (step.is_cell and step.id == recovery.step_id)
         ]
 
     def find_device(self, name: str) -> Device:
@@ -230,7 +231,7 @@ class BaseSession(Participant):
     def _release(self) -> None:
         for device in list(self.devices_by_name.values()):
             call_and_log(device.close)
-        scope.release_signal()
+        deliveries.release_signal()
         clock.tidy()
         self.notify()
 
@@ -253,7 +254,7 @@ class BaseSession(Participant):
             raise TypeError(f"a step needs a callable, but got {fn!r}: pass f, not f()")
         if not foreground:
             deliver_to(sys._getframe(2))
-        caller = context.live().step
+        caller = current_step()
         # The cell has the default already, or a deadline that was chosen to replace it.
         default = None if foreground and caller and caller.is_cell else self.default_timeout
         seconds = default if timeout is None else parse_timeout(timeout)
@@ -265,8 +266,8 @@ class BaseSession(Participant):
         self, kind: type[_S], name: str, device: str, seconds: float | None, *, foreground: bool
     ) -> _S:
         """A pending step. A foreground one is cancelled with whatever is current here."""
-        layer = context.live()
-        manager = join(context.owner() if foreground else layer.chosen)
+        starter = current_step()
+        manager = join(context.owner() if foreground else context.live().chosen)
         with self._lock:
             self.check_open()
             if not foreground and len(self._active) >= MOST_UNFINISHED:
@@ -274,27 +275,28 @@ class BaseSession(Participant):
                     f"{name} was not started, as {MOST_UNFINISHED:,} steps are unfinished already: "
                     "wait for some, cancel them, or use map, which is one step"
                 )
-            caller = layer.step if foreground else None
+            caller = starter if foreground else None
             step = kind(next(self._ids), name, device, manager, self.grace_periods, caller)
             step.is_background = not foreground
-            step._on_change = self.notify
-            step._retire = self._retire
-            if layer.step:
-                step.outlet = layer.step.outlet
+            if starter:
+                step.outlet = starter.outlet
+            step.report_to(self.notify, self._retire)
             self._active[step.id] = step
-        manager.watch(step._notice_stop)
+        step.watch_for_stop()
         if seconds:
             step.set_deadline(seconds)
         self.notify()
         return step
 
     def dispatch(self, device: Device, job: Job) -> None:
+        """Start a job, or finish it with the error that keeps it from starting."""
         try:
             device.start(job)
         except Exception as error:
             job.finish(error=error)
 
     def run_to_end(self, device: Device, job: Job) -> Any:
+        """Start a foreground job, wait for it, and return its result or raise its error."""
         step, owner, caller = job.step, context.owner(), job.step.caller
         try:
             if caller:
@@ -304,7 +306,7 @@ class BaseSession(Participant):
             finally:
                 if caller:
                     caller.callees -= 1
-            if step._outcome == "done":
+            if step.state == "done":
                 return concurrent.futures.Future.result(step)
             step.wait_until_ended()
         except Cancelled:
@@ -314,7 +316,7 @@ class BaseSession(Participant):
             raise
         if owner and owner.is_cancelled and step.state != "done":
             cause = step.work_error
-            error = scope.cancellation(owner)
+            error = cancellation(owner)
             raise error.with_traceback(cause.__traceback__ if cause else None) from None
         if type(step.work_error) is KeyboardInterrupt:
             raise step.work_error
@@ -324,7 +326,9 @@ class BaseSession(Participant):
             del step, job
 
     def _retire(self, step: Step, holds_nothing: bool) -> None:
-        record = step._record(holds_nothing)
+        """Move an ended step to the history, without the objects that it would keep alive."""
+        keeps_error = step.is_background and step.state not in ("done", "cancelled")
+        record = step if holds_nothing or keeps_error else step.without_objects()
         with self._lock:
             del self._active[step.id]
             self._history[step.id] = record
@@ -335,9 +339,10 @@ class BaseSession(Participant):
                 if len(self._with_errors) > KEPT_ERRORS:
                     oldest = self._with_errors.popleft()
                     if kept := self._history.get(oldest):
-                        self._history[oldest] = kept._without_objects()
+                        self._history[oldest] = kept.without_objects()
 
     def forget(self, step: Step) -> None:
+        """Take an ended step out of the history."""
         with self._lock:
             self._history.pop(step.id, None)
 
@@ -356,11 +361,13 @@ class BaseSession(Participant):
             return list(self._active.values())
 
     def other_steps(self) -> list[Step]:
-        me = context.live().step
+        """The unfinished steps, but for the caller's own and those that wait for it."""
+        me = current_step()
         mine = set(me.lineage()) if me else set()
         return [step for step in self.unfinished_steps() if step not in mine]
 
     def wait_bounded(self, steps: list[Step]) -> None:
+        """Wait for forced steps, and report those that do not stop."""
         began = time.monotonic()
         limit = self.grace_periods.grace
         while concurrent.futures.wait(steps, 0.05).not_done:

@@ -12,7 +12,7 @@ import time
 from typing import Any
 
 from nbcancel.kernel.output_area import OutputArea
-from nbcancel.steps import Step, activity
+from nbcancel.steps import Step
 
 from . import markup
 from .canvas import Canvas
@@ -49,7 +49,7 @@ class AutoPanel:
             return False
         step, shown = self._step, running.show(self._step)
         awaited = [other for other in unfinished if step in other.lineage() and other.progress]
-        doing = activity.of_step(step, with_children=False)
+        doing = step.activity(with_children=False)
         line = markup.compact_step(step, shown, doing, awaited[-1] if awaited else step)
         rows = [Row(line, shown.add_button())]
         if self._rows is None:

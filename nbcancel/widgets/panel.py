@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbcancel.kernel.clicks import ClickRouter
-from nbcancel.steps import DeviceStatus, Step, activity
+from nbcancel.steps import DeviceStatus, Step
 
 from . import markup
 from .canvas import Canvas
@@ -95,7 +95,7 @@ class Panel:
         counts = [f"{n:,} {s}" for s in ("running", "cancelling", "pending") if (n := states[s])]
         rows = [Row(markup.heading("Steps", " · ".join(counts) or "none is running"))]
         for step in sorted(shown, key=lambda step: step.id):
-            state, doing = running.show(step), activity.of_step(step, with_children=True)
+            state, doing = running.show(step), step.activity(with_children=True)
             rows.append(Row(markup.running_step(step, state, doing), state.button))
         if more := len(unfinished) - len(shown):
             words = f"and {more:,} more, which %cancel ID and Cancel all reach too"

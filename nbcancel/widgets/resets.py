@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from nbcancel._util import debug, describe_error, list_names, spawn
-from nbcancel.cancel import context, summarize
+from nbcancel.cancel import summarize
 from nbcancel.kernel.clicks import ClickRouter
-from nbcancel.steps import DeviceStatus, Outlet, Step, Stream
+from nbcancel.steps import DeviceStatus, Outlet, Step, Stream, current_step
 
 
 class ShownSession(Protocol):
@@ -93,7 +93,7 @@ class Resets:
         session, transcript = self._host.session_to_show(), _Transcript()
 
         def reset_devices() -> Any:
-            context.live().step.outlet = transcript  # type: ignore[union-attr]
+            current_step().outlet = transcript  # type: ignore[union-attr]
             return session.reset_devices(*names)
 
         try:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import nbcancel
-from nbcancel.cancel.manager import Level
+from nbcancel.cancel import Level
 from tests.harness.waiting import wait_until
 
 GRACE = 1

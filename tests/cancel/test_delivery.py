@@ -342,25 +342,44 @@ assert gc.isenabled()
     subprocess.run([sys.executable, "-c", script], check=True, timeout=PATIENCE)
 
 
-@pytest.mark.parametrize("force", [False, True])
-def test_a_loop_that_waits_only_inside_our_code_is_stopped(session, force):
-    """Each signal finds the main thread in our frames, which are never interrupted."""
+def wait_inside_our_code(session, *, force):
+    """Each signal finds this loop in our frames, which are never interrupted."""
     ours = {"__name__": "nbcancel.example", "sleep": time.sleep}
     exec("def wait():\n    sleep(0.002)", ours)
+    for turn in itertools.count():
+        ours["wait"]()
+        if turn == 3:
+            clock.call_later(0.001, lambda: session.steps[-1].cancel(force))
+
+
+def test_a_loop_that_waits_only_inside_our_code_cleans_up_untraced(session):
     tracer, told = sys.gettrace(), []
 
-    def loop():
+    def work():
         try:
-            for turn in itertools.count():
-                ours["wait"]()
-                if turn == 3:
-                    clock.call_later(0.001, lambda: session.steps[-1].cancel(force))
+            wait_inside_our_code(session, force=False)
         finally:
             told.append(sys.gettrace())
 
     with pytest.raises(nbcancel.StepCancelled):
-        session.run(loop)
-    assert force or told == [tracer]
+        session.run(work)
+    assert told == [tracer]
+    assert sys.gettrace() is tracer
+
+
+def test_a_force_ends_that_loop_although_it_swallows_the_error(session):
+    tracer, swallowed = sys.gettrace(), []
+
+    def work():
+        while len(swallowed) < 3:
+            try:
+                wait_inside_our_code(session, force=True)
+            except Cancelled:
+                swallowed.append(True)
+
+    with pytest.raises(nbcancel.StepCancelled):
+        session.run(work)
+    assert len(swallowed) == 1
     assert sys.gettrace() is tracer
 
 

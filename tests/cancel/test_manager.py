@@ -104,7 +104,7 @@ def test_deregistering_waits_for_the_running_callback():
     running.wait(PATIENCE)
     waiter = threading.Thread(target=deregister)
     waiter.start()
-    wait_until(lambda: log or waiter.ident in nbcancel.cancel.manager._waits_for)
+    wait_until(lambda: log or waiter.ident in nbcancel.cancel.state._graph.waits_for)
     release.set()
     waiter.join()
     assert log == ["callback ended", "deregistered"]

@@ -123,7 +123,7 @@ def test_stop_cancels_all_that_wait_is_waiting_for(kernel):
     cell = kernel.start(
         "import threading, time\n"
         "def tell():\n"
-        "    while not steps[0]._bells: time.sleep(0.01)\n"
+        "    while not steps[0]._wakeups: time.sleep(0.01)\n"
         "    print('waiting', flush=True)\n"
         "threading.Thread(target=tell).start()\n"
         "%wait",

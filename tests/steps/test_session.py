@@ -177,7 +177,7 @@ def test_stopping_a_waiter_stops_what_it_waits_on_and_nothing_else(session):
         awaited.result()
 
     waiter = session.submit(wait)
-    wait_until(lambda: awaited._bells)
+    wait_until(lambda: awaited._wakeups)
     waiter.cancel()
     concurrent.futures.wait([waiter], PATIENCE)
     assert (waiter.state, awaited.state) == ("cancelled", "cancelled")

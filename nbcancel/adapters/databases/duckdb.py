@@ -21,7 +21,7 @@ from nbcancel._util import clock, debug
 from nbcancel.adapters.native_calls import call_arguments
 from nbcancel.adapters.native_calls.blocked_calls import BlockedCall, note, scopes_here
 from nbcancel.adapters.registry import hook
-from nbcancel.cancel import Cancelled, frames, interrupts, scope
+from nbcancel.cancel import Cancelled, deliveries, frames, interrupts
 
 from .embedded import EmbeddedDatabaseAdapter, quietly
 
@@ -40,13 +40,13 @@ class DuckDBAdapter(EmbeddedDatabaseAdapter):
             self._record_results(duckdb, "connect")
             self._record_results(duckdb.DuckDBPyConnection, "cursor")
         self.replace_errors(duckdb.Error, _ate_cancel)
-        scope.raise_hooks.append(self._before_raising)
+        deliveries.before_raising.append(self._before_raising)
         super().install()
 
     def uninstall(self) -> None:
         super().uninstall()
-        if self._before_raising in scope.raise_hooks:
-            scope.raise_hooks.remove(self._before_raising)
+        if self._before_raising in deliveries.before_raising:
+            deliveries.before_raising.remove(self._before_raising)
 
     def interrupt(self, call: BlockedCall) -> None:
         if (connection := self._connection_of(call)) is None:
@@ -187,7 +187,7 @@ def _watch_next_event(frame: FrameType, tell: Callable[[object], None]) -> None:
 
     frame.f_trace = on_event
     if thread_tracer is None:
-        interrupts.calm_interpreter()
+        interrupts.clear_pending_flag()
         sys.settrace(_ignore_calls)
 
 

@@ -10,7 +10,7 @@ import distributed
 
 from nbcancel._util import debug
 from nbcancel.adapters.registry import Adapter, hook
-from nbcancel.cancel import Member, Round, child_work, exemption, scope_here
+from nbcancel.cancel import Member, Round, current_work, exemption, scope_here
 
 
 class DaskAdapter(Adapter):
@@ -28,7 +28,7 @@ class DaskAdapter(Adapter):
 def _record(future: Any) -> None:
     # The client's own thread inherits the step's context, but makes futures for others' tasks.
     is_submitted_here = future.client is not None and scope_here() and not exemption()
-    if is_submitted_here and (owner := child_work.current()):
+    if is_submitted_here and (owner := current_work()):
         owner.obtain(_Submitted, _Submitted).add(future)
 
 

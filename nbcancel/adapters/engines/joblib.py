@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from nbcancel.adapters.registry import Adapter, hook
-from nbcancel.cancel import Member, Round, current, exemption
+from nbcancel.cancel import Member, Round, current_work, exemption
 
 
 class JoblibAdapter(Adapter):
@@ -20,7 +20,7 @@ class JoblibAdapter(Adapter):
         @hook(self, parallel, "__call__")
         def call(self: Any, iterable: Any) -> Any:
             results = stock(self, iterable)
-            if hasattr(results, "gi_frame") and not exemption() and (family := current()):
+            if hasattr(results, "gi_frame") and not exemption() and (family := current_work()):
                 family.add(_Results(results))
             return results
 

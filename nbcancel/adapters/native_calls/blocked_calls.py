@@ -21,7 +21,16 @@ from typing import Any
 
 from nbcancel._util import Participant, call_and_log, debug, participants, spawn
 from nbcancel.adapters.registry import Adapter
-from nbcancel.cancel import Cancelled, Scope, context, frames, interrupts, scope, top_frames
+from nbcancel.cancel import (
+    Cancelled,
+    Scope,
+    cancellation,
+    deliveries,
+    frames,
+    interrupts,
+    scope_here,
+)
+from nbcancel.steps import current_step
 
 # Searching all of memory for an argument is slow, so unknown calls get a while to end first.
 _SEARCH_AFTER = 0.04
@@ -157,7 +166,7 @@ class BlockedCall:
 
 def _frames_of_others(*exempt: int) -> list[FrameType]:
     left_out = {threading.get_ident(), *exempt}
-    return [top for thread_id, top in top_frames().items() if thread_id not in left_out]
+    return [top for thread_id, top in interrupts.top_frames().items() if thread_id not in left_out]
 
 
 class _BlockedCallWatcher(Participant):
@@ -234,7 +243,7 @@ class _BlockedCallWatcher(Participant):
 
 def _blocked_call_of(owed: Scope) -> BlockedCall | None:
     top = interrupts.top_frame(owed.thread_id)
-    if top is not None and frames.is_interruptible(top) and owed._is_running_at(top):
+    if top is not None and frames.is_interruptible(top) and owed.is_running_at(top):
         return BlockedCall(owed, top)
     return None
 
@@ -254,36 +263,36 @@ class BlockedCallAdapter(Adapter):
 
     def install(self) -> None:
         if not _watcher.adapters:
-            scope.owed_hooks.append(_watcher.watch)
+            deliveries.on_owed.append(_watcher.watch)
         _watcher.adapters.append(self)
 
     def uninstall(self) -> None:
         if self in _watcher.adapters:
             _watcher.adapters.remove(self)
             if not _watcher.adapters:
-                scope.owed_hooks.remove(_watcher.watch)
+                deliveries.on_owed.remove(_watcher.watch)
 
 
 def scopes_here() -> list[Scope]:
     """The open scopes that this very thread or task runs in, innermost first."""
-    here = scope.scope_here()
+    here = scope_here()
     return list(here.enclosing()) if here else []
 
 
 def owed_here() -> Cancelled | None:
     """The ``Cancelled`` that this thread is owed. It counts as delivered: raise it."""
     owed = [here for here in scopes_here() if here.is_owed]
-    return scope.cancellation(owed[0].manager) if owed else None
+    return cancellation(owed[0].manager) if owed else None
 
 
 def swallowed_here(since: float | None = None) -> Cancelled | None:
     """``Cancelled`` anew, if it was raised just now, in a callback whose errors a library eats."""
     since = time.monotonic() - _JUST_NOW if since is None else since
     told = [here for here in scopes_here() if here.last_raised > since]
-    return scope.cancellation(told[0].manager) if told else None
+    return cancellation(told[0].manager) if told else None
 
 
 def note(text: str) -> None:
     """Tell the user, through the current step."""
-    if step := context.live().step:
+    if step := current_step():
         step.note(text)

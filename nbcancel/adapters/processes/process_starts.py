@@ -15,7 +15,7 @@ from typing import Any
 from nbcancel._util import on_main_thread
 from nbcancel.adapters.ownership import USER, OwnerRules, hide_own_frame
 from nbcancel.adapters.registry import Adapter, hook
-from nbcancel.cancel import call_interruptibly, reaper, scope, transparent
+from nbcancel.cancel import call_interruptibly, deliveries, owned, transparent
 
 from . import child_process_group, child_processes
 from .process_marks import NO_MARK, marks
@@ -85,11 +85,11 @@ class ProcessAdapter(Adapter):
             self._hook_os("posix_spawn", _posix_spawn_hook)
             self._hook_os("posix_spawnp", _posix_spawn_hook)
             self._hook_os("system", _system_hook)
-        reaper.claimers.append(child_processes.claim)
+        owned.claimers.append(child_processes.claim)
 
     def uninstall(self) -> None:
-        if child_processes.claim in reaper.claimers:
-            reaper.claimers.remove(child_processes.claim)
+        if child_processes.claim in owned.claimers:
+            owned.claimers.remove(child_processes.claim)
 
     def _hook_os(self, name: str, make: Callable[[Any], Any]) -> None:
         if stock := getattr(os, name, None):
@@ -268,7 +268,7 @@ class ShellEscapeAdapter(Adapter):
     """IPython's shell escapes, which end their command on an interrupt and then carry on."""
 
     def install(self) -> None:
-        scope.swallowers.update(_SHELL_ESCAPES)
+        deliveries.swallowers.update(_SHELL_ESCAPES)
 
     def uninstall(self) -> None:
-        scope.swallowers.difference_update(_SHELL_ESCAPES)
+        deliveries.swallowers.difference_update(_SHELL_ESCAPES)

@@ -9,7 +9,7 @@ from weakref import ref
 
 from nbcancel.adapters.ownership import LOOP, USER, OwnerRules
 from nbcancel.adapters.registry import Adapter, hook
-from nbcancel.cancel import context, known, owned
+from nbcancel.cancel import context, known_work, owned
 
 _rules = OwnerRules(relays=["asyncio", "anyio", "nest_asyncio", "nest_asyncio2"], loop=LOOP)
 
@@ -34,7 +34,7 @@ class AsyncioAdapter(Adapter):
                 given = {"name": name, "context": context}
                 options.update((key, value) for key, value in given.items() if value is not None)
                 task = stock(self, coro, **options)
-            owner = known.get(layer())
+            owner = known_work.get(layer())
             try:
                 is_plain = owner is not None and role_of(coro.cr_code.co_filename) is USER
             except AttributeError:

@@ -109,11 +109,11 @@ class _PickledTask:
 
 
 def _call_back(family: ChildWork, callback: Callable[[Any], object], value: object) -> None:
-    token = context._current.set(family.layer)
+    token = context.set_current(family.context)
     try:
         callback(value)
     finally:
-        context._current.reset(token)
+        context.reset_current(token)
 
 
 def _wrap_tasks(

@@ -10,7 +10,7 @@ from typing import Any
 
 from nbcancel.adapters.ownership import USER, pool_task_rules
 from nbcancel.adapters.registry import Adapter, hook
-from nbcancel.cancel import ChildWork, context, known, reaper, run_owned
+from nbcancel.cancel import ChildWork, context, known_work, owned, run_owned
 
 
 class ThreadPoolAdapter(Adapter):
@@ -23,7 +23,7 @@ class ThreadPoolAdapter(Adapter):
 
         @hook(self, stock.ThreadPoolExecutor, "submit")
         def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-            family = known.get(layer())
+            family = known_work.get(layer())
             try:
                 is_plain = family is not None and role_of(fn.__code__.co_filename) is USER
             except Exception:  # as a rule, it has no `__code__`
@@ -34,11 +34,11 @@ class ThreadPoolAdapter(Adapter):
                 return stock_submit(self, fn, *args, **kwargs)
             return stock_submit(self, run_owned, family, fn, args, kwargs or None)
 
-        reaper.sweepers.append(_cancel_queued)
+        owned.sweepers.append(_cancel_queued)
 
     def uninstall(self) -> None:
-        if _cancel_queued in reaper.sweepers:
-            reaper.sweepers.remove(_cancel_queued)
+        if _cancel_queued in owned.sweepers:
+            owned.sweepers.remove(_cancel_queued)
 
 
 def _uses_interpreters(pool: object) -> bool:

@@ -11,7 +11,16 @@ from typing import Any
 
 from nbcancel.adapters.ownership import USER, OwnerRules, hide_own_frame
 from nbcancel.adapters.registry import Adapter
-from nbcancel.cancel import Cancelled, ChildWork, context, deliver_to, known, owned, scope_here
+from nbcancel.cancel import (
+    Cancelled,
+    ChildWork,
+    context,
+    deliver_to,
+    known_work,
+    owned,
+    run_owned,
+    scope_here,
+)
 
 _rules = OwnerRules(relays=["multiprocessing.dummy"])
 _set = object.__setattr__
@@ -27,7 +36,7 @@ class ThreadAdapter(Adapter):
         @functools.wraps(start_thread)
         def start(self: threading.Thread) -> None:
             caller = sys._getframe(1)
-            family = known.get(context.current())
+            family = known_work.get(context.current())
             if family is None or _rules.get(caller.f_code.co_filename) is not USER:
                 deliver_to(caller)  # a loop of starts is never found outside this frame
                 family = _rules.owner_of(caller, _target_of(self))
@@ -72,10 +81,10 @@ def _run(
 ) -> None:
     _restore_run(thread, own_run)
     try:
-        owned.run_owned(family, run)
+        run_owned(family, run)
     except BaseException as error:
         cancelled = isinstance(error, concurrent.futures.CancelledError)
-        if not (cancelled and owned.threads.get(thread, family).is_doomed):
+        if not (cancelled and owned.threads.get(thread, family).is_cancelling):
             hide_own_frame(error)
             raise
     finally:

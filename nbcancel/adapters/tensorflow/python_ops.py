@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 
 from nbcancel._util import debug
 from nbcancel.adapters.native_calls.blocked_calls import BlockedCall
-from nbcancel.cancel import Cancelled, frames, interrupts, top_frames
+from nbcancel.cancel import Cancelled, frames, interrupts
 
 
 class PythonOps:
@@ -27,7 +27,9 @@ class PythonOps:
         if any(frame.f_code in hooks for top in others for frame in frames.outwards(top)):
             return
         running = {
-            thread_id: top for thread_id, top in top_frames().items() if self._is_python_op(top)
+            thread_id: top
+            for thread_id, top in interrupts.top_frames().items()
+            if self._is_python_op(top)
         }
         if len(running) > 1 and not call.scope.manager.is_forced:
             return

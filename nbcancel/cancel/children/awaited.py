@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from types import FrameType
 
-from nbcancel.cancel.delivery.frames import is_library_file
+from nbcancel.cancel.delivery.frames import is_library_file, name_of
 
 # (module, function) to the local that names what it waits on.
 _AWAITED = {
@@ -25,11 +25,9 @@ _AWAITED = {
 _IMPATIENT = {("subprocess", "run"): "process", ("subprocess", "call"): "p"}
 
 
-def name_of(frame: FrameType) -> tuple[str, str]:
-    return str(frame.f_globals.get("__name__")), frame.f_code.co_name
-
-
 class Waits:
+    """The code, the files and the objects that cancelled threads were found waiting in."""
+
     def __init__(self) -> None:
         self.code_ids: set[int] = set()
         self.files: set[str] = set()

@@ -12,7 +12,7 @@ _MOST_NAMES = 5
 
 @dataclass
 class Round:
-    """How things stand when a cancelled family's members are visited."""
+    """How things stand when the members of cancelled work are visited."""
 
     #: The grace is over, or the cancel has been forced: stop asking, and kill.
     overdue: bool
@@ -28,7 +28,9 @@ class Round:
 
 
 class Member:
-    #: Set by the reaper. A member that is given more work clears it.
+    """One part of some child work, such as its processes or its tasks in one pool."""
+
+    #: Set by the stopper. A member that is given more work clears it.
     is_gone = False
     #: Whether to stop this only when the step's clean-up is over and all else is gone.
     goes_last = False
@@ -41,7 +43,7 @@ class Member:
         """Kill its processes at once, without waiting: this process is about to be replaced."""
 
     def is_spent(self) -> bool:
-        """Whether there will never be anything to stop, so that the family may forget this."""
+        """Whether there will never be anything to stop, so that its owner may forget this."""
         return False
 
     def absorb(self, other: Member) -> bool:

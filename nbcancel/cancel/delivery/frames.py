@@ -1,8 +1,10 @@
 """Where on a stack an exception may be raised from outside.
 
-Invariant: nbcancel's own code is never interrupted, so it needs no defences. Walking outwards
-from the running frame, a *landing* (where nbcancel calls the user's code and is ready for any
-exception) must come before any other frame of ours. Frames marked *transparent* do not count.
+An exception that can strike anywhere would make every ``try`` and lock of ours unsafe. So
+nbcancel's own code is never interrupted, and needs no defences. A *boundary* is a frame in which
+nbcancel calls the user's code and is ready for any exception. Walking outwards from the running
+frame, a boundary must come before any other frame of ours. Thin wrappers that are marked
+*transparent* do not count.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from typing import Any, TypeVar
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # Keyed by id, as equal code objects of different cells compare equal.
-_landings: dict[int, CodeType] = {}
+_boundaries: dict[int, CodeType] = {}
 _transparent: dict[int, CodeType] = {}
 
 _NOT_THE_USERS = (
@@ -44,11 +46,11 @@ _FRAGILE = {
 
 
 def add_boundary(code: CodeType) -> None:
-    _landings[id(code)] = code
+    _boundaries[id(code)] = code
 
 
 def remove_boundary(code: CodeType) -> None:
-    _landings.pop(id(code), None)
+    _boundaries.pop(id(code), None)
 
 
 def transparent(fn: _F) -> _F:
@@ -71,13 +73,18 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def name_of(frame: FrameType) -> tuple[str, str]:
+    """Its module and its function."""
+    return str(frame.f_globals.get("__name__")), frame.f_code.co_name
+
+
 def is_ours(frame: FrameType) -> bool:
     name = frame.f_globals.get("__name__")
     return isinstance(name, str) and name.startswith("nbcancel.")
 
 
 def is_boundary(frame: FrameType) -> bool:
-    return id(frame.f_code) in _landings
+    return id(frame.f_code) in _boundaries
 
 
 def is_transparent(frame: FrameType) -> bool:
@@ -93,7 +100,7 @@ def is_library_file(path: str) -> bool:
 
 
 def is_interruptible(top: FrameType | None, task_frame: FrameType | None = None) -> bool:
-    """``task_frame``, the outermost frame of an asyncio task, is as good as a landing."""
+    """``task_frame``, the outermost frame of an asyncio task, is as good as a boundary."""
     for frame in outwards(top):
         if is_boundary(frame):
             return True
@@ -116,9 +123,9 @@ def entry_to_ours(top: FrameType) -> FrameType | None:
 
 
 def of_the_work(stack: list[FrameType]) -> list[FrameType]:
-    """Of a stack, innermost first, the frames that are neither ours nor outside every landing."""
-    landings = [depth for depth, frame in enumerate(stack) if is_boundary(frame)]
-    inside = stack[: landings[-1] + 1] if landings else stack
+    """Of a stack, innermost first, the frames that are neither ours nor outside every boundary."""
+    boundaries = [depth for depth, frame in enumerate(stack) if is_boundary(frame)]
+    inside = stack[: boundaries[-1] + 1] if boundaries else stack
     return [frame for frame in inside if not is_ours(frame)]
 
 

@@ -1,9 +1,7 @@
-"""The two ways to get a running thread's attention.
+"""Looking at another thread's stack, and raising an exception in it.
 
-The main thread gets a private signal, which wakes ``sleep``, locks and sockets, and whose handler
-can look at the stack before it raises. SIGINT would not do: users and libraries replace its
-handler. Any other thread, and the main one where there are no signals, gets an asynchronous
-exception, which wakes nothing.
+Any thread but the main one, and that too where there are no signals, gets an asynchronous
+exception. Python raises it when the thread next runs a bytecode, so by itself it wakes nothing.
 """
 
 from __future__ import annotations
@@ -12,58 +10,15 @@ import contextlib
 import functools
 import gc
 import operator
-import signal
 import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, cast
 
-from nbcancel._util import platform
-
-Handler = Callable[[int, FrameType | None], None]
-
-SIGNAL: int | None = (
-    signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGURG", None)
-)
-_handler: Handler | None = None
-_replaced: Any = None
-
-
-def listen(handler: Handler) -> None:
-    """Install the private signal's handler, unless it is there. Call on the main thread."""
-    global _handler, _replaced
-    if _handler is None and SIGNAL is not None and not platform.WITHOUT_SIGNALS:
-        _replaced = signal.signal(SIGNAL, handler)
-        _handler = handler
-
-
-def stop_listening(silence_senders: Callable[[], None]) -> None:
-    """Put the old handler back, if ours is still there. Call on the main thread."""
-    global _handler
-    handler, _handler = _handler, None
-    silence_senders()
-    if SIGNAL is not None and handler is not None and signal.getsignal(SIGNAL) is handler:
-        signal.signal(SIGNAL, signal.SIG_IGN)  # discards one in flight, which would be fatal
-        signal.signal(SIGNAL, _replaced or signal.SIG_DFL)
-
-
-def listened_signal() -> int | None:
-    """The private signal, if its handler is there. Without one it would be fatal."""
-    is_ours = SIGNAL is not None and _handler is not None and signal.getsignal(SIGNAL) is _handler
-    return SIGNAL if is_ours else None
-
-
-def signal_main_thread() -> bool:
-    """Run the handler on the main thread soon. False if signals cannot be used."""
-    ident = threading.main_thread().ident
-    if (number := listened_signal()) is None:
-        return False
-    signal.pthread_kill(ident or 0, number)
-    return True
-
 
 def top_frames() -> dict[int, FrameType]:
+    """The running frame of each thread, by its id."""
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return sys._current_frames()
     # On 3.11 a collection during that call can deadlock. No other thread runs between these three.
@@ -89,14 +44,14 @@ def withdraw_async_error(thread_id: int) -> None:
     import ctypes
 
     async_raiser()(thread_id, ctypes.py_object())  # type: ignore[arg-type]
-    calm_interpreter()
+    clear_pending_flag()
 
 
-class _Calm(BaseException):
+class _Harmless(BaseException):
     pass
 
 
-def calm_interpreter() -> None:
+def clear_pending_flag() -> None:
     """Lower the flag that an asynchronous exception raises for all threads, by taking one here.
 
     Before 3.13 it stays up for as long as the target is blocked. That slows all Python code, and
@@ -104,10 +59,10 @@ def calm_interpreter() -> None:
     """
     if sys.version_info < (3, 13):
         try:
-            async_raiser()(threading.get_ident(), _Calm)
+            async_raiser()(threading.get_ident(), _Harmless)
             for _ in range(3):
                 pass
-        except _Calm:
+        except _Harmless:
             pass
 
 

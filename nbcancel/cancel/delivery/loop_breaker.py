@@ -75,7 +75,7 @@ def raise_on_return(frame: FrameType, make_error: Callable[[], BaseException]) -
 
 
 class LoopBreaker:
-    """Used only on the thread that it traces. ``error_for(frame)`` says what to raise there."""
+    """Raises ``error_for(frame)`` at the loop jumps of frames. Use it on the traced thread."""
 
     def __init__(self, error_for: Callable[[FrameType], BaseException | None]) -> None:
         self._error_for = error_for
@@ -127,14 +127,14 @@ class LoopBreaker:
 class _Rearm:
     """Python drops a trace function that raises. Dropping it drops this, which puts it back."""
 
-    def __init__(self, ejector: LoopBreaker, frame: FrameType) -> None:
-        self._ejector = ejector
+    def __init__(self, breaker: LoopBreaker, frame: FrameType) -> None:
+        self._breaker = breaker
         self._frame = frame
         self.is_unwinding = False
 
     def __del__(self) -> None:
-        if self._frame in self._ejector._frames and sys.gettrace() is None:
-            self._ejector.trace([self._frame] if self._frame.f_trace is None else [])
+        if self._frame in self._breaker._frames and sys.gettrace() is None:
+            self._breaker.trace([self._frame] if self._frame.f_trace is None else [])
 
 
 def _is_handling_cancel() -> bool:

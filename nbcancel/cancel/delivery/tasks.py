@@ -1,22 +1,17 @@
-"""The little that the core needs of asyncio, without importing it for those who do not use it."""
+"""The little that cancelling needs of asyncio, without importing it for those who do not use it."""
 
 from __future__ import annotations
 
 import functools
 import sys
-import types
-from collections.abc import Awaitable, Generator, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from nbcancel.cancel.errors import Cancelled
 
-from . import frames
-
 if TYPE_CHECKING:
     import asyncio
-
-    from nbcancel.cancel.scope import Scope
 
 
 def current_task(loop: asyncio.AbstractEventLoop | None = None) -> asyncio.Task[Any] | None:
@@ -44,17 +39,6 @@ def task_cancelled() -> type[Cancelled]:
     return type("Cancelled", (Cancelled, asyncio.CancelledError), namespace)
 
 
-def kind_of_cancelled(scope: Scope | None) -> type[Cancelled]:
-    """What to raise here and now, in work that ``scope`` covers."""
-    # A cell runs in a task too, but IPython catches what it raises.
-    in_cell = scope is not None and any(
-        outer.code and outer.task is scope.task for outer in scope.enclosing()
-    )
-    # Work that runs a whole event loop needs an error that ends the loop, not just one task.
-    runs_the_loop = scope is not None and scope.task is not current_task()
-    return task_cancelled() if current_task() and not (in_cell or runs_the_loop) else Cancelled
-
-
 def is_task_cancellation(error: BaseException | None) -> bool:
     module = sys.modules.get("asyncio")
     return module is not None and isinstance(error, module.CancelledError)
@@ -70,22 +54,3 @@ def suspended_frames(awaitable: Any) -> Iterator[FrameType]:
             or getattr(awaitable, "cr_await", None)
             or getattr(awaitable, "gi_yieldfrom", None)
         )
-
-
-@types.coroutine
-def relay(scope: Scope, awaitable: Awaitable[Any], landing: bool) -> Generator[Any, Any, Any]:
-    """Await ``awaitable``, turning the scope's cancel of the task into a ``Cancelled``."""
-    relayed: Any = awaitable if hasattr(awaitable, "send") else awaitable.__await__()
-    resume, value = relayed.send, None
-    while True:
-        try:
-            request = frames.call_interruptibly(resume, value) if landing else resume(value)
-        except StopIteration as stop:
-            return stop.value
-        try:
-            resume, value = relayed.send, (yield request)
-        except BaseException as error:
-            if scope.is_owed and not scope.delivered and is_task_cancellation(error):
-                scope.count_as_delivered()  # from a child task that found out first
-            ours = scope.delivered and is_task_cancellation(error)
-            resume, value = relayed.throw, task_cancelled()(*error.args) if ours else error

@@ -18,14 +18,13 @@ from IPython.core.interactiveshell import ExecutionResult
 from nbcancel import variables
 from nbcancel._util import Patches
 from nbcancel.cancel import (
+    BlockScope,
     CancellationManager,
-    Scope,
     call_interruptibly,
     checkpoint,
-    child_work,
     context,
+    frames,
     transparent,
-    without_our_frames,
 )
 from nbcancel.devices.worker.caller import caller
 from nbcancel.variables import randomness, reachable_from, reply_again, tensors
@@ -50,15 +49,15 @@ def run(request: CellRequest) -> CellReply:
         request.variables, request.source, lambda question: caller.ask(VariableQuestion(question))
     )
     # A scope of its own, so that its threads have stopped before the variables are packed.
-    scope = Scope(context.owner() or CancellationManager())
+    scope = BlockScope(context.owner() or CancellationManager())
     scope.open()
     try:
         value, error = _execute(shell, request)
     finally:
         scope.close()
     if scope.manager.is_cancelled:
-        child_work.settle(scope)
-    packed_error = error and variables.pack_error(without_our_frames(_explained(error)))
+        scope.settle()
+    packed_error = error and variables.pack_error(frames.without_our_frames(_explained(error)))
     if not request.wants_variables:
         incoming.keep_state()
         return CellReply(None, packed_error)

@@ -15,9 +15,9 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from nbcancel.cancel import Scope, call_interruptibly, child_work, context, deliver_to
+from nbcancel.cancel import BlockScope, call_interruptibly, context, deliver_to
 from nbcancel.devices.worker.caller import caller
-from nbcancel.steps import activity
+from nbcancel.steps import activity, current_step
 
 from .messages import Clear, Display, Result
 
@@ -103,7 +103,7 @@ class WorkerShell(InteractiveShell):
         self, code_obj: CodeType, result: Any = None, *, async_: bool = False
     ) -> bool:
         """Run a statement. Its error is kept for the kernel to show, or raised if it is nested."""
-        if step := context.live().step:
+        if step := current_step():
             first_line = min((line for *_, line in code_obj.co_lines() if line), default=0)
             step.announce(activity.at(code_obj.co_filename, first_line))
         try:
@@ -133,7 +133,7 @@ class WorkerShell(InteractiveShell):
     async def _await_statement(self, code: CodeType) -> None:
         outer = context.live().scope
         assert outer is not None
-        scope, around = Scope(outer.manager), list(outer.enclosing())
+        scope, around = BlockScope(outer.manager), list(outer.enclosing())
         scope.delivered = outer.delivered
         for enclosing in around:
             enclosing.delivered = True  # this task takes the cancel
@@ -145,7 +145,7 @@ class WorkerShell(InteractiveShell):
             enclosing.delivered = scope.delivered
             enclosing.attempt()
         if scope.manager.is_cancelled:
-            await child_work.settle_async(scope)
+            await scope.settle_async()
 
     def follow_matplotlib(self) -> None:
         """Its inline backend joins a shell when it is imported, which may have been earlier."""

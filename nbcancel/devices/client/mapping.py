@@ -6,7 +6,6 @@ spread evenly, and quick ones share the cost of a call.
 
 from __future__ import annotations
 
-import functools
 import pickle
 import threading
 import time
@@ -16,7 +15,7 @@ from nbcancel import variables
 from nbcancel._util import on_main_thread, spawn
 from nbcancel.cancel import Deadline, join
 from nbcancel.devices.wire.protocol import StepProxy, describe_step
-from nbcancel.steps import Job, activity
+from nbcancel.steps import Job
 from nbcancel.variables import randomness, settings, tracker
 
 from .dispatch import Dispatch
@@ -97,7 +96,7 @@ class MapRun:
         part.represent(describe_step(step))
         part.caller, part.outlet, part.notes = step, step.outlet, step.notes
         step.force_advice = lambda: part.force_advice()
-        step.inquire = functools.partial(activity.of_step, part)
+        step.inquire = part.activity
 
         def finish(
             result: Any = None, error: BaseException | None = None, *, got_away: bool = False

@@ -16,7 +16,7 @@ import time
 from types import FrameType
 
 from nbcancel._util import call_and_log, debug, platform, spawn
-from nbcancel.cancel import Level, alarm, frames
+from nbcancel.cancel import Level, frames, private_signal
 from nbcancel.devices.wire.channel import SocketChannel
 from nbcancel.devices.wire.protocol import PROBE, StepProxy
 from nbcancel.steps import activity
@@ -92,7 +92,7 @@ class Control:
         self._python_ran = False
         if step and step.number == number:
             step.manager.escalate(level, reason)
-            alarm.refresh()  # this thread may not get the GIL again
+            private_signal.refresh_alarm()  # this thread may not get the GIL again
         self.channel.offer(("stop_heard", number))
         debug("job %d is told to stop, at level %d", number, level)
 
@@ -108,7 +108,7 @@ class Control:
     def _on_look(self, number: int, with_children: bool) -> None:
         step = self.step
         is_running = step is not None and step.number == number
-        seen = activity.of_step(step, with_children) if step and is_running else activity.Activity()
+        seen = step.activity(with_children) if step and is_running else activity.Activity()
         self.channel.offer(("activity", number, seen))
 
     def _tick(self) -> None:

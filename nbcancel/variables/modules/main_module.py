@@ -9,7 +9,7 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from nbcancel.cancel import outwards, top_frames
+from nbcancel.cancel import frames, interrupts
 
 
 class WorkerGlobals:
@@ -57,7 +57,7 @@ def worker_namespace() -> dict[str, Any]:
 
 def _names_in_use_by_threads() -> set[str]:
     """A thread that an earlier step started must not lose its globals."""
-    namespace, tops = worker_namespace(), top_frames()
+    namespace, tops = worker_namespace(), interrupts.top_frames()
     del tops[threading.get_ident()]  # this very frame would form a cycle
-    frames = (frame for top in tops.values() for frame in outwards(top))
-    return set(namespace) if any(frame.f_globals is namespace for frame in frames) else set()
+    running = (frame for top in tops.values() for frame in frames.outwards(top))
+    return set(namespace) if any(frame.f_globals is namespace for frame in running) else set()

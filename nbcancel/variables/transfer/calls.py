@@ -9,8 +9,8 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbcancel._util import suppress_and_log
-from nbcancel.cancel import DeviceLost, context
-from nbcancel.steps import Holder
+from nbcancel.cancel import DeviceLost
+from nbcancel.steps import Holder, current_step
 from nbcancel.variables.handles import residents
 from nbcancel.variables.handles.handle import Handle, WorkerPicker
 from nbcancel.variables.handles.residents import ResidentFinder
@@ -62,7 +62,7 @@ def pack_call(
     sent = None
     if sender:
         sent = sender.finish(packer.met, packer.usage)
-        if step := context.live().step:
+        if step := current_step():
             for note in sender.notes():
                 step.note(note)
     packer.dump(streams and streams.seeds_for(packer.generators))

@@ -13,7 +13,7 @@ from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 from nbcancel._util import suppress_and_log
-from nbcancel.cancel import is_ours
+from nbcancel.cancel import frames
 from nbcancel.variables.modules.main_module import worker_namespace
 from nbcancel.variables.pickling.packing import Packer, Pickled, load_in_kernel
 from nbcancel.variables.pickling.reducers import functions
@@ -73,7 +73,7 @@ def pack_error(error: BaseException) -> PackedError:
     for current in errors:  # grows meanwhile
         cls = type(current)
         members = current.exceptions if isinstance(current, BaseExceptionGroup) else ()
-        frames = [
+        stack = [
             _Frame(
                 code.co_filename,
                 line or 0,
@@ -82,13 +82,13 @@ def pack_error(error: BaseException) -> PackedError:
                 str(frame.f_globals.get("__name__")),
             )
             for frame, line in traceback.walk_tb(current.__traceback__)
-            if not is_ours(frame) and (code := frame.f_code)
+            if not frames.is_ours(frame) and (code := frame.f_code)
         ]
         chain.append(
             _PackedException(
                 _attempts(current),
                 (cls.__module__, cls.__name__, builtin_base(cls).__name__, _text(current, str)),
-                frames,
+                stack,
                 number(current.__cause__),
                 number(current.__context__),
                 current.__suppress_context__,

@@ -73,7 +73,7 @@ def test_closing_the_last_session_removes_every_hook():
     import sqlalchemy
     import tqdm
 
-    from nbcancel.cancel import scope
+    from nbcancel.cancel import deliveries
 
     classes = [sqlite3.OperationalError, duckdb.Error, distributed.Future, tqdm.tqdm]
     classes += [psycopg.Connection, psycopg.Cursor, psycopg.AsyncConnection, psycopg.AsyncCursor]
@@ -83,7 +83,7 @@ def test_closing_the_last_session_removes_every_hook():
         return [
             *(dict(vars(c)) for c in classes),
             listeners,
-            [*scope.owed_hooks, *scope.raise_hooks],
+            [*deliveries.on_owed, *deliveries.before_raising],
         ]
 
     stock = snapshot()

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import nbcancel
-from nbcancel.cancel.manager import Level
+from nbcancel.cancel import Level
 from nbcancel.steps.outlet import Outlet
 from tests.devices import work
 from tests.devices.support import pid_in, run_script, start_script, status

@@ -18,7 +18,7 @@ from nbcancel.devices.local.local_process import LocalProcess
 from nbcancel.devices.remote.flow_control import CHUNK_BYTES, Receipts, Window
 from nbcancel.devices.spawn.launcher import Launcher
 from nbcancel.devices.wire.protocol import DONE, StepInfo, StepProxy
-from nbcancel.steps import Outlet, Step, Stream, activity
+from nbcancel.steps import Outlet, Step, Stream
 
 # A worker that has hung up may be running its exit handlers.
 _EXIT_SECONDS = 2.5
@@ -66,7 +66,7 @@ class WorkerProxy(Outlet):
 
     def on_look(self, number: int, with_children: bool) -> None:
         if self._step:
-            self._post("activity", number, activity.of_step(self._step, with_children))
+            self._post("activity", number, self._step.activity(with_children))
 
     def on_replies_read(self, size: int) -> None:
         self._replies.free(size)

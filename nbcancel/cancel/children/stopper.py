@@ -1,7 +1,7 @@
-"""Stops a cancelled family, on a thread of its own, and tells the user what it could not stop.
+"""Stops cancelled child work, on a thread of its own, and tells the user what it could not stop.
 
-Invariant: it finishes once every member is gone or has been reported, and a force always brings
-that about. Code that is still cleaning up in Python is waited for until then.
+It finishes once every member is gone or has been reported, and a force always brings that about.
+Code that is still cleaning up in Python is waited for until then.
 """
 
 from __future__ import annotations
@@ -9,136 +9,126 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from nbcancel._util import call_and_log, spawn, switch_interval
-from nbcancel.cancel.deadline import Expired
+from nbcancel._util import call_and_log, debug, describe_error, spawn, switch_interval
 from nbcancel.cancel.delivery import frames, interrupts
+from nbcancel.cancel.delivery.scope import BLOCKED_SECONDS, Scope
 from nbcancel.cancel.errors import summarize
-from nbcancel.cancel.manager import CancellationManager, Level
+from nbcancel.cancel.state import CancelState, Expired, Level
 
-from . import owned
-from .awaited import name_of
+from .child_work import ChildWork, Starter
 from .members import Member, Round
-from .task_reaper import TaskReaper
-
-if TYPE_CHECKING:
-    from nbcancel.cancel.scope import Scope
-
-    from .child_work import Branch, ChildWork
+from .owners import owned
+from .task_stopper import TaskStopper
 
 # The starting code is told first, unless it is blocked for longer than this.
 _HEAD_START = 0.03
-# A forced thread that runs no Python for this long is taken to be blocked.
-_MOMENT = 0.1
-# And one that a force has not ended after this long never will be.
+# A thread that a force has not ended after this long never will be.
 _LAST_CHANCE = 1.0
-_HASTE_SECONDS = 0.5
-
-#: Each is offered what the user's code was waiting on, and describes it if it has taken it.
-claimers: list[Callable[[ChildWork, object], str | None]] = []
-#: Each looks for more of a family's work, whenever there may be some.
-sweepers: list[Callable[[ChildWork], None]] = []
+_SHORT_TURNS_SECONDS = 0.5
 
 
-class Reaper:
-    def __init__(self, family: ChildWork, scope: Scope, trigger: CancellationManager) -> None:
-        self.bell = threading.Event()
+class ChildStopper:
+    """The stopping of one ``ChildWork``. Making one starts its thread."""
+
+    def __init__(self, work: ChildWork, scope: Scope, trigger: CancelState) -> None:
+        self.wakeup = threading.Event()
         self.finished = threading.Event()
         #: The thread that waits in ``settle``, so that its event loop cannot run.
         self.blocked_thread: int | None = None
         self.tasks_are_gone = False
-        self._family = family
+        self._work = work
         self._scope = scope
         self._trigger = trigger
         self._began = self._raised_at = time.monotonic()
         self._asked_at = 0.0
-        self._tasks = TaskReaper(family, self._note)
+        self._tasks = TaskStopper(work, self._note)
         self._told: dict[Scope, Level] = {}
         self._left_behind: set[int] = set()
         self._needs_sweep = True
         switch_interval.begin(self)
-        spawn("reaper", self._run)
+        spawn("stopper", self._run)
 
-    def cancel_tasks_of_blocked_loops(self) -> None:
-        """Call on ``blocked_thread``: its loop must not start a task before that is cancelled."""
-        self._family.manager.escalate(Level.CANCEL, self._trigger.reason)
+    def note_blocked_thread(self) -> None:
+        """The caller will wait for this. Its loop must start no task before that is cancelled."""
+        self.blocked_thread = threading.get_ident()
+        self._work.manager.escalate(Level.CANCEL, self._trigger.reason)
         self._tasks.cancel_on_this_thread()
+        self.wakeup.set()
 
     def _run(self) -> None:
         try:
             while not self._visit():
-                self.bell.wait(min(0.025, 0.001 + (time.monotonic() - self._raised_at) / 10))
-                self.bell.clear()
-                if time.monotonic() - self._raised_at > _HASTE_SECONDS:
+                self.wakeup.wait(min(0.025, 0.001 + (time.monotonic() - self._raised_at) / 10))
+                self.wakeup.clear()
+                if time.monotonic() - self._raised_at > _SHORT_TURNS_SECONDS:
                     switch_interval.end(self)
             self._report_spared()
         finally:
             switch_interval.end(self)
             self._tasks.close()
-            if not self._family.is_side:
-                self._family.release()
+            if not self._work.is_protected:
+                self._work.release()
             self._told.clear()
             self.tasks_are_gone = True
             self.finished.set()
 
     def _visit(self) -> bool:
-        family, scope = self._family, self._scope
-        closed = family.is_side or not scope.is_open or self.blocked_thread is not None
+        work, scope = self._work, self._scope
+        closed = work.is_protected or not scope.is_open or self.blocked_thread is not None
         self._pass_cancel_on()
-        if not family.manager.level:
+        if not work.manager.level:
             return False
         now = time.monotonic()
         self._asked_at = self._asked_at or now
         late = now - self._asked_at >= scope.grace
-        forced_for = now - self._raised_at if family.manager.is_forced else None
+        forced_for = now - self._raised_at if work.manager.is_forced else None
         hopeless = forced_for is not None and forced_for > _LAST_CHANCE
         overdue = forced_for is not None or (late and not (scope.is_open and scope.is_shielded))
         gone = self._stop_threads(late, forced_for)
         self._claim_awaited()
         if self._needs_sweep:
             self._needs_sweep = False
-            for sweep in sweepers:
-                call_and_log(sweep, family)
-        this_round = Round(overdue, family.manager.level is Level.BREAK_SHIELD, self._note)
+            for sweep in owned.sweepers:
+                call_and_log(sweep, work)
+        this_round = Round(overdue, work.manager.level is Level.BREAK_SHIELD, self._note)
         self.tasks_are_gone = self._tasks.stop(late, hopeless, self.blocked_thread)
         gone &= self.tasks_are_gone
         gone &= self._stop_members(this_round, last=False)
-        gone &= not self._threads_of(family) - self._left_behind
-        sides = [side.reaper for side in list(family.sides.values())]
-        gone &= all(side.finished.is_set() for side in sides if side)
+        gone &= not self._threads_of(work) - self._left_behind
+        others = [each.stopper for each in list(work.protected.values())]
+        gone &= all(other.finished.is_set() for other in others if other)
         return gone and closed and self._stop_members(this_round, last=True)
 
     def _pass_cancel_on(self) -> None:
-        family, scope, level = self._family, self._scope, self._trigger.level
-        if level <= family.manager.level:
+        work, scope, level = self._work, self._scope, self._trigger.level
+        if level <= work.manager.level:
             return
         if scope.is_open and scope.is_shielded:
-            if family.manager.level or not scope.delivered:
+            if work.manager.level or not scope.delivered:
                 self._began = time.monotonic()
                 return
             level = Level.CANCEL
-        if not family.manager.level and scope.is_open and not scope.delivered:
+        if not work.manager.level and scope.is_open and not scope.delivered:
             if time.monotonic() - self._began < _HEAD_START:
                 return
-            if scope.task is None and not family.is_side:
-                family.note_waits(frames.outwards(interrupts.top_frame(scope.thread_id)))
+            if scope.task is None and not work.is_protected:
+                work.note_waits(frames.outwards(interrupts.top_frame(scope.thread_id)))
         self._raised_at = time.monotonic()
-        family.manager.escalate(level, self._trigger.reason)
+        work.manager.escalate(level, self._trigger.reason)
 
-    def _threads_of(self, family: ChildWork) -> set[int]:
-        return {ident for ident, owner in owned.running.copy().items() if owner.home is family}
+    def _threads_of(self, work: ChildWork) -> set[int]:
+        return {ident for ident, owner in owned.running.copy().items() if owner.home is work}
 
     def _stop_threads(self, late: bool, forced_for: float | None) -> bool:
-        family, blocked = self._family, []
-        for ident in self._threads_of(family) - self._left_behind:
+        work, blocked = self._work, []
+        for ident in self._threads_of(work) - self._left_behind:
             scope = owned.of_thread(ident)
-            if scope is None or scope.family.home is not family:
+            if scope is None or scope.children.home is not work:
                 continue
             if self._told.get(scope) != scope.manager.level:
                 if scope not in self._told:
-                    family.note_waits(frames.outwards(interrupts.top_frame(ident)))
+                    work.note_waits(frames.outwards(interrupts.top_frame(ident)))
                 self._told[scope] = scope.manager.level
                 scope.attempt()
             if scope.is_shielded:
@@ -148,11 +138,11 @@ class Reaper:
             stuck_for = min(scope.blocked_for, time.monotonic() - self._asked_at - scope.grace)
             if forced_for is not None:
                 stuck_for = max(min(scope.blocked_for, forced_for), forced_for - _LAST_CHANCE)
-            if (late or forced_for is not None) and stuck_for > 2 * _MOMENT:
+            if (late or forced_for is not None) and stuck_for > 2 * BLOCKED_SECONDS:
                 blocked.append(ident)
         if blocked:
             self._leave_behind(blocked)
-        ending = [t for t, owner in owned.threads.copy().items() if owner.home is family]
+        ending = [t for t, owner in owned.threads.copy().items() if owner.home is work]
         for thread in ending:
             if not thread.is_alive() and thread not in threading.enumerate():
                 owned.threads.pop(thread, None)
@@ -160,6 +150,7 @@ class Reaper:
 
     def _leave_behind(self, idents: list[int]) -> None:
         self._left_behind.update(idents)
+        debug("leaving %d blocked thread(s) behind", len(idents))
         names = [f"{_thread_name(ident)} ({_whereabouts(ident)})" for ident in idents]
         self._note(
             f"left behind, blocked in a call that nothing can wake: {Round.some(names)}. "
@@ -167,49 +158,51 @@ class Reaper:
         )
         scope = self._scope
         stack = frames.outwards(interrupts.top_frame(scope.thread_id) if scope.is_open else None)
-        if any(name_of(frame) == ("concurrent.futures._base", "__exit__") for frame in stack):
+        if any(
+            frames.name_of(frame) == ("concurrent.futures._base", "__exit__") for frame in stack
+        ):
             scope.deliver_again()  # `with pool:` would wait for those threads for ever
 
     def _claim_awaited(self) -> None:
-        family, waits = self._family, self._family.waits
-        for key, branch in list(family.branches.items()):
-            if self._is_awaited(branch):
-                del family.branches[key]
-                family.adopt(branch)
+        work, waits = self._work, self._work.waits
+        for key, (starter, theirs) in list(work.of_libraries.items()):
+            if self._is_awaited(starter, theirs):
+                del work.of_libraries[key]
+                work.adopt(theirs)
                 self._needs_sweep = True
         while waits.chosen:
             self._claim_chosen(waits.chosen.pop())
         self._tasks.cancel_behind(waits.objects)
 
-    def _is_awaited(self, branch: Branch) -> bool:
-        waits = self._family.waits
-        if id(branch.starter) in waits.code_ids:
+    def _is_awaited(self, starter: Starter, theirs: ChildWork) -> bool:
+        waits = self._work.waits
+        if id(starter.code) in waits.code_ids:
             return True
-        if id(branch.entry) in waits.code_ids and branch.starter.co_filename in waits.files:
+        if id(starter.entry) in waits.code_ids and starter.code.co_filename in waits.files:
             return True  # a scheduler that submits in one function and collects in another
-        return any(self._is_part_of(branch, awaited) for awaited in list(waits.objects))
+        return any(self._is_part_of(theirs, awaited) for awaited in list(waits.objects))
 
-    def _is_part_of(self, family: ChildWork, awaited: object) -> bool:
+    def _is_part_of(self, work: ChildWork, awaited: object) -> bool:
         if isinstance(awaited, threading.Thread):
             owner = owned.threads.get(awaited)
-            return owner is not None and owner.home is family
-        return any(member.holds(awaited) for member in list(family.members.values()))
+            return owner is not None and owner.home is work
+        return any(member.holds(awaited) for member in list(work.members.values()))
 
     def _claim_chosen(self, awaited: object) -> None:
         """Take a thread or process of an earlier step that the user's code was waiting for."""
-        family = self._family
-        if self._is_part_of(family, awaited) or isinstance(self._trigger.reason, Expired):
+        work = self._work
+        if self._is_part_of(work, awaited) or isinstance(self._trigger.reason, Expired):
             return  # a deadline ends only the wait
         what = None
         if isinstance(awaited, threading.Thread):
             owner = owned.threads.get(awaited)
-            if owner and owner.scope and (owner.is_doomed or owner.home.is_side):
+            if owner and owner.scope and (owner.is_cancelling or owner.home.is_protected):
                 return
-            if owner and owned.claim_thread(awaited.ident or 0, family):
-                owned.threads[awaited] = family
+            if owner and owned.claim_thread(awaited.ident or 0, work):
+                owned.threads[awaited] = work
                 what = f"thread {awaited.name!r}"
-        elif not any(self._is_part_of(side, awaited) for side in list(family.sides.values())):
-            what = next(filter(None, (claim(family, awaited) for claim in claimers)), None)
+        elif not any(self._is_part_of(each, awaited) for each in list(work.protected.values())):
+            what = next(filter(None, (claim(work, awaited) for claim in owned.claimers)), None)
         if what:
             self._note(f"also stopping {what}: it was started earlier, but was being waited for.")
 
@@ -220,21 +213,22 @@ class Reaper:
                 if not member.stop(now):
                     member.is_gone = False
             except Exception as error:
+                debug("could not stop a %s: %s", type(member).__name__, describe_error(error))
                 self._note(f"some work could not be stopped, and may go on ({summarize(error)}).")
         return not self._members_left(last)
 
     def _members_left(self, last: bool) -> list[Member]:
-        members = list(self._family.members.values())
+        members = list(self._work.members.values())
         return [member for member in members if member.goes_last == last and not member.is_gone]
 
     def _report_spared(self) -> None:
-        for branch in list(self._family.branches.values()):
-            names = [_thread_name(ident) for ident in self._threads_of(branch)]
-            for member in list(branch.members.values()):
+        for starter, theirs in list(self._work.of_libraries.values()):
+            names = [_thread_name(ident) for ident in self._threads_of(theirs)]
+            for member in list(theirs.members.values()):
                 names += member.describe()
             if names:
                 self._note(
-                    f"left running, because {branch.module} started it for itself and nothing "
+                    f"left running, because {starter.module} started it for itself and nothing "
                     f"was waiting for it: {Round.some(names)}."
                 )
 
@@ -253,7 +247,7 @@ def _thread_name(ident: int) -> str:
 def _whereabouts(ident: int) -> str:
     stack = frames.outwards(interrupts.top_frame(ident))
     frame = next((frame for frame in stack if not frames.is_ours(frame)), None)
-    if frame is None or name_of(frame)[0] in ("threading", "concurrent.futures.thread"):
+    if frame is None or frames.name_of(frame)[0] in ("threading", "concurrent.futures.thread"):
         return "in a built-in function"
-    module, function = name_of(frame)
+    module, function = frames.name_of(frame)
     return f"in {function}" if module == "__main__" else f"in {module}.{function}"

@@ -1,4 +1,4 @@
-"""Cancels a family's asyncio tasks, each on its own loop and each once."""
+"""Cancels the asyncio tasks of some child work, each on its own loop and each once."""
 
 from __future__ import annotations
 
@@ -12,27 +12,29 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from nbcancel.cancel.delivery import tasks
+from nbcancel.cancel.delivery.scope import deliveries
 
-from . import owned
+from .child_work import ChildWork
+from .owners import OwnedScope, owned
 
 if TYPE_CHECKING:
     import asyncio
 
-    from .child_work import ChildWork
-
 # A task that another one awaits gets its cancel from that one, if that comes within this time.
 _SUPERVISOR_SECONDS = 0.02
 # A loop that has not answered for this long is being held by the task that is running.
-_HOG_SECONDS = 0.02
+_HELD_SECONDS = 0.02
 
 
-class TaskReaper:
-    def __init__(self, family: ChildWork, note: Callable[[str], None]) -> None:
-        self._family = family
+class TaskStopper:
+    """The part of a ``ChildStopper`` that deals with event loops."""
+
+    def __init__(self, work: ChildWork, note: Callable[[str], None]) -> None:
+        self._work = work
         self._note = note
         self._asked_at: dict[asyncio.AbstractEventLoop, float] = {}
         self._first_pass = 0.0
-        self._scopes: set[owned.OwnedScope] = set()
+        self._scopes: set[OwnedScope] = set()
         self._given_up: set[asyncio.Task[Any]] = set()
 
     def stop(self, late: bool, hopeless: bool, blocked_thread: int | None) -> bool:
@@ -47,11 +49,11 @@ class TaskReaper:
             silent_for = self._ask(loop)
             if thread_id is None:
                 continue  # they are cancelled if the loop ever runs again
-            hog = tasks.current_task(loop)
-            scope = self._scope(hog, thread_id) if hog in mine and hog else None
-            if scope and silent_for > _HOG_SECONDS:
+            holder = tasks.current_task(loop)
+            scope = self._scope(holder, thread_id) if holder in mine and holder else None
+            if scope and silent_for > _HELD_SECONDS:
                 scope.delivered = scope.has_been_told
-                scope.listen_on_main_thread()
+                deliveries.add_main_scope(scope)
                 scope.attempt()
             stuck = late and silent_for > 0.5 and not (scope and scope.delivered)
             if (hopeless or stuck) and not self._any_shielded():
@@ -78,7 +80,7 @@ class TaskReaper:
             if scope.task and not scope.task.get_loop().is_closed():
                 with contextlib.suppress(RuntimeError):
                     scope.task.get_loop().call_soon_threadsafe(scope.close)
-            scope.stop_listening_on_main_thread()
+            deliveries.remove_main_scope(scope)
         self._scopes.clear()
         self._given_up.clear()
 
@@ -86,10 +88,10 @@ class TaskReaper:
         return [
             task
             for task in sys.modules["asyncio"].all_tasks(loop) - self._given_up
-            if (owner := owned.task_owners.get(weakref.ref(task))) and owner.home is self._family
+            if (owner := owned.task_owners.get(weakref.ref(task))) and owner.home is self._work
         ]
 
-    def _scope(self, task: asyncio.Task[Any], thread_id: int) -> owned.OwnedScope:
+    def _scope(self, task: asyncio.Task[Any], thread_id: int) -> OwnedScope:
         scope = owned.of_task(task, thread_id)
         assert scope is not None
         self._scopes.add(scope)
@@ -115,7 +117,7 @@ class TaskReaper:
             scope = self._scope(task, threading.get_ident())
             scope.delivered = scope.has_been_told
             if supervised_too or not getattr(task, "_callbacks", None):
-                scope._cancel_task()
+                scope.cancel_task()
 
     def _any_shielded(self) -> bool:
         return any(scope.is_shielded for scope in list(self._scopes))

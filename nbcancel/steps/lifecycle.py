@@ -1,0 +1,305 @@
+"""A step's life from its start to its end: the interface that the other layers use.
+
+A step ends exactly once, and only when its work has stopped or has been reported as left behind.
+Until then a cancel shows as ``cancelling``.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+from nbcancel._util import clock, debug
+from nbcancel.cancel import (
+    PRESS_SECONDS,
+    CancellationManager,
+    Cancelled,
+    Deadline,
+    DeadlineExceeded,
+    DeviceLost,
+    Expired,
+    GracePeriods,
+    Level,
+    Presses,
+    Scope,
+    describe_reason,
+    frames,
+    summarize,
+    tasks,
+)
+
+from .activity import Activity, of_scope
+from .outlet import Outlet
+
+State = Literal[
+    "pending", "running", "cancelling", "done", "failed", "cancelled", "timed_out", "lost"
+]
+
+
+def _plain_advice() -> str:
+    return "Press Stop again to force it."
+
+
+class StepLifecycle(concurrent.futures.Future[Any]):
+    """The inside of a ``Step``. Whoever runs one calls ``mark_started`` and then ``conclude``."""
+
+    is_background = False
+    is_cell = False
+    #: How many steps it is waiting for. Those give their own advice after a Stop.
+    callees = 0
+    #: Where its output goes.
+    outlet = Outlet()
+    #: While it runs: its scope in this process, or how to ask the worker that has it.
+    scope: Scope | None = None
+    inquire: Callable[[bool], Activity] | None = None
+    deadline: Deadline | None = None
+    #: Whether a magic has set the deadline, in place of the session's default.
+    deadline_is_chosen = False
+    #: Once it has ended: its error in one line, and the error that a cancel raised in the work.
+    summary = ""
+    work_error: BaseException | None = None
+
+    _started: float | None = None
+    _ended: float | None = None
+    _outcome: State | None = None
+    _stop_noticed = False
+    _on_change: Callable[[], None] | None = None
+    _on_end: Callable[[Any, bool], None] | None = None
+
+    def __init__(
+        self,
+        step_id: int,
+        name: str,
+        device: str,
+        manager: CancellationManager,
+        grace_periods: GracePeriods,
+        caller: StepLifecycle | None = None,
+    ) -> None:
+        super().__init__()
+        self.id = step_id
+        self.name = name
+        self.device = device
+        self.manager = manager
+        #: Items done and their total, from ``track`` or a tqdm bar.
+        self.progress: tuple[float, float | None] | None = None
+        #: What nbcancel has told the user about this step.
+        self.notes: list[str] = []
+        #: A background cell's values that would have overwritten newer ones in the notebook.
+        self.withheld: dict[str, Any] = {}
+        #: What a cell had bound or changed when it was abandoned for being stuck.
+        self.salvaged: Mapping[str, Any] = {}
+        self.grace_periods = grace_periods
+        #: The step that is blocked in `run` or `map` on this one; None for a background step.
+        self.caller = caller
+        #: What to tell the user if a first Stop has not been enough.
+        self.force_advice: Callable[[], str] = _plain_advice
+        self._guard = threading.RLock()
+        self._shields: set[object] = set()
+        self._wakeups: set[queue.SimpleQueue[None]] = set()
+
+    @property
+    def state(self) -> State:
+        """``pending``, ``running`` or ``cancelling``, then one of the five ways to end."""
+        if self._outcome:
+            return self._outcome
+        if self.manager.is_cancelled:
+            return "cancelling"
+        return "pending" if self._started is None else "running"
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds that the step has run."""
+        if self._started is None:
+            return 0.0
+        return (self._ended or time.monotonic()) - self._started
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return f'step {self.id} ("{self.name}")'
+
+    @property
+    def is_shielded(self) -> bool:
+        return bool(self._shields) and self.manager.level < Level.BREAK_SHIELD
+
+    def report_to(self, on_change: Callable[[], None], on_end: Callable[[Any, bool], None]) -> None:
+        """Tell a session of each change. ``on_end`` gets the step, and whether it holds nothing."""
+        self._on_change, self._on_end = on_change, on_end
+
+    def watch_for_stop(self) -> None:
+        """From now on show a cancel in the panels, and give advice if it is not enough."""
+        self.manager.watch(self._notice_stop)
+
+    def activity(self, with_children: bool) -> Activity:
+        """What it is doing just now. Any thread may call this, and it does not wait."""
+        if inquire := self.inquire:
+            return inquire(with_children)
+        if self.is_cell and self.device != "kernel":
+            return Activity("waiting for the worker, or moving variables")
+        return of_scope(scope, with_children) if (scope := self.scope) else Activity()
+
+    def lineage(self) -> Iterator[StepLifecycle]:
+        """This step, the one that waits for it, and so on."""
+        step: StepLifecycle | None = self
+        while step is not None:
+            yield step
+            step = step.caller
+
+    def set_shielded(self, key: object, shielded: bool) -> None:
+        """Note that the shield called ``key`` has gone up or down."""
+        if shielded:
+            self._shields.add(key)
+        else:
+            self._shields.discard(key)
+        self.notify()
+
+    def set_deadline(self, seconds: float | None, reason: str = "") -> None:
+        """Replace the deadline, unless it is too late for that."""
+        with self._guard:
+            if self._outcome or isinstance(self.manager.reason, Expired):
+                return
+            if self.deadline:
+                self.deadline.lift()
+                self.deadline = None
+            if seconds is not None:
+                self.deadline = Deadline(
+                    self.manager, seconds, self.grace_periods, reason, background=self.is_background
+                )
+
+    def choose_deadline(self, seconds: float | None) -> None:
+        """A magic's deadline replaces the default, but can only shorten another magic's."""
+        outer = self.deadline if self.deadline_is_chosen else None
+        self.deadline_is_chosen = True
+        if outer is None or (seconds and time.monotonic() + seconds < outer.when):
+            self.set_deadline(seconds)
+
+    @contextlib.contextmanager
+    def own_deadline_afterwards(self) -> Iterator[None]:
+        """A block that may choose a deadline of its own."""
+        deadline, chosen = self.deadline, self.deadline_is_chosen
+        try:
+            yield
+        finally:
+            self.deadline_is_chosen = chosen
+            if deadline is None:
+                self.set_deadline(None)
+            elif deadline is not self.deadline:
+                self.set_deadline(deadline.when - time.monotonic(), deadline.reason)
+
+    def note(self, text: str) -> None:
+        """Tell the user something, in the step's cell and in the panel."""
+        self.notes.append(text)
+        self.outlet.write("stderr", f"nbcancel: {text}\n")
+        self.notify()
+
+    def how_to_take(self, values: str) -> str:
+        """A line to paste, which must work although ``%load_ext`` has imported nothing."""
+        mapping = f"nbcancel.get_session().step({self.id}).{values}"
+        return f"To take them, run:\n  import nbcancel; globals().update({mapping})"
+
+    def announce(self, activity: Activity) -> None:
+        """In a worker, say what comes next: native code may leave no later chance."""
+
+    def notify(self) -> None:
+        """Have the panels show a change."""
+        if on_change := self._on_change:
+            on_change()
+
+    def mark_started(self) -> None:
+        if self._started is None and self._outcome is None:
+            self._started = time.monotonic()
+            self.notify()
+
+    def request_stop(self, level: Level, reason: object) -> None:
+        """Raise its manager's level, unless it has ended."""
+        if self._outcome is None:
+            self.manager.escalate(level, reason)
+
+    def press_ctrl_c(self) -> None:
+        """In a script, give Ctrl-C the meaning that Stop has in a notebook."""
+        presses = Presses(apart=0)
+        presses.count(self.manager.level)
+        self.request_stop(presses.level, "interrupted by Ctrl-C")
+
+    def skip_advice(self) -> None:
+        """Do not tell the user, after a cancel, what a second Stop would do."""
+        self._stop_noticed = True
+
+    def is_shielded_by(self, key: object) -> bool:
+        return key in self._shields
+
+    def lose(self, why: str) -> None:
+        """End it as lost, in a process that no longer has the thread which was at work on it."""
+        self._guard = threading.RLock()
+        self.conclude(error=DeviceLost(why))
+
+    def _notice_stop(self) -> None:
+        if not self._stop_noticed and not isinstance(self.manager.reason, Expired):
+            clock.call_later(PRESS_SECONDS, self._advise)
+        self._stop_noticed = True
+        debug("step %d is asked to stop: %s", self.id, self.manager.level.name)
+        self.notify()
+
+    def _advise(self) -> None:
+        if self._outcome or self.callees or self.manager.level is Level.BREAK_SHIELD:
+            return
+        if self.is_shielded:
+            self.note(
+                f"{self.title} is inside shield() and stops when that block ends. "
+                "A third Stop, or Force stop, breaks the shield."
+            )
+        elif not self.manager.is_forced:
+            self.note(f"{self.title} has not stopped yet. {self.force_advice()}")
+
+    def conclude(
+        self, result: Any = None, error: BaseException | None = None, *, got_away: bool = False
+    ) -> None:
+        """Record how the work ended. A cancel outranks its result, unless it ``got_away``."""
+        with self._guard:
+            if self._outcome:
+                return
+            outcome, public_error = self._judge(error, got_away)
+            self._ended = time.monotonic()
+            self.summary = summarize(public_error) if public_error else ""
+            self._outcome = outcome
+            if self.deadline:
+                self.deadline.lift()
+        self.manager.unwatch(self._notice_stop)
+        self.manager.detach()
+        if outcome not in ("done", "failed"):
+            debug("step %d on %s has ended: %s", self.id, self.device, outcome)
+        if self._on_end:
+            self._on_end(self, result is None and outcome == "done")
+        self.notify()
+        self._on_change = self.caller = self.scope = self.inquire = None
+        self.force_advice = _plain_advice
+        if outcome == "cancelled":
+            self.work_error = public_error
+            super().cancel()
+            self.set_running_or_notify_cancel()
+        elif public_error is not None:
+            self.set_exception(public_error)
+        else:
+            self.set_result(result)
+        for wakeup in list(self._wakeups):
+            wakeup.put(None)
+
+    def _judge(
+        self, error: BaseException | None, got_away: bool
+    ) -> tuple[State, BaseException | None]:
+        if isinstance(error, DeviceLost) and not self.manager.is_cancelled:
+            return "lost", error
+        interrupted = isinstance(error, KeyboardInterrupt) or tasks.is_task_cancellation(error)
+        if not interrupted and (got_away or not self.manager.is_cancelled):
+            return ("done", None) if error is None else ("failed", error)
+        error = error and frames.without_our_frames(error)
+        if not isinstance(self.manager.reason, Expired):
+            return "cancelled", error or Cancelled(describe_reason(self.manager))
+        late = DeadlineExceeded(f"{self.title} {self.manager.reason}")
+        late.__cause__ = error
+        return "timed_out", late
