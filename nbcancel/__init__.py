@@ -20,51 +20,17 @@ TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 if TYPE_CHECKING:
     from typing import Any as _Any
 
-    from ._api import (
-        Adapter,
-        CancellationManager,
-        Cancelled,
-        DeadlineExceeded,
-        DeviceLost,
-        PartialRun,
-        Queue,
-        Session,
-        SessionClosed,
-        Step,
-        StepCancelled,
-        checkpoint,
-        context,
-        on_reset,
-        register_adapter,
-        shield,
-        timeout,
-        track,
-    )
+    from ._api import *  # noqa: F403
+    from .devices.session import Session
 del TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Adapter",
-    "CancellationManager",
-    "Cancelled",
-    "DeadlineExceeded",
-    "DeviceLost",
-    "PartialRun",
-    "Queue",
-    "Session",
-    "SessionClosed",
-    "Step",
-    "StepCancelled",
-    "checkpoint",
-    "context",
-    "get_session",
-    "on_reset",
-    "register_adapter",
-    "shield",
-    "timeout",
-    "track",
-]
+__all__ = [  # noqa: F405
+    "Adapter", "CancellationManager", "Cancelled", "DeadlineExceeded", "DeviceLost", "PartialRun",
+    "Queue", "Session", "SessionClosed", "Step", "StepCancelled", "checkpoint", "context",
+    "get_session", "on_reset", "register_adapter", "shield", "timeout", "track",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> _Any:

@@ -23,25 +23,10 @@ from .devices.session import Session
 from .steps import PartialRun, Step
 
 __all__ = [
-    "Adapter",
-    "CancellationManager",
-    "Cancelled",
-    "DeadlineExceeded",
-    "DeviceLost",
-    "PartialRun",
-    "Queue",
-    "Session",
-    "SessionClosed",
-    "Step",
-    "StepCancelled",
-    "checkpoint",
-    "context",
-    "on_reset",
-    "register_adapter",
-    "shield",
-    "timeout",
-    "track",
-]
+    "Adapter", "CancellationManager", "Cancelled", "DeadlineExceeded", "DeviceLost", "PartialRun",
+    "Queue", "Session", "SessionClosed", "Step", "StepCancelled", "checkpoint", "context",
+    "on_reset", "register_adapter", "shield", "timeout", "track",
+]  # fmt: skip
 
 adapters.registry = registry
 

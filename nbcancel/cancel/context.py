@@ -7,11 +7,13 @@ that runs in a copied context, starts out with the layer of the code that made i
 from __future__ import annotations
 
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 from .delivery.scope import Scope, ScopedStep
 from .state import CancelState
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class CancelContext:
     """One immutable layer. The three managers differ only in shields and ``with manager:``.
 
@@ -19,25 +21,13 @@ class CancelContext:
     ``owner`` is what new work belongs to. ``chosen`` is set by ``with manager:``.
     """
 
-    __slots__ = ("checked", "chosen", "outer", "owner", "scope", "step", "visible")
-
-    def __init__(
-        self,
-        visible: CancelState | None,
-        checked: CancelState | None,
-        owner: CancelState | None,
-        scope: Scope | None,
-        step: ScopedStep | None,
-        chosen: CancelState | None,
-        outer: CancelContext | None,
-    ) -> None:
-        self.visible = visible
-        self.checked = checked
-        self.owner = owner
-        self.scope = scope
-        self.step = step
-        self.chosen = chosen
-        self.outer = outer
+    visible: CancelState | None
+    checked: CancelState | None
+    owner: CancelState | None
+    scope: Scope | None
+    step: ScopedStep | None
+    chosen: CancelState | None
+    outer: CancelContext | None
 
 
 NOTHING = CancelContext(None, None, None, None, None, None, None)

@@ -100,18 +100,13 @@ class Owners(Participant):
                 return True
         return False
 
-    def of_thread(self, thread_id: int) -> OwnedScope | None:
-        scope = self.scopes.get(thread_id)
-        if scope is None and (work := self.running.get(thread_id)):
-            scope = OwnedScope(work, thread_id)
-            if (
-                thread_id in self.running
-                and self.running[thread_id] is work
-                and thread_id not in self.scopes
-            ):
-                self.scopes[thread_id] = scope
-            return self.scopes.get(thread_id)
-        return scope
+    def of_thread(self, ident: int) -> OwnedScope | None:
+        running, scopes = self.running, self.scopes
+        if ident not in scopes and (work := running.get(ident)):
+            scope = OwnedScope(work, ident)
+            if ident in running and running[ident] is work and ident not in scopes:
+                scopes[ident] = scope
+        return scopes.get(ident)
 
     def of_task(self, task: asyncio.Task[Any], thread_id: int) -> OwnedScope | None:
         scope: OwnedScope | None = getattr(task, "_nbcancel_scope", None)
@@ -141,7 +136,7 @@ _running, _scopes = owned.running, owned.scopes
 def run_owned(
     work: ChildWork, fn: Callable[..., Any], args: Any = (), kwargs: dict[str, Any] | None = None
 ) -> Any:
-    """Call ``fn`` as ``work``'s work. A cancel comes out as ``StepCancelled``.
+    """Call ``fn`` as part of ``work``. A cancel comes out as ``StepCancelled``.
 
     Unlike ``Cancelled``, that ends no pool thread and no event loop that gets it as a result.
     """

@@ -72,8 +72,8 @@ class Scope:
         self.manager = manager
         self.step = step
         self.is_open = False
-        self.delivered = False
-        self.took_item = False
+        #: Whether the work has been told of the cancel, and whether it has taken from a ``Queue``.
+        self.delivered = self.took_item = False
         self.shields = 0
         self.task_cancels = 0
         #: Code that proves the scope is running when a nested event loop hides its task.
@@ -260,11 +260,8 @@ class Scope:
             raise_on_return(eaters[-1], lambda: new_error(self.manager, self))
 
     def _note_miss(self, frame: FrameType, now: float) -> None:
-        if (
-            self.is_owed
-            and now - self._owed_since > _REPEAT_SECONDS / 2
-            and self.is_running_at(frame)
-        ):
+        is_overdue = now - self._owed_since > _REPEAT_SECONDS / 2
+        if self.is_owed and is_overdue and self.is_running_at(frame):
             self._breaker = self._breaker or LoopBreaker(self._error_at_jump)
             if self._breaker.keeps_missing(frame):
                 self._breaker.trace(frames.of_the_work(list(frames.outwards(frame))))
