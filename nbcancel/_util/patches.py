@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 _ABSENT = object()
 
 
 class Patches:
-    """A set of replaced attributes, to be undone together."""
+    """Changes to other objects, to be undone together."""
 
     def __init__(self) -> None:
-        self._made: list[tuple[Any, str, Any, Any]] = []
+        self._undo = contextlib.ExitStack()
 
     def replace(self, target: Any, name: str, replacement: Any) -> None:
         """Set an attribute that ``target`` must already have, by itself or by inheritance."""
@@ -19,15 +20,21 @@ class Patches:
             raise AttributeError(f"{getattr(target, '__name__', target)} has no {name!r}")
         original = vars(target).get(name, _ABSENT)
         setattr(target, name, replacement)
-        self._made.append((target, name, original, replacement))
+        self._undo.callback(_put_back, target, name, original, replacement)
+
+    def append(self, items: list[Any], item: object) -> None:
+        items.append(item)
+        self._undo.callback(lambda: items.remove(item) if item in items else None)
 
     def undo(self) -> None:
         """Put back what is still ours. A hook that somebody has wrapped since stays in place."""
-        while self._made:
-            target, name, original, replacement = self._made.pop()
-            if vars(target).get(name) is not replacement:
-                continue
-            if original is _ABSENT:
-                delattr(target, name)
-            else:
-                setattr(target, name, original)
+        self._undo.close()
+
+
+def _put_back(target: Any, name: str, original: Any, replacement: Any) -> None:
+    if vars(target).get(name) is not replacement:
+        return
+    if original is _ABSENT:
+        delattr(target, name)
+    else:
+        setattr(target, name, original)

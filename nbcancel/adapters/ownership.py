@@ -65,30 +65,30 @@ class OwnerRules(dict[str, str]):
         self, frame: FrameType | None, target: object = None, *, for_libraries: bool = True
     ) -> ChildWork | None:
         """The child work that gets what is requested at ``frame``, and will call ``target``."""
-        family = current_work()
-        if family is None or exemption():
+        work = current_work()
+        if work is None or exemption():
             return None
         while frame is not None:
             role = self.get(frame.f_code.co_filename) or self._learn(frame)
             if role is USER or (role is OURS and frames.is_boundary(frame)):
-                return family
+                return work
             if role is LIBRARY:
                 if is_users(target):
-                    return family
-                return self._library_started(family, frame) if for_libraries else None
+                    return work
+                return self._library_started(work, frame) if for_libraries else None
             if role is not RELAY and not (role is OURS and frames.is_transparent(frame)):
-                return family if role is LOOP and is_users(target) else None
+                return work if role is LOOP and is_users(target) else None
             frame = frame.f_back
         return None
 
-    def _library_started(self, family: ChildWork, frame: FrameType) -> ChildWork | None:
+    def _library_started(self, work: ChildWork, frame: FrameType) -> ChildWork | None:
         entry = None
         for outer in frames.outwards(frame) if self is pool_task_rules else ():
             role = self.get(outer.f_code.co_filename) or self._learn(outer)
             if role is USER or role is OURS:
                 break
             entry = outer.f_code
-        return family.of_library(frame.f_code, str(frame.f_globals.get("__name__")), entry)
+        return work.of_library(frame.f_code, str(frame.f_globals.get("__name__")), entry)
 
     def _learn(self, frame: FrameType) -> str:
         path = frame.f_code.co_filename

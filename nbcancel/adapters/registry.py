@@ -15,6 +15,7 @@ from nbcancel._util import Patches, debug, describe_error
 from nbcancel.cancel import (
     AdapterSwitch,
     CancellationManager,
+    Exemption,
     OnCancel,
     context,
     current_work,
@@ -69,7 +70,7 @@ class Adapter:
 
     def patch(self, target: object, name: str, replacement: Any) -> None:
         """Replace an existing attribute until the adapter is uninstalled."""
-        vars(self).setdefault("_nbcancel_patches", Patches()).replace(target, name, replacement)
+        patches_of(self).replace(target, name, replacement)
 
     @staticmethod
     def owner() -> CancellationManager | None:
@@ -94,7 +95,13 @@ class Adapter:
     @staticmethod
     def unowned() -> AbstractContextManager[None]:
         """A block whose new threads, tasks and processes belong to no step."""
-        return unowned(sheltered=True)
+        return unowned(Exemption.SPARED)
+
+
+def patches_of(adapter: Adapter) -> Patches:
+    """What is undone when the adapter is uninstalled."""
+    patches: Patches = vars(adapter).setdefault("_nbcancel_patches", Patches())
+    return patches
 
 
 def hook(adapter: Adapter, target: object, name: str) -> Callable[[_F], _F]:
@@ -194,8 +201,7 @@ class AdapterRegistry(AdapterSwitch):
         except Exception as error:
             name = type(adapter).__name__
             self.warn_once(name, f"cannot remove the hooks of {name}", error)
-        if patches := vars(adapter).pop("_nbcancel_patches", None):
-            patches.undo()
+        patches_of(adapter).undo()
 
 
 registry = AdapterRegistry()

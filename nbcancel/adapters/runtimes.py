@@ -123,7 +123,7 @@ class Jax(Runtime):
 
     def is_live(self) -> bool:
         bridge = sys.modules.get("jax._src.xla_bridge")
-        return bool(getattr(bridge, "backends_are_initialized", bool)())
+        return bool(getattr(bridge, "backends_are_initialized", lambda: False)())
 
     def holds(self, value: object) -> bool:
         jax = sys.modules.get("jax")

@@ -12,7 +12,7 @@ import threading
 import time
 
 import nbcancel
-from tests.adapters.libraries import postgres
+from tests.adapters.databases import postgres
 
 ROUNDS = 15
 ROUND_SECONDS = 0.05

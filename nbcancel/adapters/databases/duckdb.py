@@ -20,7 +20,7 @@ import duckdb
 from nbcancel._util import clock, debug
 from nbcancel.adapters.native_calls import call_arguments
 from nbcancel.adapters.native_calls.blocked_calls import BlockedCall, note, scopes_here
-from nbcancel.adapters.registry import hook
+from nbcancel.adapters.registry import hook, patches_of
 from nbcancel.cancel import Cancelled, deliveries, frames, interrupts
 
 from .embedded import EmbeddedDatabaseAdapter, quietly
@@ -40,13 +40,8 @@ class DuckDBAdapter(EmbeddedDatabaseAdapter):
             self._record_results(duckdb, "connect")
             self._record_results(duckdb.DuckDBPyConnection, "cursor")
         self.replace_errors(duckdb.Error, _ate_cancel)
-        deliveries.before_raising.append(self._before_raising)
+        patches_of(self).append(deliveries.before_raising, self._before_raising)
         super().install()
-
-    def uninstall(self) -> None:
-        super().uninstall()
-        if self._before_raising in deliveries.before_raising:
-            deliveries.before_raising.remove(self._before_raising)
 
     def interrupt(self, call: BlockedCall) -> None:
         if (connection := self._connection_of(call)) is None:

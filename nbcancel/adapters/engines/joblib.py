@@ -20,12 +20,14 @@ class JoblibAdapter(Adapter):
         @hook(self, parallel, "__call__")
         def call(self: Any, iterable: Any) -> Any:
             results = stock(self, iterable)
-            if hasattr(results, "gi_frame") and not exemption() and (family := current_work()):
-                family.add(_Results(results))
+            if hasattr(results, "gi_frame") and not exemption() and (work := current_work()):
+                work.add(_Results(results))
             return results
 
 
 class _Results(Member):
+    """A generator of results that is still suspended."""
+
     def __init__(self, generator: Any) -> None:
         self._generator = weakref.ref(generator)
 

@@ -4,7 +4,7 @@ Wrapping each call would slow all of them. Instead a helper thread starts after 
 each ``BlockedCall`` to each ``BlockedCallAdapter``. The one that knows the call interrupts its
 library, and raises ``owed_here()`` in place of the error that the library then makes.
 
-Invariant: a library is only ever interrupted for a thread whose scope is *owed* a cancel and that
+A library is only ever interrupted for a thread whose scope is *owed* a cancel and that
 has stayed in one call since. That alone spares shields, clean-up code and other steps, and lets
 short calls finish.
 """
@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection, Iterable
 from types import CodeType, FrameType
 from typing import Any
 
-from nbcancel._util import Participant, call_and_log, debug, participants, spawn
+from nbcancel._util import ForkSafeLock, call_and_log, debug, spawn
 from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import (
     Cancelled,
@@ -169,16 +169,15 @@ def _frames_of_others(*exempt: int) -> list[FrameType]:
     return [top for thread_id, top in interrupts.top_frames().items() if thread_id not in left_out]
 
 
-class _BlockedCallWatcher(Participant):
+class _BlockedCallWatcher(ForkSafeLock):
     """Shows blocked calls to the adapters, on a thread that runs only while a cancel is owed."""
 
     def __init__(self) -> None:
         self.adapters: list[BlockedCallAdapter] = []
-        self.after_fork(False)
-        participants.add(self)
+        super().__init__()
 
     def after_fork(self, is_snapshot: bool) -> None:
-        self._lock = threading.RLock()
+        super().after_fork(is_snapshot)
         self._owed: dict[Scope, BlockedCall | None] = {}
         self._newest = 0.0
         self._running = False
@@ -187,7 +186,7 @@ class _BlockedCallWatcher(Participant):
         return [call for call in list(self._owed.values()) if call]
 
     def watch(self, owed: Scope) -> None:
-        with self._lock:
+        with self.lock:
             if owed not in self._owed:
                 self._owed[owed] = _blocked_call_of(owed)
                 self._newest = time.monotonic()
@@ -210,7 +209,7 @@ class _BlockedCallWatcher(Participant):
                 gc.enable()
 
     def _look(self) -> bool:
-        with self._lock:
+        with self.lock:
             self._owed = {owed: call for owed, call in self._owed.items() if owed.is_owed}
             self._running = bool(self._owed)
             if not self._running:

@@ -39,8 +39,8 @@ def _start_time(process: psutil.Process) -> float:
     return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
 
 
-def processes_of(family: ChildWork) -> ChildProcesses:
-    return family.obtain(ChildProcesses, ChildProcesses)
+def processes_of(work: ChildWork) -> ChildProcesses:
+    return work.obtain(ChildProcesses, ChildProcesses)
 
 
 class ChildProcesses(Member):
@@ -151,7 +151,7 @@ class ChildProcesses(Member):
         return True
 
 
-def claim(family: ChildWork, awaited: object) -> str | None:
+def claim(work: ChildWork, awaited: object) -> str | None:
     """Take over a process of an earlier step."""
     import psutil
 
@@ -160,7 +160,7 @@ def claim(family: ChildWork, awaited: object) -> str | None:
         return None
     with contextlib.suppress(psutil.Error):
         description = _describe(psutil.Process(pid))
-        processes_of(family).record(pid)
+        processes_of(work).record(pid)
         return description
     return None
 

@@ -11,9 +11,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import threading
 
-from nbcancel._util import Participant, participants, platform
+from nbcancel._util import ForkSafeLock, platform
 
 if platform.LINUX:
     import resource
@@ -22,18 +21,17 @@ _RLIMIT_LOCKS = 10
 NO_MARK = 0
 
 
-class ProcessMarks(Participant):
+class ProcessMarks(ForkSafeLock):
     """Hands out marks, and sets one on this process between ``begin`` and ``end``."""
 
     def __init__(self) -> None:
         self._serials = itertools.count(1)
         self._ambiguous: set[int] = set()
         self._stock_limits = (0, 0)
-        self.after_fork(False)
-        participants.add(self)
+        super().__init__()
 
     def after_fork(self, is_snapshot: bool) -> None:
-        self._lock = threading.RLock()
+        super().after_fork(is_snapshot)
         self._starting: list[int] = []
 
     def new(self) -> int:
@@ -43,7 +41,7 @@ class ProcessMarks(Participant):
         """Call before starting a process, even one that is to have no mark."""
         if not platform.LINUX:
             return
-        with self._lock:
+        with self.lock:
             if not self._starting:
                 self._stock_limits = resource.getrlimit(_RLIMIT_LOCKS)
             elif set(self._starting) != {mark}:
@@ -53,7 +51,7 @@ class ProcessMarks(Participant):
                 resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
 
     def end(self, mark: int) -> None:
-        with self._lock:
+        with self.lock:
             if mark in self._starting:  # not in a forked child, which keeps its mark
                 self._starting.remove(mark)
                 if not self._starting and (mark or self._ambiguous):

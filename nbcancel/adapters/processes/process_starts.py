@@ -14,7 +14,7 @@ from typing import Any
 
 from nbcancel._util import on_main_thread
 from nbcancel.adapters.ownership import USER, OwnerRules, hide_own_frame
-from nbcancel.adapters.registry import Adapter, hook
+from nbcancel.adapters.registry import Adapter, hook, patches_of
 from nbcancel.cancel import call_interruptibly, deliveries, owned, transparent
 
 from . import child_process_group, child_processes
@@ -60,8 +60,8 @@ _SETSID_POSITION = 15
 def _start(
     caller: FrameType, start: Callable[[], Any], pid_of: Callable[[Any], Any] = lambda pid: pid
 ) -> Any:
-    family = _rules.owner_of(caller)
-    children = family and child_processes.processes_of(family)
+    work = _rules.owner_of(caller)
+    children = work and child_processes.processes_of(work)
     mark = children.mark if children else NO_MARK
     marks.begin(mark)
     try:
@@ -85,11 +85,7 @@ class ProcessAdapter(Adapter):
             self._hook_os("posix_spawn", _posix_spawn_hook)
             self._hook_os("posix_spawnp", _posix_spawn_hook)
             self._hook_os("system", _system_hook)
-        owned.claimers.append(child_processes.claim)
-
-    def uninstall(self) -> None:
-        if child_processes.claim in owned.claimers:
-            owned.claimers.remove(child_processes.claim)
+        patches_of(self).append(owned.claimers, child_processes.claim)
 
     def _hook_os(self, name: str, make: Callable[[Any], Any]) -> None:
         if stock := getattr(os, name, None):
@@ -249,10 +245,10 @@ class MultiprocessingAdapter(Adapter):
         @hook(self, process, "start")  # a forked child runs above this frame
         def start(self: Any) -> None:
             target = getattr(self, "_target", None) or type(self).run
-            family = _rules.owner_of(sys._getframe(1), target)
+            work = _rules.owner_of(sys._getframe(1), target)
             stock(self)
-            if family and self.pid:
-                child_processes.processes_of(family).record(self.pid)
+            if work and self.pid:
+                child_processes.processes_of(work).record(self.pid)
 
 
 class ForkedProcessAdapter(Adapter):
@@ -268,7 +264,5 @@ class ShellEscapeAdapter(Adapter):
     """IPython's shell escapes, which end their command on an interrupt and then carry on."""
 
     def install(self) -> None:
-        deliveries.swallowers.update(_SHELL_ESCAPES)
-
-    def uninstall(self) -> None:
-        deliveries.swallowers.difference_update(_SHELL_ESCAPES)
+        for escape in _SHELL_ESCAPES:
+            patches_of(self).append(deliveries.swallowers, escape)

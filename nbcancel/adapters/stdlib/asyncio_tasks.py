@@ -1,4 +1,4 @@
-"""asyncio: records who owns each task. After a cancel, the task reaper finds and cancels it."""
+"""asyncio: records who owns each task. After a cancel, the task stopper finds and cancels it."""
 
 from __future__ import annotations
 

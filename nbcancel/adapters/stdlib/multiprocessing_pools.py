@@ -47,15 +47,15 @@ class PoolAdapter(Adapter):
             callback: Any = None,
             error_callback: Any = None,
         ) -> Any:
-            family = pool_task_rules.owner_of(sys._getframe(1), func)
-            if family is None:
+            work = pool_task_rules.owner_of(sys._getframe(1), func)
+            if work is None:
                 return stock_apply(self, func, args, kwds, callback, error_callback)
             if callback:  # which often submits the next task
-                callback = functools.partial(_call_back, family, callback)
+                callback = functools.partial(_call_back, work, callback)
             if isinstance(self, stock.ThreadPool):
-                call = (family, func, args, kwds)
+                call = (work, func, args, kwds)
                 return stock_apply(self, run_owned, call, {}, callback, error_callback)
-            batch = family.obtain(weakref.ref(self), lambda: _PoolTasks(self))
+            batch = work.obtain(weakref.ref(self), lambda: _PoolTasks(self))
             task_id = -1 - next(batch.task_ids)
             func = _PickledTask(batch.address, task_id, func)
             result = stock_apply(self, func, args, kwds, callback, error_callback)
@@ -66,16 +66,16 @@ class PoolAdapter(Adapter):
         def generate(self: Any, job: int, func: Any, iterable: Any) -> Any:
             tasks = stock_generation(self, job, func, iterable)
             caller = sys._getframe(1)
-            family = pool_task_rules.owner_of(caller, caller.f_locals.get("func"))
-            if family is None:
+            work = pool_task_rules.owner_of(caller, caller.f_locals.get("func"))
+            if work is None:
                 return tasks
             batch = None
             if not isinstance(self, stock.ThreadPool):
-                batch = family.obtain(weakref.ref(self), lambda: _PoolTasks(self))
+                batch = work.obtain(weakref.ref(self), lambda: _PoolTasks(self))
                 self._cache.get(job, batch)._nbcancel_task = (batch.address, None)
             # `map` counts on a result for each chunk; `imap` may have no end.
             has_length = not isinstance(self._cache.get(job), stock.IMapIterator)
-            return _wrap_tasks(tasks, family, batch, has_length)
+            return _wrap_tasks(tasks, work, batch, has_length)
 
         @hook(self, pool, "terminate")
         def terminate(self: Any) -> None:
@@ -108,8 +108,8 @@ class _PickledTask:
         return functools.partial, (pool_tasks.run_task, *self._arguments)
 
 
-def _call_back(family: ChildWork, callback: Callable[[Any], object], value: object) -> None:
-    token = context.set_current(family.context)
+def _call_back(work: ChildWork, callback: Callable[[Any], object], value: object) -> None:
+    token = context.set_current(work.context)
     try:
         callback(value)
     finally:
@@ -117,18 +117,18 @@ def _call_back(family: ChildWork, callback: Callable[[Any], object], value: obje
 
 
 def _wrap_tasks(
-    tasks: Iterable[_Task], family: ChildWork, batch: _PoolTasks | None, has_length: bool
+    tasks: Iterable[_Task], work: ChildWork, batch: _PoolTasks | None, has_length: bool
 ) -> Iterator[_Task]:
     reraise = stock._helper_reraises_exception  # type: ignore[attr-defined]
     for job, index, func, args, kwds in tasks:
-        if family.manager.level:
+        if work.manager.level:
             yield job, index, reraise, (pool_tasks.cancelled_error(),), {}
             if not has_length:
                 return
         elif func is reraise:
             yield job, index, func, args, kwds
         elif batch is None:
-            yield job, index, run_owned, (family, func, args, kwds), {}
+            yield job, index, run_owned, (work, func, args, kwds), {}
         else:
             task_id = job << _INDEX_BITS | index
             yield job, index, pool_tasks.run_task, (batch.address, task_id, func, *args), kwds
@@ -149,6 +149,8 @@ class _PoolMember:
 
 
 class _PoolTasks(_PoolMember, pool_tasks.TaskBatch):
+    """One step's tasks in one ``Pool``."""
+
     def __init__(self, pool: Any) -> None:
         super().__init__()
         self._pool = weakref.ref(pool)

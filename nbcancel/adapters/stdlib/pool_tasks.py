@@ -30,7 +30,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from nbcancel._util import Participant, participants, platform
+from nbcancel._util import ForkSafeLock, platform
 from nbcancel.adapters.ownership import pool_rules
 from nbcancel.adapters.processes.child_processes import is_running, kill_all
 from nbcancel.adapters.registry import Adapter, hook
@@ -45,24 +45,23 @@ _UNTOLD, _TOLD, _SHIELDED = range(3)
 _RESULTS_SECONDS = 0.25
 
 
-class _PoolState(Participant):
+class _PoolState(ForkSafeLock):
     """What this process keeps as a parent of pools, and as a worker of others."""
 
     def __init__(self) -> None:
         self.batch_numbers = itertools.count(1)
         self.folders: dict[int, str] = {}
-        self.after_fork(False)
-        participants.add(self)
+        super().__init__()
         atexit.register(self._remove_folder)
 
     def after_fork(self, is_snapshot: bool) -> None:
-        self._lock = threading.Lock()
+        super().after_fork(is_snapshot)
         self.runners: dict[str, _TaskRunner] = {}
 
     def folder(self) -> str:
         pid = os.getpid()
         if not os.path.isdir(self.folders.get(pid, "")):
-            with self._lock:
+            with self.lock:
                 if not os.path.isdir(self.folders.get(pid, "")):
                     self.folders[pid] = tempfile.mkdtemp(prefix="nbcancel-pools-")
         return self.folders[pid]
@@ -246,9 +245,9 @@ class StartedPool(Member):
         def init(self: Any, *args: Any, **kwargs: Any) -> None:
             stock_init(self, *args, **kwargs)
             if not isinstance(self, but) and (
-                family := pool_rules.owner_of(sys._getframe(1), for_libraries=False)
+                work := pool_rules.owner_of(sys._getframe(1), for_libraries=False)
             ):
-                family.add(cls(self))
+                work.add(cls(self))
 
     def workers(self) -> Iterable[Any]:
         raise NotImplementedError

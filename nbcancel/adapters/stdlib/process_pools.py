@@ -31,10 +31,10 @@ class ProcessPoolAdapter(Adapter):
 
         @hook(self, executor, "submit")  # a forked worker runs above this frame
         def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-            family = pool_task_rules.owner_of(sys._getframe(1), fn)
-            if family is None or not callable(fn):
+            work = pool_task_rules.owner_of(sys._getframe(1), fn)
+            if work is None or not callable(fn):
                 return stock_submit(self, fn, *args, **kwargs)
-            batch = family.obtain(weakref.ref(self), _ExecutorTasks)
+            batch = work.obtain(weakref.ref(self), _ExecutorTasks)
             task_id = next(batch.task_ids)
             try:
                 return stock_submit(

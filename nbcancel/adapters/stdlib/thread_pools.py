@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbcancel.adapters.ownership import USER, pool_task_rules
-from nbcancel.adapters.registry import Adapter, hook
+from nbcancel.adapters.registry import Adapter, hook, patches_of
 from nbcancel.cancel import ChildWork, context, known_work, owned, run_owned
 
 
@@ -23,33 +23,29 @@ class ThreadPoolAdapter(Adapter):
 
         @hook(self, stock.ThreadPoolExecutor, "submit")
         def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-            family = known_work.get(layer())
+            work = known_work.get(layer())
             try:
-                is_plain = family is not None and role_of(fn.__code__.co_filename) is USER
+                is_plain = work is not None and role_of(fn.__code__.co_filename) is USER
             except Exception:  # as a rule, it has no `__code__`
                 is_plain = False
             if not is_plain:
-                family = pool_task_rules.owner_of(sys._getframe(1), fn)
-            if family is None or (has_interpreter_pools and _uses_interpreters(self)):
+                work = pool_task_rules.owner_of(sys._getframe(1), fn)
+            if work is None or (has_interpreter_pools and _uses_interpreters(self)):
                 return stock_submit(self, fn, *args, **kwargs)
-            return stock_submit(self, run_owned, family, fn, args, kwargs or None)
+            return stock_submit(self, run_owned, work, fn, args, kwargs or None)
 
-        owned.sweepers.append(_cancel_queued)
-
-    def uninstall(self) -> None:
-        if _cancel_queued in owned.sweepers:
-            owned.sweepers.remove(_cancel_queued)
+        patches_of(self).append(owned.sweepers, _cancel_queued)
 
 
 def _uses_interpreters(pool: object) -> bool:
     return any(kind.__name__ == "InterpreterPoolExecutor" for kind in type(pool).__mro__)
 
 
-def _cancel_queued(family: ChildWork) -> None:
+def _cancel_queued(work: ChildWork) -> None:
     """Cancel the futures that are still queued. One that this misses fails when its turn comes."""
     for item in _queued_items():
         arguments = item.task[1] if hasattr(item, "task") else getattr(item, "args", ())
-        if arguments and isinstance(arguments[0], ChildWork) and arguments[0].home is family:
+        if arguments and isinstance(arguments[0], ChildWork) and arguments[0].home is work:
             item.future.cancel()
 
 

@@ -36,17 +36,17 @@ class ThreadAdapter(Adapter):
         @functools.wraps(start_thread)
         def start(self: threading.Thread) -> None:
             caller = sys._getframe(1)
-            family = known_work.get(context.current())
-            if family is None or _rules.get(caller.f_code.co_filename) is not USER:
+            work = known_work.get(context.current())
+            if work is None or _rules.get(caller.f_code.co_filename) is not USER:
                 deliver_to(caller)  # a loop of starts is never found outside this frame
-                family = _rules.owner_of(caller, _target_of(self))
-            if family is None or self in owned.threads:
+                work = _rules.owner_of(caller, _target_of(self))
+            if work is None or self in owned.threads:
                 return start_thread(self)
             run = self.run
             # Looking into `vars(self)` would slow every later use of the thread's attributes.
             own_run = None if getattr(run, "__func__", None) is type(self).run else run
-            _set(self, "run", functools.partial(_run, self, family, run, own_run))
-            owned.threads[self] = family
+            _set(self, "run", functools.partial(_run, self, work, run, own_run))
+            owned.threads[self] = work
             try:
                 return start_thread(self)
             except Exception:
@@ -77,17 +77,17 @@ def _restore_run(thread: threading.Thread, own_run: object) -> None:
 
 
 def _run(
-    thread: threading.Thread, family: ChildWork, run: Callable[[], object], own_run: object
+    thread: threading.Thread, work: ChildWork, run: Callable[[], object], own_run: object
 ) -> None:
     _restore_run(thread, own_run)
     try:
-        run_owned(family, run)
+        run_owned(work, run)
     except BaseException as error:
         cancelled = isinstance(error, concurrent.futures.CancelledError)
-        if not (cancelled and owned.threads.get(thread, family).is_cancelling):
+        if not (cancelled and owned.threads.get(thread, work).is_cancelling):
             hide_own_frame(error)
             raise
     finally:
-        owner = owned.threads.get(thread, family)
-        if not (owner.manager.level and owner.scope):  # or else the reaper waits for its very end
+        owner = owned.threads.get(thread, work)
+        if not (owner.manager.level and owner.scope):  # or else the stopper waits for its very end
             owned.threads.pop(thread, None)

@@ -30,9 +30,9 @@ exemption = _exemption.get
 
 
 @contextlib.contextmanager
-def unowned(*, sheltered: bool = False) -> Iterator[None]:
+def unowned(why: Exemption = Exemption.APART) -> Iterator[None]:
     """Threads, tasks and processes that are started in the block belong to no step."""
-    token = _exemption.set(Exemption.SPARED if sheltered else Exemption.APART)
+    token = _exemption.set(why)
     outer = context.live()  # a layer of its own is not in `known_work`
     layer = context.push(outer.visible, outer.checked, outer.owner, outer.scope, outer.step)
     try:

@@ -319,7 +319,7 @@ class Deliveries(Participant):
         #: Each is shown the error that the main thread's signal handler is about to raise.
         self.before_raising: list[Callable[[FrameType, Cancelled], None]] = []
         #: (module, function) of library code that eats an interrupt meant for its caller too.
-        self.swallowers: set[tuple[str, str]] = set()
+        self.swallowers: list[tuple[str, str]] = []
         self._releases_when_idle = False
         private_signal.ring_at(self._next_due)
         participants.add(self)
