@@ -6,7 +6,7 @@ Threads survive neither, so whatever owns a thread, a lock, a descriptor or a ch
 do. It says so by subclassing ``Participant`` and adding itself to ``participants``.
 
     kernel          before_snapshot -+- the cell ends: after_snapshot
-                                     `- the cell is stuck: losses, before_recovery
+                                     `- it is stuck: losses, before_archive, before_recovery
     snapshot        after_fork(is_snapshot=True) ........ after_recovery
     fresh interpreter .................................... after_recovery
     a user's fork   after_fork(is_snapshot=False)
@@ -27,6 +27,8 @@ from .log import call_and_log
 class Stage(IntEnum):
     """When a participant's ``after_recovery`` is called."""
 
+    #: A fresh interpreter has yet to start IPython. A rollback has no such stage.
+    INTERPRETER = 0
     #: The kernel has sockets again, but no front end can hear it yet.
     PLUMBING = 1
     #: The user's files, pools and databases are mended.
@@ -47,12 +49,24 @@ class Recovery:
     step_title: str = ""
     #: On a restart, what ``before_recovery`` leaves for ``after_recovery``. It is pickled.
     carried: dict[str, Any] = field(default_factory=dict)
+    #: On a restart, the descriptors that ``before_recovery`` wants to stay open.
+    descriptors: set[int] = field(default_factory=set)
+    #: Whether a snapshot does the work. It has no threads, and none of the user's descriptors.
+    from_snapshot: bool = False
+    #: On a rollback, the objects that ``after_recovery`` has found to be of no more use, by id.
+    dead: dict[int, object] = field(default_factory=dict)
+    #: What to tell the user, if there is no cell to show it under.
+    report: str = ""
+    #: The stage that ``after_recovery`` is being called for.
+    stage: Stage = Stage.INTERPRETER
 
 
 class Participant:
     """Something that acts around a fork or a recovery. Override only the methods that it needs."""
 
     stage = Stage.NOTEBOOK
+    #: For one whose ``after_recovery`` must be called twice.
+    second_stage: Stage | None = None
 
     def before_snapshot(self) -> set[int] | None:
         """Return the descriptors that the snapshot must keep, or None to be asked again soon."""
@@ -67,6 +81,9 @@ class Participant:
     def losses(self, recovery: Recovery) -> list[str]:
         """Name, for the user, what ``recovery`` costs. This changes nothing."""
         return []
+
+    def before_archive(self) -> None:
+        """The variables are about to be written out, for a restart that may yet be called off."""
 
     def before_recovery(self, recovery: Recovery) -> None:
         """This process is being given up. Be quick: a stuck one may never get this far."""
@@ -112,15 +129,21 @@ class Participants:
             participant.after_snapshot()
 
     def losses(self, recovery: Recovery) -> list[str]:
-        return [loss for participant in self._now() for loss in participant.losses(recovery)]
+        by_stage = sorted(self._now(), key=lambda participant: participant.stage)
+        return [loss for participant in by_stage for loss in participant.losses(recovery)]
+
+    def before_archive(self) -> None:
+        for participant in self._now():
+            participant.before_archive()
 
     def before_recovery(self, recovery: Recovery) -> None:
         for participant in self._now():
             call_and_log(participant.before_recovery, recovery)
 
     def after_recovery(self, recovery: Recovery, stage: Stage) -> None:
+        recovery.stage = stage
         for participant in self._now():
-            if participant.stage is stage:
+            if stage in (participant.stage, participant.second_stage):
                 call_and_log(participant.after_recovery, recovery)
 
     def _after_fork(self) -> None:

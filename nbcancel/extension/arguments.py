@@ -17,6 +17,8 @@ _QUOTED_OR_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#\s.*""")
 
 
 class Parser(argparse.ArgumentParser):
+    """The parser of one magic's line."""
+
     def __init__(self, magic: str, usage: str) -> None:
         super().__init__(prog=magic, add_help=False, allow_abbrev=False)
         self._synopsis = f"{magic} {usage}".strip()

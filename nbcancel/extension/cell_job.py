@@ -21,7 +21,7 @@ _IPYTHONS_OWN = {"In", "Out", "_dh", "_ih", "_oh", "exit", "get_ipython", "open"
 
 
 class CellJob:
-    """Takes the cell's inputs when it is made."""
+    """The kernel's end of that run. It takes the cell's inputs when it is made."""
 
     step: Step
 
@@ -66,7 +66,7 @@ class CellJob:
         self.bound: list[str] = []
         self.places: list[Place] = []
 
-    def job_for(self, step: Step, then: Callable[[], object] = str) -> Job:
+    def job_for(self, step: Step, then: Callable[[], object] = lambda: None) -> Job:
         def finish(
             result: Any = None, error: BaseException | None = None, *, got_away: bool = False
         ) -> None:

@@ -1,12 +1,13 @@
-"""``%reset_devices --deep``: a move to a fresh interpreter, for a runtime in the kernel itself."""
+"""``%reset_devices --deep``: a restart, for a runtime that is live in the kernel itself."""
 
 from __future__ import annotations
 
 import ast
+import functools
 import linecache
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from IPython.core.error import StdinNotImplementedError, UsageError
 
@@ -15,91 +16,69 @@ from nbcancel.cancel import Cancelled, Deadline, checkpoint, context, frames
 from nbcancel.devices.reset import ResetReport, begin_hooks
 from nbcancel.recovery import reports
 
-if TYPE_CHECKING:
-    from nbcancel.recovery.departure import Departure
-    from nbcancel.recovery.rescuer import Rescuer
-
-    from .loader import Extension
+from .notebook import Notebook
 
 
 class DeepReset:
-    """Making one writes the variables out and gives nothing up. Use it on the main thread."""
+    """A deep reset that is ready, and has given nothing up. Use it on the main thread."""
 
-    def __init__(self, extension: Extension, *, in_cell: bool, asks: bool) -> None:
+    def __init__(self, notebook: Notebook, *, in_cell: bool, asks: bool) -> None:
         """If it ``asks``, it also finds out what would fail to load."""
-        from nbcancel.recovery.departure import CannotMove
-
-        if extension.cells.rescuer is None:
+        if notebook.coordinator is None:
             raise UsageError(
-                f"a deep reset does not work with {extension.why_no_rescue}: "
+                f"a deep reset does not work with {notebook.why_no_recovery}: "
                 "use the framework under %%step, which a plain reset does reset"
             )
-        self._rescuer: Rescuer = extension.cells.rescuer
-        self._session = extension.session()
-        self._runtimes = live_runtimes()
-        self._rescuer.drop_snapshot()
-        extension.bring_in_results()  # here, as some settings belong to this thread
+        from nbcancel.recovery.restart.leave import Restart  # late: it imports only on Linux
+
+        self._coordinator, self._session = notebook.coordinator, notebook.session()
+        self._runtimes, app = live_runtimes(), self._coordinator.app
+        self._coordinator.drop_snapshot()
         try:
-            self._departure: Departure = self._rescuer.pack(
-                "as data", in_cell=in_cell, tries_loading=asks
-            )
-        except CannotMove as why:
+            self.restart = Restart(app, "as data", in_cell=in_cell, tries_loading=asks)
+        except reports.CannotRestart as why:
             raise UsageError(f"nothing was reset, as {why}") from None
 
-    @property
-    def losses(self) -> str:
-        manifest = self._departure.manifest
-        untried = dict.fromkeys(manifest.untried, "perhaps: there is no memory to try loading it")
-        lost = reports.with_causes(manifest.lost | manifest.will_fail | untried)
-        return "; ".join(filter(None, [lost, ", ".join(self._departure.ended)]))
-
-    def abandon(self) -> None:
-        self._departure.abandon()
-
     def go(self, remainder: str = "", deadline: Deadline | None = None) -> NoReturn:
-        manifest = self._departure.manifest
-        manifest.deadline = deadline.when if deadline else None
-        report = ResetReport()
+        state, report = self.restart.state, ResetReport()
+        state.remainder, state.deadline = remainder, deadline.when if deadline else None
         begin_hooks(report)  # their second halves would start things in an interpreter that ends
         self._session.cancel_all(force=True)
         what = f"{' and '.join(self._runtimes)} will start afresh" if self._runtimes else "done"
-        lines = [f"Deep reset: {what}. The variables have moved to a fresh interpreter."]
-        lines += reports.of_the_move(manifest, self._departure.ended)
-        manifest.report, manifest.remainder = "\n".join([*lines, *report.problems]), remainder
-        self._rescuer.leave(self._departure)
+        summary = f"Deep reset: {what}. The variables have moved to a fresh interpreter."
+        state.report = "\n".join([summary, *self.restart.report_lines(), *report.problems])
+        self._coordinator.leave(self.restart)
 
 
-def by_magic(extension: Extension, *, confirmed: bool) -> None:
-    cell = extension.cell_step("%reset_devices --deep")
+def by_magic(notebook: Notebook, *, confirmed: bool) -> None:
+    """Ask about the losses unless ``confirmed``, and go. It returns only by raising."""
+    cell = notebook.cell_step("%reset_devices --deep")
     remainder = _rest_of_the_cell()
-    reset = DeepReset(extension, in_cell=True, asks=not confirmed)
+    reset = DeepReset(notebook, in_cell=True, asks=not confirmed)
     try:
-        if reset.losses and not confirmed:
-            _ask(reset.losses)
+        if reset.restart.losses and not confirmed:
+            _ask(reset.restart.losses)
         checkpoint()
         reset.go(remainder, cell.deadline)
     finally:
-        reset.abandon()
+        reset.restart.abandon()
 
 
-def by_button(extension: Extension, accepted: str, ask: Callable[[str], None]) -> None:
+def by_button(notebook: Notebook, accepted: str, ask: Callable[[str], None]) -> None:
     """Go ahead if it loses no more than was ``accepted``, and otherwise ``ask``."""
-    if extension.cells.current_step is not None:
+    if notebook.cells.current_step is not None:
         raise UsageError("a deep reset needs an idle kernel: stop the running cell first")
-    made: list[DeepReset] = []
+    prepare = functools.partial(DeepReset, notebook, in_cell=False, asks=True)
     try:
-        extension.cells.run_between_cells(
-            "deep reset", lambda: made.append(DeepReset(extension, in_cell=False, asks=True)), None
-        )
+        _, reset = notebook.cells.run_between_cells("deep reset", prepare, None)
     except Cancelled:
         raise UsageError("nothing was reset, as it was stopped") from None
-    reset = made.pop()
     try:
-        if reset.losses in ("", accepted):
+        if reset.restart.losses in ("", accepted):
             reset.go()
-        ask(reset.losses)
+        ask(reset.restart.losses)
     finally:
-        reset.abandon()
+        reset.restart.abandon()
 
 
 def _ask(losses: str) -> None:
@@ -113,7 +92,7 @@ def _ask(losses: str) -> None:
 
 
 def _rest_of_the_cell() -> str:
-    """This stack will be gone, so what follows the magic must run in the new interpreter."""
+    """What follows the magic, which must run in the new interpreter as this stack will be gone."""
     scope = context.live().scope
     stack = frames.outwards(sys._getframe())
     frame = next((frame for frame in stack if scope and frame.f_code is scope.code), None)

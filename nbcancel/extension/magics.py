@@ -5,7 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
@@ -15,11 +15,10 @@ from nbcancel.cancel import PRESS_SECONDS, context
 from nbcancel.steps import PartialRun, Step, current_step
 from nbcancel.widgets import tables
 
-from . import cell_timeout, devices_magic
+from . import deep_reset, devices_magic, transformers
 from .arguments import Parser, find_steps, read_timeout
-
-if TYPE_CHECKING:
-    from .loader import Extension
+from .notebook import Notebook
+from .worker_cells import WorkerCells
 
 _MOST_STEPS_LISTED = 20
 
@@ -45,9 +44,11 @@ _STEP.add_argument("--setup", action="store_true")
 
 @magics_class
 class NbCancelMagics(Magics):
-    def __init__(self, extension: Extension) -> None:
-        super().__init__(extension.shell)
-        self._extension = extension
+    """All of the extension's magics."""
+
+    def __init__(self, notebook: Notebook, worker_cells: WorkerCells) -> None:
+        super().__init__(notebook.shell)
+        self._notebook, self._worker_cells = notebook, worker_cells
 
     @line_magic
     def steps(self, line: str) -> None:
@@ -59,10 +60,10 @@ class NbCancelMagics(Magics):
         table.
         """
         _STEPS.parse_line(line)
-        running, ended = self._extension.session().latest_steps(_MOST_STEPS_LISTED)
+        running, ended = self._notebook.session().latest_steps(_MOST_STEPS_LISTED)
         steps = [step for step in (*running, *ended) if step is not current_step()]
         text = tables.as_text(tables.STEP_HEADINGS, map(tables.step_row, steps))
-        if views := self._extension.views:
+        if views := self._notebook.views:
             display({**views.open_panel(), "text/plain": text}, raw=True)
         else:
             print(text)
@@ -78,7 +79,7 @@ class NbCancelMagics(Magics):
         stuck in native code.
         """
         arguments = _CANCEL.parse_line(line)
-        session = self._extension.session()
+        session = self._notebook.session()
         if arguments.ids in ([], ["all"]):
             steps = session.other_steps()[0 if arguments.ids else -1 :]
         else:
@@ -107,7 +108,7 @@ class NbCancelMagics(Magics):
         steps that it is waiting for.
         """
         arguments = _WAIT.parse_line(line)
-        session, owner = self._extension.session(), context.owner()
+        session, owner = self._notebook.session(), context.owner()
         if arguments.ids:
             steps = find_steps(session, arguments.ids, current_step())
         else:
@@ -121,7 +122,7 @@ class NbCancelMagics(Magics):
                 for step in steps:
                     step.wait_until_ended()
         finally:
-            self._extension.worker_cells.bring_in_results()
+            self._worker_cells.bring_in_results()
         for step in steps:
             if step.state != "done" and not (step.cancelled() and step in called_off):
                 step.result()
@@ -138,10 +139,10 @@ class NbCancelMagics(Magics):
         if not line.strip():
             raise UsageError("%%timeout needs a duration, as in: %%timeout 30s")
         seconds = read_timeout(line)
-        self._extension.cell_step("%%timeout").choose_deadline(seconds)
-        if cell_timeout.was_rewritten(cell):
+        self._notebook.cell_step("%%timeout").choose_deadline(seconds)
+        if transformers.was_rewritten(cell):
             return None
-        return cell_timeout.run_body(self._extension.shell, cell)
+        return transformers.run_body(self._notebook.shell, cell)
 
     @cell_magic
     def step(self, line: str, cell: str) -> Any:
@@ -158,7 +159,7 @@ class NbCancelMagics(Magics):
         --setup       run this cell again whenever the device starts afresh
         """
         arguments = _STEP.parse_line(line)
-        return self._extension.worker_cells.run(
+        return self._worker_cells.run(
             cell,
             device=arguments.device,
             timeout=arguments.timeout and (read_timeout(" ".join(arguments.timeout)) or 0),
@@ -179,7 +180,7 @@ class NbCancelMagics(Magics):
         What runs or lives there is destroyed once the cluster has not heard from this kernel for
         the keep-alive: 10 minutes by default, and 0 means never. disconnect frees it at once.
         """
-        devices_magic.run_line(self._extension.session(), line)
+        devices_magic.run_line(self._notebook.session(), line)
 
     @line_magic
     def reset_devices(self, line: str) -> None:
@@ -199,15 +200,13 @@ class NbCancelMagics(Magics):
         if arguments.deep and names not in ([], ["kernel"]):
             raise UsageError("--deep resets the kernel and so all devices: leave the names out")
         if arguments.deep:
-            from . import deep_reset
-
-            deep_reset.by_magic(self._extension, confirmed=arguments.yes)
-        session = self._extension.session()
+            deep_reset.by_magic(self._notebook, confirmed=arguments.yes)
+        session = self._notebook.session()
         try:
             report = session.reset_devices(*names)
         except ValueError as error:
             raise UsageError(str(error)) from None
-        self._extension.worker_cells.bring_in_results()
+        self._worker_cells.bring_in_results()
         print(report)
 
 

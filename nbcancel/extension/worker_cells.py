@@ -11,24 +11,20 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from IPython.core.error import UsageError
 
+from nbcancel._util import Participant, Recovery, debug, describe_error, on_main_thread
 from nbcancel.cancel import Cancelled, cancellation, checkpoint
 from nbcancel.steps import Device, Holder, Job, Step
-from nbcancel.variables import Place, state
+from nbcancel.variables import Place, settings, state, tracker
 
-from . import cell_timeout
+from . import transformers
 from .arguments import read_timeout
 from .cell_job import CellJob
-
-if TYPE_CHECKING:
-    from .loader import Extension
-
-#: Of each setup cell: its text, the names that it bound, those reused since, and its own places.
-_Carried = dict[tuple[str, str], tuple[str, list[str], set[str], list[Place]]]
+from .notebook import Notebook
 
 
 @dataclass
@@ -50,7 +46,7 @@ class _Setup:
         self.bound.update({name: id(namespace[name]) for name in names if name in namespace})
 
     def note_reused(self, namespace: dict[str, Any]) -> None:
-        """Call it often, as a later value may get the identity of the cell's own."""
+        """Note what is rebound. Do so often: a later value may get the old one's identity."""
         for name, was in self.bound.items():
             if name not in namespace:
                 self.reused.discard(name)
@@ -58,10 +54,12 @@ class _Setup:
                 self.reused.add(name)
 
 
-class WorkerCells:
-    def __init__(self, extension: Extension) -> None:
-        self._extension = extension
-        self._shell = extension.shell
+class WorkerCells(Participant):
+    """Runs ``%%step`` cells, brings in their results, and remembers the ``--setup`` cells."""
+
+    def __init__(self, notebook: Notebook) -> None:
+        self._notebook = notebook
+        self._shell = notebook.shell
         self._setups: dict[tuple[str, str], _Setup] = {}
         self._arrived: collections.deque[tuple[CellJob, _Setup | None]] = collections.deque()
 
@@ -75,13 +73,13 @@ class WorkerCells:
         background: bool,
         setup: bool,
     ) -> Any:
-        """``timeout`` is 0 for never, and None for the default."""
-        cell, session = self._extension.cell_step("%%step"), self._extension.session()
+        """Run a ``%%step`` cell. ``timeout`` is 0 for never, and None for the default."""
+        cell, session = self._notebook.cell_step("%%step"), self._notebook.session()
         try:
             target: Any = session.find_device(device)
         except ValueError as error:
             raise UsageError(str(error)) from None
-        body, inner_timeout = cell_timeout.take_first_line(body)
+        body, inner_timeout = transformers.take_first_line(body)
         if inner_timeout is not None:
             timeout = min(filter(None, (timeout, read_timeout(inner_timeout))), default=0)
         if setup and background:
@@ -100,39 +98,48 @@ class WorkerCells:
         if timeout is not None:
             cell.choose_deadline(timeout or None)
         if target.name == "kernel":
-            return cell_timeout.run_body(self._shell, body)
+            return transformers.run_body(self._shell, body)
         target.set_up()  # what --setup cells bind must be there before this cell's inputs are taken
         self.bring_in_results()
         job = self._run_in_foreground(target, body, cell)
         if setup:
             # An edited cell replaces its earlier self, if the front end says which cell it is.
-            key = name or self._extension.cells.current_cell_id or body
-            self._remember_setup(
-                target, key, _Setup(body, places=state.identify(job.places)), job.holder
-            )
-            self._setups[target.name, key].note_bound(job.bound, self._shell.user_ns)
+            key = name or self._notebook.cells.current_cell_id or body
+            made = _Setup(body, dict.fromkeys(job.bound, 0), places=dict.fromkeys(job.places))
+            self._remember_setup(target, key, made, job.holder)
         return None
 
-    def setups_to_carry(self) -> _Carried:
-        self._note_reused()
-        return {
-            key: (s.body, list(s.bound), s.reused, s.own_places())
-            for key, s in self._setups.items()
-        }
+    def before_cell(self, info: Any) -> None:
+        tracker.note_cell(info.raw_cell)
+        if not self._notebook.cells.is_in_statement:  # as when a cell runs another
+            self.bring_in_results()
 
-    def restore_setups(self, carried: _Carried) -> None:
-        """Call it once the variables are back."""
-        for (device, key), (body, bound, reused, places) in carried.items():
+    def after_cell(self, _: object = None) -> None:
+        cells = self._notebook.cells
+        if cells.is_in_statement or not on_main_thread():
+            return
+        if self._arrived and not cells.current_step:
+            seconds = self._notebook.session().default_timeout
+            cells.run_between_cells("bring in results", self.bring_in_results, seconds)
+        else:
+            self.bring_in_results()
+        settings.remember_this_thread()
+
+    def before_archive(self) -> None:
+        self.bring_in_results()
+
+    def before_recovery(self, recovery: Recovery) -> None:
+        if recovery.restarts:
+            self._note_reused()
+            recovery.carried["setups"] = {
+                key: replace(setup, places=dict.fromkeys(setup.own_places()))
+                for key, setup in self._setups.items()
+            }
+
+    def after_recovery(self, recovery: Recovery) -> None:
+        for (device, key), setup in recovery.carried.get("setups", {}).items():
             with contextlib.suppress(ValueError):  # a remote device, which has to be connected anew
-                target = self._extension.session().find_device(device)
-                self._remember_setup(
-                    target, key, _Setup(body, {}, reused, state.identify(places)), None
-                )
-                self._setups[device, key].note_bound(bound, self._shell.user_ns)
-
-    @property
-    def has_results(self) -> bool:
-        return bool(self._arrived)
+                self._remember_setup(self._notebook.session().find_device(device), key, setup, None)
 
     def bring_in_results(self) -> None:
         """Apply the variables of background steps that have ended. Call between cells."""
@@ -142,13 +149,14 @@ class WorkerCells:
             try:
                 notes = self._apply_setup(job, setup) if setup else job.apply()
             except Exception as error:
+                debug("the results of step %d were lost: %s", job.step.id, describe_error(error))
                 notes = [f"the variables of {job.step.title} did not arrive: {error}"]
             for note in notes:
                 job.step.notes.append(note)
                 print(f"nbcancel: {note}", file=sys.stderr)
 
     def _run_in_foreground(self, device: Device, body: str, cell: Step) -> CellJob:
-        from nbcancel.devices.client.foreground import run_and_wait
+        from nbcancel.devices.client.foreground import run_and_wait  # late, to load faster
 
         checkpoint()
         cell_job = CellJob(self._shell, body, device.name, background=False)
@@ -160,14 +168,14 @@ class WorkerCells:
             stopped = cancellation(cell.manager)
             error = error or stopped
         if error is not None:
-            self._extension.cells.show_without_magic(error)
+            self._notebook.cells.show_without_magic(error)
             raise error
         return cell_job
 
     def _start_in_background(
         self, device: Device, body: str, name: str, seconds: float | None
     ) -> Step:
-        session = self._extension.session()
+        session = self._notebook.session()
         cell_job = CellJob(self._shell, body, device.name, background=True)
         step = session.open_step(Step, name, device.name, seconds or None, foreground=False)
         print(f"{step.title} is running in the background on {device.name}.")
@@ -188,6 +196,8 @@ class WorkerCells:
         return cell_job.job_for(step, then=conclude)
 
     def _remember_setup(self, device: Any, key: str, setup: _Setup, worker: Holder | None) -> None:
+        """Have the device replay it. What its names and places hold now counts as its own."""
+
         def replay(step: Step, is_home: bool) -> Job:
             cell_job = CellJob(
                 self._shell,
@@ -199,6 +209,8 @@ class WorkerCells:
             )
             return self._background_job(cell_job, step, setup)
 
+        names, setup.bound, setup.places = setup.bound, {}, state.identify(setup.places)
+        setup.note_bound(names, self._shell.user_ns)
         self._setups[device.name, key] = setup
         device.add_setup(key, replay, ran_on=worker)
 

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import CodeType, TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
@@ -28,9 +28,7 @@ from .outputs import CellOutlet
 from .pacing import Pace
 from .stops import StopListener
 
-if TYPE_CHECKING:
-    from nbcancel.recovery.rescuer import Rescuer
-
+_T = TypeVar("_T")
 _NAME_LENGTH = 60
 _RUNS_IN_A_WORKER = re.compile(r"\s*+(#.*\s*+)*+%%step(?!.*kernel)")
 # A statement that changes the default deadline must not be subject to it, however short that is.
@@ -55,10 +53,13 @@ class _Cell:
 
 
 class CellSteps:
+    """Wraps the shell's methods that run a cell, from ``install`` until ``uninstall``."""
+
     def __init__(
         self, shell: InteractiveShell, session: Callable[[], BaseSession], stops: StopListener
     ) -> None:
-        self.rescuer: Rescuer | None = None
+        #: Entered around each plain cell, so that it can be forced.
+        self.guard: Callable[[Step, BlockScope, str], AbstractContextManager[None]] | None = None
         self.force_advice = FORCE_ADVICE
         #: Entered around each cell that the user has run in the main shell.
         self.around_cell: Callable[[Step], AbstractContextManager[object]] = contextlib.nullcontext
@@ -76,6 +77,12 @@ class CellSteps:
         self._trigger = shell.events.trigger
         self._hooks_have_run: set[int] = set()
 
+    @staticmethod
+    def of(shell: Any) -> CellSteps:
+        """Those that are installed in the shell."""
+        cells: CellSteps = shell.meta[__name__]
+        return cells
+
     def install(self) -> None:
         # ipykernel reads the signature, to learn which arguments it may pass.
         @functools.wraps(self._run_cell_async)
@@ -87,10 +94,11 @@ class CellSteps:
         self._patches.replace(self._shell, "showtraceback", self._show_or_hold)
         self._patches.replace(self._shell.events, "trigger", self._trigger_once)
         self._pace.start()
-        self._installed = True
+        self._installed, self._shell.meta[__name__] = True, self
 
     def uninstall(self) -> None:
         self._installed = False
+        del self._shell.meta[__name__]
         self._patches.undo()
         self._pace.stop()
 
@@ -115,8 +123,8 @@ class CellSteps:
         self._running[threading.get_ident()].remote = error, error.__traceback__
 
     def run_between_cells(
-        self, name: str, work: Callable[[], object], seconds: float | None
-    ) -> Step:
+        self, name: str, work: Callable[[], _T], seconds: float | None
+    ) -> tuple[Step, _T]:
         """Do work of ours on the main thread, as a step that Stop and a deadline can reach."""
         session = self._session()
         step = session.open_step(Step, name, "kernel", seconds, foreground=True)
@@ -127,13 +135,12 @@ class CellSteps:
             with self._stops.listening(), self._stops.aimed_at(step):
                 scope.open()
                 try:
-                    work()
+                    return step, work()
                 finally:
                     scope.close()
         finally:
             step.conclude()
             session.forget(step)
-        return step
 
     async def _run_as_step(self, raw_cell: str, *args: Any, **kwargs: Any) -> ExecutionResult:
         run = functools.partial(self._run_cell_async, raw_cell, *args, **kwargs)
@@ -200,9 +207,9 @@ class CellSteps:
 
     def _guard(self, cell: _Cell, raw_cell: str, silent: object) -> AbstractContextManager[None]:
         in_worker = _RUNS_IN_A_WORKER.match(raw_cell)
-        if self.rescuer is None or silent or in_worker or not on_main_thread():
+        if self.guard is None or silent or in_worker or not on_main_thread():
             return contextlib.nullcontext()
-        return self.rescuer.guarding(cell.step, cell.scope, raw_cell)
+        return self.guard(cell.step, cell.scope, raw_cell)
 
     async def _run_statement(
         self, code: CodeType, result: ExecutionResult | None = None, *, async_: bool = False

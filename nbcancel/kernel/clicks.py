@@ -23,7 +23,18 @@ from typing import Any
 import zmq
 from zmq.eventloop.zmqstream import ZMQStream
 
-from nbcancel._util import Patches, call_and_log, spawn, switch_interval
+from nbcancel._util import (
+    Participant,
+    Patches,
+    Recovery,
+    Stage,
+    call_and_log,
+    debug,
+    describe_error,
+    participants,
+    spawn,
+    switch_interval,
+)
 from nbcancel.cancel import deliveries
 
 from . import insides
@@ -35,7 +46,11 @@ _LARGEST_CLICK = 1024
 _retired: list[object] = []
 
 
-class ClickRouter:
+class ClickRouter(Participant):
+    """Takes our clicks off the shell channel, and handles them on a thread."""
+
+    stage = Stage.PLUMBING
+
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
         self._handlers: dict[str, Handler] = {}
@@ -46,15 +61,16 @@ class ClickRouter:
         self._pump: _Pump | None = None
 
     def start(self) -> None:
-        """Call on the main thread. Raises ``Unsupported``, and changes nothing, if it cannot."""
+        """Begin, on the main thread. Raises ``Unsupported``, and changes nothing, if it cannot."""
         stream = insides.shell_stream(self._kernel)
         if insides.reads_shell_on_a_thread(self._kernel):
             self._undo = self._filter(stream)
         else:
             insides.check_swappable(self._kernel, stream)
-            self._pump = _Pump(stream, self._take, self._in_haste)
+            self._pump = _Pump(stream, self._take, self._read_promptly)
             self._undo = self._pump.stop
         self._thread = spawn("clicks", self._handle_clicks)
+        participants.add(self)
 
     def stop(self) -> None:
         undo, self._undo = self._undo, None
@@ -63,9 +79,9 @@ class ClickRouter:
             self._clicks.put(None)
             self._thread.join()
 
-    def after_resuming(self) -> None:
-        """The kernel has new sockets, and this router's threads are gone."""
-        if self._undo:
+    def after_recovery(self, recovery: Recovery) -> None:
+        """After a rollback, the kernel has new sockets and this router's threads are gone."""
+        if self._undo and not recovery.restarts:
             atexit.unregister(self._undo)
             _retired.append(self._undo)
             self._clicks = queue.SimpleQueue()
@@ -95,7 +111,7 @@ class ClickRouter:
         self._kernel.io_loop.add_callback(action, *args)
 
     def add(self, comm_id: str, on_click: Callable[[], object]) -> None:
-        """Call it before the button is made: a click that came first would wait for the cell."""
+        """Route a button. Do so before it is made: an earlier click would wait for the cell."""
         if self._undo:
             self._handlers[comm_id] = lambda message: on_click()
 
@@ -114,7 +130,7 @@ class ClickRouter:
             return None if self._take(frames, stream) else forward(frames)
 
         patches = Patches()
-        insides.wrap_reading(stream, patches, self._in_haste)
+        insides.wrap_reading(stream, patches, self._read_promptly)
 
         def undo() -> None:
             patches.undo()
@@ -124,7 +140,7 @@ class ClickRouter:
         stream.io_loop.add_callback(stream.on_recv, receive, copy=False)
         return lambda: stream.io_loop.add_callback(undo)
 
-    def _in_haste(self, read: Callable[[], object]) -> None:
+    def _read_promptly(self, read: Callable[[], object]) -> None:
         """Each part of a message would wait for the busy cell to end its turn at the GIL."""
         if self._handlers and deliveries.main_scopes:
             switch_interval.begin(self)
@@ -150,7 +166,8 @@ class ClickRouter:
             if (handler := self._handler_for(header, content)) is None:
                 return False
             message = session.deserialize(parts, content=True, copy=False)
-        except Exception:  # malformed or badly signed: the kernel reports those
+        except Exception as error:  # malformed or badly signed: the kernel reports those
+            debug("passed a message on, after %s", describe_error(error))
             return False
         if reloads:
             reloads.note(message)
@@ -174,9 +191,9 @@ class _Pump:
         self,
         stream: ZMQStream,
         take: Callable[[_Frames, Any], bool],
-        in_haste: Callable[[Callable[[], object]], None],
+        read_promptly: Callable[[Callable[[], object]], None],
     ) -> None:
-        self._in_haste = in_haste
+        self._read_promptly = read_promptly
         self._stream = stream
         self._take = take
         self._pid = os.getpid()
@@ -226,7 +243,7 @@ class _Pump:
             if self._our_end in ready:
                 self._front_end.send_multipart(self._our_end.recv_multipart(copy=False), copy=False)
             if self._front_end in ready:
-                self._in_haste(self._pass_on)
+                self._read_promptly(self._pass_on)
             elif self._stop_signal in ready:
                 if not self._stop_signal.recv():
                     return

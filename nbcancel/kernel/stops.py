@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import select
 import signal
 import socket
@@ -25,8 +24,18 @@ from typing import Any
 
 from IPython.core.events import EventManager
 
-from nbcancel._util import Patches, call_and_log, on_main_thread, participants, spawn
-from nbcancel.cancel import PRESS_SECONDS, Expired, Level, Scope, deliveries, frames
+from nbcancel._util import (
+    Participant,
+    Patches,
+    Recovery,
+    Stage,
+    call_and_log,
+    debug,
+    on_main_thread,
+    participants,
+    spawn,
+)
+from nbcancel.cancel import PRESS_SECONDS, Expired, Level, Presses, Scope, deliveries, frames
 from nbcancel.steps import Step
 
 from . import insides, watchdog
@@ -38,12 +47,14 @@ _c_level_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
 )
 
 
-class StopListener:
-    """Make it, start it and stop it on the main thread."""
+class StopListener(Participant):
+    """Hears the presses of Stop. Make it, start it and stop it on the main thread."""
+
+    stage = Stage.TIMERS
 
     def __init__(self, kernel: Any) -> None:
         #: Called on a thread of ours for each ``probe``, which proves that the GIL is free.
-        self.on_probe: Callable[[], object] = str
+        self.on_probe: Callable[[], object] = lambda: None
         self._kernel: Any = kernel if insides.has_signal_hooks(kernel) else None
         self._patches = Patches()
         self._lock = threading.RLock()
@@ -53,8 +64,8 @@ class StopListener:
         self._request = ""
         self._step: Step | None = None
         self._held_press = False
-        self._presses = 0
-        self._last_press = self._last_signal = -PRESS_SECONDS
+        self._presses = Presses()
+        self._last_signal = -PRESS_SECONDS
         self._awaiting_handler = False
         self._left_to_foreign_handler: list[Scope] = []
 
@@ -63,7 +74,7 @@ class StopListener:
         self._reader.setblocking(False)
         self._writer.setblocking(False)
         self._listening = True
-        _listeners.add(self)
+        participants.add(self)
         watchdog.start(self._writer)
         self._thread = spawn("stops", self._watch)
         if self._kernel:
@@ -78,15 +89,26 @@ class StopListener:
         self._thread.join()
         self._close_sockets()
 
-    def descriptors(self) -> set[int]:
+    def before_snapshot(self) -> set[int]:
         return {self._reader.fileno(), self._writer.fileno()}
 
     def probe(self) -> None:
-        """For a snapshot, which shares the socket with the kernel."""
+        """Have the kernel call ``on_probe``. For a snapshot, which shares the socket with it."""
         with contextlib.suppress(OSError):
             self._writer.send(bytes([_PROBE]))
 
-    def after_resuming(self) -> None:
+    def after_fork(self, is_snapshot: bool) -> None:
+        """A forked child gets stock signals, and must not report its own to the kernel."""
+        if is_snapshot:
+            signal.set_wakeup_fd(-1)
+            return
+        self._give_signals_back()
+        self._listening = False
+        self._close_sockets()
+
+    def after_recovery(self, recovery: Recovery) -> None:
+        if recovery.restarts:
+            return
         self._lock = threading.RLock()
         self._step = None  # the presses that are still unread have done their work
         self._take_signals(self._request)
@@ -101,7 +123,7 @@ class StopListener:
         if not self._kernel and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             self._take_signals("execute_request")
         with self._lock:
-            self._step, self._presses, self._last_press = step, 0, -PRESS_SECONDS
+            self._step, self._presses = step, Presses()
             if self._held_press:
                 self._press()
         try:
@@ -199,22 +221,23 @@ class StopListener:
         return self._step is not None and replaced and not heard
 
     def _press(self) -> None:
-        step, now = self._step, time.monotonic()
+        step, presses = self._step, self._presses
         if step is None:
+            debug("a press came with no step to aim it at")
             self._held_press = True
             return
-        last, self._last_press = self._last_press, now
-        if now - last < PRESS_SECONDS:
+        # The Cancel button counts, and a deadline does not.
+        timed_out = isinstance(step.manager.reason, Expired)
+        counts = presses.count(Level.NONE if timed_out else step.manager.level)
+        debug("a press for step %d; counts: %s, level %d", step.id, counts, presses.level)
+        if not counts:
             return
-        if not isinstance(step.manager.reason, Expired):
-            self._presses = max(self._presses, step.manager.level)  # the Cancel button counts
-        self._presses += 1
-        if self._presses == 1 and signal.getsignal(signal.SIGINT) is not self._handler:
+        if presses.level is Level.CANCEL and signal.getsignal(signal.SIGINT) is not self._handler:
             # The cell has said what an interrupt means to it, and the first one is its to handle.
             self._left_to_foreign_handler = [s for s in deliveries.main_scopes if not s.delivered]
             for open_scope in self._left_to_foreign_handler:
                 open_scope.delivered = True
-        step.request_stop(Level(min(self._presses, Level.BREAK_SHIELD)), "Stop was pressed")
+        step.request_stop(presses.level, "Stop was pressed")
 
     def _take_delivery_back(self) -> None:
         """The cell's handler has passed the interrupt on to the one that it replaced."""
@@ -224,7 +247,7 @@ class StopListener:
             open_scope.attempt()
 
     def _close_sockets(self) -> None:
-        _listeners.discard(self)
+        participants.remove(self)
         self._reader.close()
         self._writer.close()
 
@@ -237,21 +260,3 @@ def _is_in_event_hook(frame: FrameType | None) -> bool:
         if outer.f_back.f_code is EventManager.trigger.__code__:
             return True
     return False
-
-
-_listeners: set[StopListener] = set()
-
-
-def _leave_child_alone() -> None:
-    """A forked child gets stock signals, and must not report its own to the kernel."""
-    if participants.is_forking_snapshot:
-        signal.set_wakeup_fd(-1)
-        return
-    for listener in list(_listeners):
-        listener._give_signals_back()
-        listener._listening = False
-        listener._close_sockets()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_child_alone)

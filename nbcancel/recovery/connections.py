@@ -14,9 +14,11 @@ import struct
 import termios
 import time
 from collections.abc import Iterator
-from typing import Any
 
-from . import descriptors, rewiring
+from nbcancel._util import debug
+from nbcancel.kernel.application import KernelApp
+
+from .snapshot import descriptors
 
 _CHANNELS = ("shell", "iopub", "stdin", "control", "hb")
 _RECONNECT_SECONDS = 3.0
@@ -26,12 +28,14 @@ _BYTES_RECEIVED = struct.Struct("128xQ")  # in Linux's tcp_info
 
 
 class Connections:
-    def __init__(self, app: Any) -> None:
-        ports = {channel: getattr(app, f"{channel}_port") for channel in _CHANNELS}
+    """Finds, counts and ends the front ends' connections, by the ports that they use."""
+
+    def __init__(self, app: KernelApp) -> None:
+        ports = {channel: getattr(app.stock, f"{channel}_port") for channel in _CHANNELS}
         self._app = app
         self._harmless: set[str] = set()
-        by_path = app.transport == "ipc"
-        self._channels = {(f"{app.ip}-{p}" if by_path else p): name for name, p in ports.items()}
+        ip, by_path = app.stock.ip, app.stock.transport == "ipc"
+        self._channels = {(f"{ip}-{p}" if by_path else p): name for name, p in ports.items()}
 
     def owns(self, number: int, target: str) -> bool:
         if not target.startswith("socket:"):
@@ -51,9 +55,9 @@ class Connections:
         address = borrowed.getsockname()
         if borrowed.family == socket.AF_UNIX:
             return not address and not borrowed.getpeername()
-        if address[1] == rewiring.children_output_port(self._app):
+        if address[1] == self._app.children_output_port():
             return True
-        return borrowed.getpeername()[1] in self._channels  # the debugger's line to the kernel
+        return borrowed.getpeername()[1] in self._channels  # the debugger's link to the kernel
 
     def count(self, *, ready_only: bool = False) -> collections.Counter[str]:
         """How many peers each channel has. The heartbeat's come and go, and need no answer."""
@@ -76,6 +80,7 @@ class Connections:
         give_up = time.monotonic() + _RECONNECT_SECONDS
         while not self.count(ready_only=True) >= peers and time.monotonic() < give_up:
             time.sleep(0.005)
+        debug("front ends are %s", "back" if time.monotonic() < give_up else "still missing")
         time.sleep(0.015)  # for ZeroMQ's own thread to pass on what it has read
 
     def _sockets(self, *, listening: bool) -> Iterator[tuple[str, socket.socket]]:

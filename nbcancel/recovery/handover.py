@@ -1,4 +1,4 @@
-"""The stuck process's last words to whichever takes its place.
+"""What a stuck kernel passes on to the process that takes its place.
 
 Invariant: the front ends are hung up on before the last look for requests, so none is sent into
 the void: ZeroMQ keeps it for the next connection.
@@ -6,76 +6,106 @@ the void: ZeroMQ keeps it for the next connection.
 
 from __future__ import annotations
 
+import collections
 import time
-from typing import Any
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 
-from nbcancel._util import Recovery, call_and_log, participants, suppress_and_log
+from nbcancel._util import Recovery, call_and_log, debug, participants, suppress_and_log
+from nbcancel.kernel.application import KernelApp, RawRequest
 from nbcancel.kernel.clicks import ClickRouter
 
-from . import descriptors, history, leftovers, reports, rewiring, salvage
+from . import reports
 from .connections import Connections
-from .guarded import Guarded
-from .rewiring import Request
-from .snapshot import Snapshot
+from .restore import salvage
+from .running_cell import RunningCell
+from .snapshot.forking import Snapshot
 
 # For ZeroMQ's own thread, which cannot be asked whether it has caught up.
 _IN_FLIGHT_SECONDS = 0.005
+# How long the stuck process may pause between two messages.
+_PAUSE_SECONDS = 2.0
 
 
-def to_snapshot(
-    app: Any, router: ClickRouter, cell: Guarded, snapshot: Snapshot, reason: object
+@dataclass
+class HandoverState:
+    """What the snapshot has received. Any of it may be missing."""
+
+    reason: object = None
+    requests: list[RawRequest] = field(default_factory=list)
+    peers: collections.Counter[str] = field(default_factory=collections.Counter)
+    stuck_at: list[str] = field(default_factory=list)
+    salvaged: dict[str, bytes] = field(default_factory=dict)
+    unsalvaged: list[str] = field(default_factory=list)
+    is_complete: bool = False
+
+
+def send(
+    app: KernelApp, router: ClickRouter, cell: RunningCell, snapshot: Snapshot, reason: object
 ) -> None:
-    """The most needed goes first, as a frozen process may break off anywhere.
+    """The kernel's end. The most needed goes first, as it may break off anywhere.
 
-    There is no ``reason`` if the snapshot has frozen this process, and so is listening already.
+    There is no ``reason`` if the snapshot has suspended a thread here, and so is listening already.
     """
-    line, baseline = snapshot.line, cell.baseline
+    pipe, baseline = snapshot.pipe, cell.baseline
 
     def old_digest(name: str) -> object:
-        line.send(("digest", name))
-        return line.recv()
+        pipe.send(("digest", name))
+        return pipe.recv()
 
-    def send(name: str, packed: bytes) -> None:
-        line.send(("value", name))
-        line.send_bytes(packed)
+    def send_value(name: str, packed: bytes) -> None:
+        pipe.send(("value", name))
+        pipe.send_bytes(packed)
 
-    line.recv_bytes()  # its word that it is ready
+    pipe.recv_bytes()  # its word that it is ready
     if reason is not None:
-        line.send("wake up")
-        line.send(("reason", reason if isinstance(reason, str) else str(reason)))
-    line.send(("peers", Connections(app).count()))
-    line.send(("requests", unserved_requests(app.kernel, router)))
+        pipe.send("wake up")
+        pipe.send(("reason", reason if isinstance(reason, str) else str(reason)))
+    pipe.send(("peers", Connections(app).count()))
+    pipe.send(("requests", unserved_requests(app, router)))
     with suppress_and_log():
-        line.send(("stuck_at", reports.whereabouts(cell.step)))
+        pipe.send(("stuck_at", reports.whereabouts(cell.step)))
     call_and_log(cell.scope.kill_processes)
-    if not snapshot.cannot_resume:
+    if not snapshot.why_no_rollback:
         with suppress_and_log():
             source = app.shell.transform_cell(cell.raw_cell)
             names = baseline.candidates(source, app.shell.user_ns_hidden)
-            line.send(("unsalvaged", salvage.save(baseline, names, old_digest, send)))
+            pipe.send(("unsalvaged", salvage.save(baseline, names, old_digest, send_value)))
     participants.before_recovery(Recovery(restarts=False))
-    line.send(("requests", hang_up(app, router)))
-    line.send(("is_complete", True))
+    pipe.send(("requests", hang_up(app, router)))
+    pipe.send(("is_complete", True))
 
 
-def unserved_requests(kernel: Any, router: ClickRouter) -> list[Request]:
+def receive(pipe: Connection, reason: object, baseline: salvage.CellBaseline) -> HandoverState:
+    """The snapshot's end."""
+    state = HandoverState(reason)
+    with suppress_and_log():
+        while not state.is_complete and pipe.poll(_PAUSE_SECONDS):
+            match pipe.recv():
+                case ("digest", name):
+                    pipe.send(baseline.digest(name))
+                case ("value", name):
+                    state.salvaged[name] = pipe.recv_bytes()
+                case ("requests", requests):
+                    state.requests += requests
+                case ("reason", given):
+                    state.reason = reason or given
+                case (name, value):
+                    setattr(state, name, value)
+    debug("got %d requests; is that all: %s", len(state.requests), state.is_complete)
+    return state
+
+
+def unserved_requests(app: KernelApp, router: ClickRouter) -> list[RawRequest]:
     router.catch_up()
-    return [*rewiring.waiting_requests(kernel), *rewiring.unread_requests(kernel)]
+    return [*app.waiting_requests(), *app.unread_requests()]
 
 
-def hang_up(app: Any, router: ClickRouter) -> list[Request]:
-    """Write out what is buffered, leave the front ends, and return their last requests."""
-    if descriptors.any_is_written(rewiring.own_descriptors(app), history.database_path(app.shell)):
-        call_and_log(leftovers.flush_files)  # which walks over all objects
-    call_and_log(rewiring.flush_output, app)
+def hang_up(app: KernelApp, router: ClickRouter) -> list[RawRequest]:
+    """Send the output that is buffered, leave the front ends, and return their last requests."""
+    call_and_log(app.flush_output)
     time.sleep(_IN_FLIGHT_SECONDS)
     Connections(app).hang_up(listening=False)
     time.sleep(_IN_FLIGHT_SECONDS)
     router.catch_up()
-    return list(rewiring.unread_requests(app.kernel))
-
-
-def without_repeats(kernel: Any, requests: list[Request], known: list[Request]) -> list[Request]:
-    seen = {rewiring.request_id(kernel, request) for request in known}
-    by_id = {rewiring.request_id(kernel, request): request for request in requests}
-    return [request for key, request in by_id.items() if key not in seen]
+    return list(app.unread_requests())

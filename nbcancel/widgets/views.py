@@ -14,7 +14,7 @@ from typing import Any
 
 import ipywidgets
 
-from nbcancel._util import call_and_log, clock, report_failure, spawn
+from nbcancel._util import Participant, Recovery, Stage, clock, participants, report_failure, spawn
 from nbcancel.kernel import shared_registry
 from nbcancel.kernel.clicks import ClickRouter
 from nbcancel.kernel.output_area import OutputArea, OutputWatch, empty_our_display
@@ -32,26 +32,29 @@ _TICK_SECONDS = 0.4
 _STOPPING_TICK_SECONDS = 0.1
 
 
-class Views:
+class Views(Participant):
+    """Shows the ``%steps`` panel and the line under a running cell."""
+
+    stage, second_stage = Stage.PLUMBING, Stage.NOTEBOOK
     _panel: Panel | None
     _drawing: threading.Lock
 
-    def __init__(self, kernel: Any, router: ClickRouter, host: ResetTarget) -> None:
+    def __init__(self, kernel: Any, router: ClickRouter, target: ResetTarget) -> None:
         self._kernel = kernel
         self._router = router
-        self._host = host
+        self._target = target
         self._canvas = Canvas(router)
         self._watch = OutputWatch(kernel)
         self._patches = shared_registry.guard(ipywidgets.Widget)
         self._auto: AutoPanel | None = None
         self._complaints: set[type] = set()
-        self._abandoned: dict[str, Any] = {}
         self._begin_afresh()
+        participants.add(self)
 
     @contextlib.contextmanager
     def around_cell(self, step: Step) -> Iterator[None]:
         area, timer = OutputArea(self._kernel), None
-        if area.is_attended and self._host.wants_auto_panel():
+        if area.is_attended and self._target.wants_auto_panel():
             self._auto, self._watch.area = AutoPanel(step, area), area
             show = functools.partial(self._show_auto_panel, self._auto)
             timer = clock.call_later(_AUTO_PANEL_SECONDS, show)
@@ -62,7 +65,7 @@ class Views:
                 timer.cancel()
             self._hide_auto_panel()
             if panel := self._panel:
-                panel.kernel_runtimes = self._host.live_runtimes()
+                panel.kernel_runtimes = self._target.live_runtimes()
 
     def _hide_auto_panel(self) -> None:
         auto, self._auto, self._watch.area = self._auto, None, None
@@ -75,8 +78,10 @@ class Views:
         if self._panel is None or not self._canvas.is_intact:
             with self._drawing:
                 self._drop_if_broken()
-                self._panel = Panel(self._canvas, self._host, self._router, self.refresh, shown_as)
-                self._panel.kernel_runtimes = self._host.live_runtimes()
+                self._panel = Panel(
+                    self._canvas, self._target, self._router, self.refresh, shown_as
+                )
+                self._panel.kernel_runtimes = self._target.live_runtimes()
             self._start_painter()
         bundle: dict[str, Any] = self._panel.widget._repr_mimebundle_()
         return bundle
@@ -86,40 +91,42 @@ class Views:
         if self._painter:
             self._stale.set()
 
-    def state_to_carry(self) -> dict[str, Any]:
-        is_shown = self._panel is not None and self._canvas.is_intact
-        return {
-            "panel": self._panel.widget.model_id if self._panel and is_shown else None,
-            "widgets": self._canvas.listed(),
-            "cell": self._auto and self._auto.area.header,
-        }
+    def before_recovery(self, recovery: Recovery) -> None:
+        if not recovery.restarts:
+            return
+        if not recovery.from_snapshot:
+            # Draw no more: what is sent from now on may be lost, so the successor tidies up.
+            self._canvas.closing.set()
+            if self._auto:
+                self._auto.end()
+        recovery.carried["views"] = self._shown()
 
-    def take_over(self, state: dict[str, Any], report: str = "") -> None:
+    def after_recovery(self, recovery: Recovery) -> None:
+        if recovery.stage is Stage.NOTEBOOK:
+            self._replace(recovery.report, *recovery.carried["views"])
+        elif not recovery.restarts:  # no timer or click may find the snapshot's stale copies
+            recovery.carried["views"], self._auto = self._shown(), None
+            self._canvas.forget_all()
+            self._begin_afresh()
+
+    def _shown(self) -> tuple[str | None, list[str], Any]:
+        """The ids of the panel and of all open widgets, and the header of the cell with a line."""
+        panel = self._panel.widget.model_id if self._panel and self._canvas.is_intact else None
+        return panel, self._canvas.listed(), self._auto and self._auto.area.header
+
+    def _replace(self, report: str, panel: str | None, widgets: list[str], cell: Any) -> None:
         """Replace what a process that is gone has left in the front end."""
-        if state["cell"] and state["widgets"]:
-            empty_our_display(self._kernel, state["cell"])
-        if state["panel"]:
-            self.open_panel(state["panel"])
+        if cell and widgets:
+            empty_our_display(self._kernel, cell)
+        if panel:
+            self.open_panel(panel)
         if self._panel:
             self._panel.say(Notice(report))
         with self._drawing:
-            self._canvas.close_abandoned(state["widgets"])
-
-    def before_leaving(self) -> None:
-        """Draw no more: what is sent from now on may be lost, so the successor tidies up."""
-        self._canvas.closing.set()
-        if self._auto:
-            self._auto.end()
-
-    def after_resuming(self) -> None:
-        self._abandoned, self._auto = self.state_to_carry(), None
-        self._canvas.forget_all()
-        self._begin_afresh()
-
-    def after_reconnecting(self) -> None:
-        call_and_log(self.take_over, self._abandoned)
+            self._canvas.close_abandoned(widgets)
 
     def close(self) -> None:
+        participants.remove(self)
         self._hide_auto_panel()
         self._watch.close()
         self._patches.undo()
@@ -180,7 +187,7 @@ class Views:
 
     def _paint(self) -> None:
         self._drop_if_broken()
-        unfinished = self._host.session_to_show().unfinished_steps()
+        unfinished = self._target.session_to_show().unfinished_steps()
         try:
             for auto in list(self._autos):
                 if not auto.paint(self._canvas, self._running, unfinished):

@@ -17,7 +17,7 @@ import signal
 import subprocess
 import threading
 
-from nbcancel._util import participants
+from nbcancel._util import Participant, Recovery, Stage, debug, participants
 from nbcancel.adapters.ownership import Exemption, exemption
 from nbcancel.cancel import unowned
 
@@ -29,63 +29,111 @@ exec 3<&0
 echo $!
 """
 
-_lock = threading.RLock()
-_wanted = False
-_group = 0
-_guardian = 0
-_lifeline: int | None = None
 
+class _ChildProcessGroup(Participant):
+    """The group and its guardian. A process has one, whose methods this module gives out."""
 
-def start(exported: tuple[int, int, int] | None = None) -> None:
-    """Shelter the processes that are started from now on. Only for a process with no terminal."""
-    global _wanted, _group, _guardian, _lifeline
-    _wanted = os.name == "posix"
-    if exported:
-        _group, _guardian, _lifeline = exported
-        os.set_inheritable(_lifeline, False)
+    stage = Stage.INTERPRETER
 
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._wanted = False
+        self._group = self._guardian = 0
+        self._pipe: int | None = None
 
-def export() -> tuple[int, int, int] | None:
-    """What ``start`` needs to go on with the same guardian after an ``exec``."""
-    if _lifeline is None:
-        return None
-    os.set_inheritable(_lifeline, True)
-    return _group, _guardian, _lifeline
+    def start(self) -> None:
+        """Have children join the group from now on. Only for a process with no terminal."""
+        self._wanted = os.name == "posix"
+        participants.add(self)
 
+    def stop(self) -> None:
+        """Have no more join. The guardian stays for as long as it has something to guard."""
+        self._wanted = False
+        with self._lock:
+            if self._has_guardian() and not self._guards_anything():
+                with contextlib.suppress(OSError):
+                    os.kill(self._guardian, signal.SIGKILL)
+                self._close_pipe()
 
-def descriptors() -> set[int]:
-    """What a snapshot must keep open, so that sheltered processes outlive a move to it."""
-    return set() if _lifeline is None else {_lifeline}
-
-
-def stop() -> None:
-    """Shelter no more. The guardian stays for as long as it has something to guard."""
-    global _wanted
-    _wanted = False
-    with _lock:
-        if _has_guardian() and not _guards_anything():
+    def terminate_all(self) -> None:
+        """Ask all in the group to end, as ipykernel asks its own group when it shuts down."""
+        if self._has_guardian():
+            debug("terminating process group %d", self._group)
             with contextlib.suppress(OSError):
-                os.kill(_guardian, signal.SIGKILL)
-            _drop_lifeline()
+                os.killpg(self._group, signal.SIGTERM)
 
+    def group(self) -> int:
+        """The process group for a child that is about to start, or 0 to leave it in this one."""
+        if not self._wanted or _is_apart():
+            return 0
+        with self._lock:
+            if not self._has_guardian():
+                self._close_pipe()
+                with contextlib.suppress(OSError, ValueError), unowned():
+                    self._start_guardian()
+            return self._group if self._pipe is not None else 0
 
-def terminate_all() -> None:
-    """Ask all sheltered processes to end, as ipykernel asks its own group when it shuts down."""
-    if _has_guardian():
-        with contextlib.suppress(OSError):
-            os.killpg(_group, signal.SIGTERM)
+    def before_snapshot(self) -> set[int]:
+        return set() if self._pipe is None else {self._pipe}
 
+    def after_fork(self, is_snapshot: bool) -> None:
+        self._lock = threading.RLock()
+        if not _is_apart():  # a snapshot may become the kernel
+            self._wanted = False
+            self._close_pipe()
 
-def group() -> int:
-    """The process group for a child that is about to start, or 0 to leave it in this one."""
-    if not _wanted or _is_apart():
-        return 0
-    with _lock:
-        if not _has_guardian():
-            _drop_lifeline()
-            with contextlib.suppress(OSError, ValueError), unowned():
-                _start_guardian()
-        return _group if _lifeline is not None else 0
+    def before_recovery(self, recovery: Recovery) -> None:
+        recovery.carried["child_group"] = self._group, self._guardian, self._pipe
+        recovery.descriptors |= self.before_snapshot()
+
+    def after_recovery(self, recovery: Recovery) -> None:
+        self._group, self._guardian, self._pipe = recovery.carried["child_group"]
+        if self._pipe is not None:
+            os.set_inheritable(self._pipe, False)
+
+    def _start_guardian(self) -> None:
+        reader, writer = os.pipe()
+        try:
+            with subprocess.Popen(
+                ["/bin/sh", "-c", _GUARDIAN],
+                stdin=reader,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env={"PATH": os.defpath},
+                process_group=0,
+            ) as starter:
+                assert starter.stdout is not None
+                self._guardian = int(starter.stdout.readline())
+        except BaseException:
+            os.close(writer)
+            raise
+        finally:
+            os.close(reader)
+        self._group, self._pipe = starter.pid, writer
+        debug("started guardian %d of process group %d", self._guardian, self._group)
+
+    def _has_guardian(self) -> bool:
+        if self._pipe is None:
+            return False
+        poller = select.poll()
+        poller.register(self._pipe, 0)  # only an error is reported: nobody is reading any more
+        return not poller.poll(0)
+
+    def _guards_anything(self) -> bool:
+        import psutil  # late, as it is slow to import
+
+        for pid in set(psutil.pids()) - {self._guardian}:
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.getpgid(pid) == self._group and psutil.Process(pid).status() != "zombie":
+                    return True
+        return False
+
+    def _close_pipe(self) -> None:
+        pipe, self._pipe = self._pipe, None
+        if pipe is not None:
+            with contextlib.suppress(OSError):
+                os.close(pipe)
 
 
 def enter(process_group: int) -> None:
@@ -97,62 +145,5 @@ def _is_apart() -> bool:
     return exemption() is Exemption.APART or participants.is_forking_snapshot
 
 
-def _start_guardian() -> None:
-    global _group, _guardian, _lifeline
-    reader, writer = os.pipe()
-    try:
-        with subprocess.Popen(
-            ["/bin/sh", "-c", _GUARDIAN],
-            stdin=reader,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env={"PATH": os.defpath},
-            process_group=0,
-        ) as starter:
-            assert starter.stdout is not None
-            _guardian = int(starter.stdout.readline())
-    except BaseException:
-        os.close(writer)
-        raise
-    finally:
-        os.close(reader)
-    _group, _lifeline = starter.pid, writer
-
-
-def _has_guardian() -> bool:
-    if _lifeline is None:
-        return False
-    poller = select.poll()
-    poller.register(_lifeline, 0)  # only an error is reported: nobody is reading any more
-    return not poller.poll(0)
-
-
-def _guards_anything() -> bool:
-    import psutil
-
-    for pid in set(psutil.pids()) - {_guardian}:
-        with contextlib.suppress(OSError, psutil.Error):
-            if os.getpgid(pid) == _group and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                return True
-    return False
-
-
-def _drop_lifeline() -> None:
-    global _lifeline
-    lifeline, _lifeline = _lifeline, None
-    if lifeline is not None:
-        with contextlib.suppress(OSError):
-            os.close(lifeline)
-
-
-def _in_forked_child() -> None:
-    global _lock, _wanted
-    _lock = threading.RLock()
-    if not _is_apart():  # a snapshot may become the kernel
-        _wanted = False
-        _drop_lifeline()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_forked_child)
+_ours = _ChildProcessGroup()
+start, stop, terminate_all, group = _ours.start, _ours.stop, _ours.terminate_all, _ours.group

@@ -10,96 +10,99 @@ import pickle
 import signal
 import sys
 import time
-from collections.abc import Callable
 from typing import IO, Any
 
 import psutil
 
-from nbcancel._util import Patches, call_and_log
+from nbcancel._util import Patches, Stage, debug, participants
 from nbcancel.adapters.processes import child_process_group
 from nbcancel.adapters.processes.child_processes import reap_later
 from nbcancel.cancel import Cancelled, summarize
-from nbcancel.steps import Step
+from nbcancel.kernel.application import KernelApp
+from nbcancel.kernel.cells import CellSteps
+from nbcancel.recovery import reports
+from nbcancel.recovery.connections import Connections
+from nbcancel.recovery.restore.pools import ResourceTrackers
+from nbcancel.recovery.snapshot import native
 from nbcancel.variables import settings
 from nbcancel.variables.archive import Loader
 
-from . import native, reports, rewiring
-from .connections import Connections
-from .departure import Manifest
-
-#: What the extension left for itself. It takes this when it is loaded.
-extension_state: dict[str, Any] = {}
-after_unpacking: list[Callable[[], object]] = []
-#: The extension puts ``CellSteps.run_between_cells`` here.
-run_as_step: list[Callable[[str, Callable[[], object], float | None], Step]] = []
+from .leave import BootState
 
 
-def main(parcel: int) -> None:
-    with open(parcel, "rb") as file:
-        manifest, variables = pickle.load(file)
-    if manifest.waiter:
+def main(state_file: int) -> None:
+    """Run the kernel. ``leave`` has left a ``BootState`` under that descriptor."""
+    with open(state_file, "rb") as file:
+        state, variables = pickle.load(file)
+    debug("the fresh interpreter is up, with %d requests", len(state.requests))
+    if state.first_pid != os.getpid():
         native.die_with_parent()
     for child in psutil.Process().children():
         reap_later(child.pid)  # whatever would have waited for it has gone
-    sys.argv[1:] = manifest.arguments
-    manifest.shared.adopt()
-    app = manifest.app_class.instance()
-    manifest.extension_state["report"] = "" if manifest.request else manifest.report
-    extension_state.update(manifest.extension_state, waiter=manifest.waiter)
-    child_process_group.start(manifest.shelter)
-    app.initialize(manifest.arguments)
+    sys.argv[1:] = state.arguments
+    # These two do not wait for the extension, as IPython's start-up files may start children.
+    child_process_group.start()
+    participants.add(trackers := ResourceTrackers())
+    participants.after_recovery(state.recovery, Stage.INTERPRETER)
+    participants.remove(trackers)
+    app = state.app_class.instance()
+    app.initialize(state.arguments)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    _Arrival(app, manifest, open(variables, "rb"))  # noqa: SIM115 (closed once it has been read)
+    _Boot(KernelApp.of(app.kernel), state, open(variables, "rb"))  # noqa: SIM115 (`_load` closes it)
     app.start()
 
 
-class _Arrival:
-    def __init__(self, app: Any, manifest: Manifest, variables: IO[bytes]) -> None:
-        self._kernel, self._shell, self._manifest = app.kernel, app.shell, manifest
+class _Boot:
+    """Stands in for the kernel's ``start`` and ``do_execute`` until the variables are back."""
+
+    def __init__(self, app: KernelApp, state: BootState, variables: IO[bytes]) -> None:
+        self._app, self._kernel, self._shell, self._state = app, app.kernel, app.shell, state
         self._variables: IO[bytes] | None = variables
-        self._connections = Connections(app)
+        app.first_pid = state.first_pid
         self._patches = Patches()
         self._do_execute = self._kernel.do_execute
-        self._unanswered = manifest.request is not None
+        self._unanswered = state.request is not None
         self._untold = ""
         self._restore_history()
         self._shell.extension_manager.load_extension("nbcancel")
+        for stage in (Stage.PLUMBING, Stage.OBJECTS, Stage.TIMERS):
+            participants.after_recovery(state.recovery, stage)
         self._patches.replace(self._kernel, "start", self._start)
         self._patches.replace(self._kernel, "do_execute", self._execute)
 
     def _restore_history(self) -> None:
-        manifest, history = self._manifest, self._shell.history_manager
-        length = manifest.cell_number + self._unanswered  # a snapshot has not seen its own cell
+        state, history = self._state, self._shell.history_manager
+        length = state.cell_number + self._unanswered  # a snapshot has not seen its own cell
         lists = (history.input_hist_parsed, history.input_hist_raw)
-        for inputs, carried in zip(lists, manifest.inputs, strict=True):
+        for inputs, carried in zip(lists, state.inputs, strict=True):
             inputs[:] = carried + [""] * (length - len(carried))
-        self._shell.execution_count = manifest.cell_number
+        self._shell.execution_count = state.cell_number
 
     def _start(self) -> None:
-        manifest = self._manifest
-        rewiring.start_quietly(self._kernel)
-        for request in filter(None, [manifest.request, *manifest.requests]):
-            rewiring.enqueue(self._kernel, request)
-        self._connections.wait_for(manifest.peers)
+        state = self._state
+        self._app.start_quietly()
+        for request in filter(None, [state.request, *state.requests]):
+            self._app.enqueue(request)
+        Connections(self._app).wait_for(state.peers)
         if not self._unanswered:
             self._kernel.io_loop.add_callback(self._unpack)
 
     async def _execute(self, *args: Any, **kwargs: Any) -> Any:
-        manifest, answering, self._unanswered = self._manifest, self._unanswered, False
+        state, answering, self._unanswered = self._state, self._unanswered, False
         self._shell.execution_count += answering
-        if answering and manifest.error is not None:
+        if answering and state.error is not None:
             # Importing the user's libraries can take long, and the cell's answer need not wait.
             self._kernel.io_loop.call_later(0.1, self._unpack)
-            print(manifest.report, file=sys.stderr)
-            return self._fail(manifest.error)
+            print(state.report, file=sys.stderr)
+            return self._fail(state.error)
         stop = self._unpack()
         settings.restore_this_thread()  # the unpacking may have had a context of its own
         if kwargs.get("silent") and not answering:  # a front end's own query, which nobody reads
             return await self._do_execute(*args, **kwargs)
         self._patches.undo()
         if answering:
-            print(manifest.report)
-            kwargs.update(code=manifest.remainder, store_history=False)
+            print(state.report)
+            kwargs.update(code=state.remainder, store_history=False)
         print(self._untold, end="", file=sys.stderr)
         if stop:
             return self._fail(stop)
@@ -112,22 +115,22 @@ class _Arrival:
             "ename": type(error).__name__,
             "evalue": str(error),
             "traceback": [summarize(error)],
-            "execution_count": self._manifest.cell_number,
+            "execution_count": self._state.cell_number,
             "user_expressions": {},
             "payload": [],
         }
 
     def _unpack(self) -> BaseException | None:
-        """Returns the error for the cell that waits, if the loading was stopped."""
+        """Load the variables, once. Returns the error for the cell that waits, if it is stopped."""
         if self._variables is None:
             return None
-        when = self._manifest.deadline
+        when = self._state.deadline
         seconds = when and max(when - time.monotonic(), 1e-3)
-        step = run_as_step.pop()("load the variables", self._load, seconds)
-        while after_unpacking:
-            call_and_log(after_unpacking.pop())
+        cells = CellSteps.of(self._shell)
+        step, _ = cells.run_between_cells("load the variables", self._load, seconds)
+        participants.after_recovery(self._state.recovery, Stage.NOTEBOOK)
         settings.remember_this_thread()
-        if (folder := self._manifest.deleted_folder) is not None:
+        if (folder := self._state.deleted_folder) is not None:
             os.fchdir(folder)  # or a relative path would lead to some other folder's file
             os.close(folder)
         if step.state == "timed_out":
@@ -135,7 +138,7 @@ class _Arrival:
         return Cancelled(str(step.manager.reason)) if step.manager.is_cancelled else None
 
     def _load(self) -> None:
-        manifest, troubles, notes = self._manifest, dict[str, str](), list[str]()
+        state, troubles, notes = self._state, dict[str, str](), list[str]()
         file, self._variables = self._variables, None
         assert file is not None
         try:
@@ -146,15 +149,16 @@ class _Arrival:
                 with loader.with_state():
                     self._load_extensions(troubles)
                     for index, group in enumerate(loader.groups()):
-                        if index not in manifest.fatal:
+                        if index not in state.fatal:
                             loader.load(group)
         except (MemoryError, OSError) as error:  # the cell must still be answered
             troubles["the variables that are now missing"] = f"lost: {summarize(error)}"
+        debug("loaded the variables, but for %s", list(troubles))
         if parts := [*filter(None, [reports.with_causes(troubles)]), *notes]:
             self._untold = f"nbcancel: trouble on arrival: {'; '.join(parts)}.\n"
 
     def _load_extensions(self, troubles: dict[str, str]) -> None:
-        for extension in self._manifest.extensions:
+        for extension in self._state.extensions:
             try:
                 self._shell.extension_manager.load_extension(extension)
             except Exception as error:

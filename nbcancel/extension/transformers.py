@@ -1,7 +1,7 @@
-"""Keeps a ``%%timeout`` cell a plain cell.
+"""IPython input transformers for ``%%step`` and ``%%timeout``.
 
 A cell magic gets its body as text, where ``await`` would not work and line numbers would be off
-by one. So the first line is rewritten into a call that sets the deadline of the cell's own step.
+by one. So ``%%timeout`` is rewritten into a call that sets the deadline of the cell's own step.
 """
 
 from __future__ import annotations
@@ -14,12 +14,23 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from nbcancel.cancel import call_interruptibly
 
+_OUR_MAGIC = re.compile(r"%%(step|timeout)(\s|$)")
 _MAGIC_LINE = re.compile(r"%%timeout(?:\s+(.*?))?\s*")
 _BODY_SET_ASIDE = "pass  # the body follows as plain code"
 
 
-def rewrite(lines: list[str]) -> list[str]:
-    """An IPython input transformer."""
+def move_comments_down(lines: list[str]) -> list[str]:
+    """Let comments stand above our magics, where IPython would find none. Line numbers stay."""
+    for index, line in enumerate(lines):
+        if _OUR_MAGIC.match(line):
+            return [line, *lines[:index], *lines[index + 1 :]]
+        if line.strip() and not line.lstrip().startswith("#"):
+            break
+    return lines
+
+
+def rewrite_timeout(lines: list[str]) -> list[str]:
+    """Keep a ``%%timeout`` cell a plain cell."""
     match = _MAGIC_LINE.fullmatch(lines[0]) if lines else None
     first_of_body = next((line for line in lines[1:] if line.strip()), "")
     if not match or not first_of_body or first_of_body.startswith(("%%", " ", "\t")):

@@ -1,4 +1,4 @@
-"""Objects in a resumed snapshot whose files, threads or children have moved on without them.
+"""The user's files and databases, whose contents have moved on without the snapshot.
 
 Invariant: each ends up working, or closed so that using it raises. None writes what it remembers.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import io
+import itertools
 import logging
 import os
 import socket
@@ -16,10 +17,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from nbcancel._util import spawn, suppress_and_log
+from nbcancel._util import Participant, Recovery, Stage, debug, suppress_and_log
+from nbcancel.kernel.application import KernelApp
+from nbcancel.recovery import reports
+from nbcancel.recovery.snapshot import descriptors
+from nbcancel.recovery.time_limit import run_with_timeout
 
-from . import descriptors, pools
-from .descriptors import Descriptor
+from .history import History
 
 _LOCK_SECONDS = 0.25
 _COMPRESSORS = {"gzip": "GzipFile", "bz2": "BZ2File", "lzma": "LZMAFile"}
@@ -28,52 +32,63 @@ _SHELVES = {"shelve": "Shelf", "dbm.dumb": "_Database"}
 
 def instances(*kinds: type) -> list[Any]:
     """The live objects of these kinds. No attribute is read, as proxies act on that."""
-    matches: dict[type, bool] = {}
-    return [
-        candidate
-        for candidate in gc.get_objects()
-        if matches.get(kind := type(candidate))
-        or (kind not in matches and matches.setdefault(kind, issubclass(kind, kinds)))
-    ]
+    objects = gc.get_objects()
+    wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
+    return list(itertools.compress(objects, map(wanted.__contains__, map(type, objects))))
 
 
-def flush_files() -> None:
-    """In a process that is about to end abruptly: write what an orderly exit would have."""
-    compressors = _imported(_COMPRESSORS)
-    streams = instances(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, *compressors)
-    _within_a_moment(_flush, streams)
-    _within_a_moment(lambda stream: stream.close(), _of_kind(streams, *compressors))
-    if h5py := sys.modules.get("h5py"):
-        _within_a_moment(lambda _: [h5py.h5f.flush(file) for file in _hdf5_files()], [None])
+class UserFiles(Participant):
+    """Flushes them in the process that is given up, and reopens or closes them after a rollback."""
+
+    stage = Stage.OBJECTS
+
+    def __init__(self, app: KernelApp, history: History) -> None:
+        self._app, self._history = app, history
+        #: What the snapshot has let go of, from when it is to roll back.
+        self.cut: list[descriptors.Descriptor] = []
+        self._losses: list[str] = []
+
+    def losses(self, recovery: Recovery) -> list[str]:
+        return [] if recovery.restarts else self._losses
+
+    def before_recovery(self, recovery: Recovery) -> None:
+        """Write what an orderly exit would have. That walks over all objects, so look first."""
+        ours = self._app.before_snapshot(), self._history.path
+        if recovery.from_snapshot or not descriptors.any_is_written(*ours):
+            return
+        compressors = imported(_COMPRESSORS)
+        streams = instances(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, *compressors)
+        _unless_locked(_flush, streams)
+        _unless_locked(lambda stream: stream.close(), _of_kind(streams, *compressors))
+        if h5py := sys.modules.get("h5py"):
+            _unless_locked(lambda _: [h5py.h5f.flush(file) for file in _hdf5_files()], [None])
+
+    def after_recovery(self, recovery: Recovery) -> None:
+        if not recovery.restarts:
+            cut, self.cut, self._losses = self.cut, [], []
+            self._losses = [*_Mending(cut, recovery).run(), *self._app.repair_standard_streams()]
 
 
-class Leftovers:
-    def __init__(self, cut: list[Descriptor]) -> None:
+class _Mending:
+    """The work of one rollback. It notes what is closed in ``recovery.dead``."""
+
+    def __init__(self, cut: list[descriptors.Descriptor], recovery: Recovery) -> None:
         self._cut = {descriptor.number: descriptor for descriptor in cut}
-        #: The objects that can no longer be used, by id.
-        self.dead: dict[int, object] = {}
-        self.closed_paths: set[str] = set()
-        self.connections = 0
-        self.other_losses: list[str] = []
+        self._dead = recovery.dead
 
-    def mend(self) -> None:
+    def run(self) -> list[str]:
+        """Mend all, and return the losses."""
         sqlite: Any = sys.modules.get("sqlite3")
-        kinds = (
-            io.IOBase.__base__,
-            socket.socket,
-            logging.FileHandler,
-            *pools.kinds(),
-            *_imported(_SHELVES),
-        )
-        found = instances(*kinds, *([sqlite.Connection] if sqlite else []))  # type: ignore[arg-type]
+        streams: list[Any] = [io.IOBase.__base__, socket.socket, logging.FileHandler]
+        found = instances(*streams, *imported({**_SHELVES, "sqlite3": "Connection"}))
         mapped = _shared_maps()
         for handler in _of_kind(found, logging.FileHandler):
             self._reopen_log(handler)
         self._cut_off_compressors(found)
-        self._close_shelves(_of_kind(found, *_imported(_SHELVES)))
+        self._close_shelves(_of_kind(found, *imported(_SHELVES)))
         self._reopen_files(_of_kind(found, io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom))
         files = {d.target for d in self._cut.values() if d.is_file}
-        self.closed_paths = {path for path in files - mapped if not path.startswith("/memfd:")}
+        paths = sorted(path for path in files - mapped if not path.startswith("/memfd:"))
         if sqlite and files:
             self._close_sqlite(_of_kind(found, sqlite.Connection), files)
         if "duckdb" in sys.modules and any(map(_is_duckdb_file, files)):
@@ -81,13 +96,15 @@ class Leftovers:
         if "h5py" in sys.modules and files:
             self._close_hdf5()
         streams = [s for s in _of_kind(found, io.IOBase, socket.socket) if _number(s) in self._cut]
-        self.dead.update((id(stream), stream) for stream in streams)
+        self._dead.update((id(stream), stream) for stream in streams)
         linked = (s for s in _of_kind(streams, socket.socket) if not _is_a_loops_own(s))
-        self.connections = len(set(map(_number, linked)))
+        connections = len(set(map(_number, linked)))
         for raw in _of_kind(streams, io.FileIO):
             with contextlib.suppress(OSError):
                 raw.close()  # or its buffer would go on taking writes that can never arrive
-        self.dead.update((id(pool), pool) for pool in pools.mend(found))
+        debug("closed %d files and %d connections", len(paths), connections)
+        losses = reports.of_kind("the open files", list(map(_shortest, paths)))
+        return losses + [f"open network connections ({connections})"] * bool(connections)
 
     def _reopen_log(self, handler: Any) -> None:
         """A log only ever adds lines, whichever mode it was opened in."""
@@ -99,7 +116,7 @@ class Leftovers:
 
     def _cut_off_compressors(self, found: list[Any]) -> None:
         """They append, but what they add depends on all that went before."""
-        for stream in _of_kind(found, *_imported(_COMPRESSORS)):
+        for stream in _of_kind(found, *imported(_COMPRESSORS)):
             if descriptor := self._cut.get(_number(stream)):
                 descriptor.flags &= ~os.O_APPEND
 
@@ -112,14 +129,14 @@ class Leftovers:
                 shelf.cache = {}
             else:
                 continue
-            self.dead[id(shelf)] = shelf
+            self._dead[id(shelf)] = shelf
 
     def _reopen_files(self, streams: list[Any]) -> None:
         # The stuck process has written what these buffers hold, if their files have grown.
         grown = {d.number for d in self._cut.values() if d.appends and _has_grown(d)}
         for number in grown:
             descriptors.point_at_scratch(number)
-        _within_a_moment(_flush, [stream for stream in streams if _number(stream) in grown])
+        _unless_locked(_flush, [stream for stream in streams if _number(stream) in grown])
         for descriptor in list(self._cut.values()):
             if descriptor.may_go_on and descriptors.reopen(descriptor):
                 del self._cut[descriptor.number]
@@ -133,7 +150,7 @@ class Leftovers:
                 except sys.modules["sqlite3"].OperationalError:
                     paths = files
                 if any(path and os.path.realpath(path) in files for path in paths):
-                    self.dead[id(connection)] = connection
+                    self._dead[id(connection)] = connection
                     connection.close()
 
     def _close_duckdb(self) -> None:
@@ -146,7 +163,7 @@ class Leftovers:
                 query = "select 1 from duckdb_databases() where path is not null"
                 if connection.execute(query).fetchall():
                     connection.execute("PRAGMA disable_checkpoint_on_shutdown")
-                    self.dead[id(connection)] = connection
+                    self._dead[id(connection)] = connection
                     connection.close()
 
     def _close_hdf5(self) -> None:
@@ -159,15 +176,19 @@ class Leftovers:
                     h5py.File(file).close()
         for wrapper in instances(h5py.File):
             if not wrapper.id.valid:
-                self.dead[id(wrapper)] = wrapper
+                self._dead[id(wrapper)] = wrapper
 
 
-def _imported(classes: dict[str, str]) -> list[type]:
-    return [
-        kind
-        for home, name in classes.items()
-        if (kind := getattr(sys.modules.get(home), name, None))
-    ]
+def imported(classes: dict[str, str]) -> list[type]:
+    """Those of the classes, each named under its module, that have been imported."""
+    found = (getattr(sys.modules.get(home), name, None) for home, name in classes.items())
+    return [kind for kind in found if kind]
+
+
+def _shortest(path: str) -> str:
+    with contextlib.suppress(OSError, ValueError):
+        return min(path, os.path.relpath(path), key=len)
+    return path
 
 
 def _hdf5_files() -> list[Any]:
@@ -180,14 +201,12 @@ def _of_kind(objects: Iterable[Any], *kinds: type) -> list[Any]:
 
 
 def _number(stream: Any) -> int:
-    if not type(stream).__module__.startswith(
-        ("_io", "io", "socket", "ssl", "gzip", "bz2", "lzma")
-    ):
+    known = ("_io", "io", "socket", "ssl", "gzip", "bz2", "lzma")
+    if not type(stream).__module__.startswith(known):
         return -1  # another class may do anything on being asked, such as rolling over to disk
-    try:
+    with suppress_and_log():
         return int(stream.fileno())
-    except Exception:
-        return -1
+    return -1
 
 
 def _is_a_loops_own(connection: socket.socket) -> bool:
@@ -195,7 +214,7 @@ def _is_a_loops_own(connection: socket.socket) -> bool:
     return connection.family == socket.AF_UNIX
 
 
-def _has_grown(descriptor: Descriptor) -> bool:
+def _has_grown(descriptor: descriptors.Descriptor) -> bool:
     try:
         now = os.stat(descriptor.target)
     except OSError:
@@ -218,7 +237,7 @@ def _flush(stream: Any) -> None:
     stream.flush()
 
 
-def _within_a_moment(action: Callable[[Any], object], objects: list[Any]) -> None:
+def _unless_locked(action: Callable[[Any], object], objects: list[Any]) -> None:
     """Act on each, skipping one whose lock is held by a thread that will never release it."""
     remaining = iter(objects)
 
@@ -228,7 +247,6 @@ def _within_a_moment(action: Callable[[Any], object], objects: list[Any]) -> Non
                 action(each)
 
     for _ in range(3 if objects else 0):
-        thread = spawn("flush", act)
-        thread.join(_LOCK_SECONDS)
-        if not thread.is_alive():
+        with contextlib.suppress(TimeoutError):
+            run_with_timeout(_LOCK_SECONDS, act)
             return

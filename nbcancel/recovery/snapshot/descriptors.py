@@ -23,6 +23,8 @@ _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 
 @dataclass(slots=True)
 class Descriptor:
+    """One that was cut off, with all that it takes to open it again."""
+
     number: int
     target: str
     flags: int
@@ -35,10 +37,6 @@ class Descriptor:
         return stat.S_ISREG(self.status.st_mode)
 
     @property
-    def is_read_only(self) -> bool:
-        return self.flags & os.O_ACCMODE == os.O_RDONLY
-
-    @property
     def appends(self) -> bool:
         return self.is_file and bool(self.flags & os.O_APPEND)
 
@@ -46,7 +44,8 @@ class Descriptor:
     def may_go_on(self) -> bool:
         """Whether using it after the abandoned cell can overwrite nothing."""
         on_disk = self.is_file or stat.S_ISDIR(self.status.st_mode)
-        return (on_disk and self.is_read_only) or self.appends or self.target in _HARMLESS_DEVICES
+        reads = on_disk and self.flags & os.O_ACCMODE == os.O_RDONLY
+        return reads or self.appends or self.target in _HARMLESS_DEVICES
 
 
 def open_now() -> dict[int, str]:
@@ -70,7 +69,7 @@ def any_is_written(ignored: set[int], ignored_path: str) -> bool:
     return False
 
 
-def any_is_urgent(is_ours: Callable[[int, str], bool]) -> bool:
+def any_is_urgent(kept: set[int], kept_path: str, is_ours: Callable[[int, str], bool]) -> bool:
     """Whether the cell could notice a copy that the snapshot lets go of a moment late.
 
     A file has an offset and locks, and a socket a port. A pipe's end is merely seen later.
@@ -78,17 +77,19 @@ def any_is_urgent(is_ours: Callable[[int, str], bool]) -> bool:
     return any(
         number > 2
         and not target.startswith(("pipe:", "anon_inode:"))
-        and not is_ours(number, target)
+        and not (number in kept or target == kept_path or is_ours(number, target))
         for number, target in open_now().items()
     )
 
 
-def cut_off(keeps: Callable[[int, str], bool]) -> list[Descriptor]:
+def cut_off(kept: set[int], kept_path: str, keeps: Callable[[int, str], bool]) -> list[Descriptor]:
+    """Let go of all other descriptors, and return what they were."""
     cut, targets = [], open_now()
     dead = os.open(os.devnull, os.O_PATH)
     for number, target in targets.items():
         flags = fcntl.fcntl(number, fcntl.F_GETFL)
-        if number <= 2 or flags & os.O_PATH or keeps(number, target):
+        is_kept = number <= 2 or number in kept or target == kept_path
+        if is_kept or flags & os.O_PATH or keeps(number, target):
             continue
         status = os.fstat(number)
         offset = os.lseek(number, 0, os.SEEK_CUR) if stat.S_ISREG(status.st_mode) else 0
@@ -116,14 +117,14 @@ def reopen(descriptor: Descriptor) -> bool:
 
 
 def file_in_memory() -> IO[bytes]:
-    """It has no name. conda's Python is built without ``memfd_create``, and gets one on disk."""
+    """A nameless file. conda's Python is built without ``memfd_create``, and gets one on disk."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("nbcancel"), "w+b")
     return tempfile.TemporaryFile()
 
 
 def file_on_disk() -> IO[bytes]:
-    """It has no name. Many systems keep /tmp in memory, where it could get the kernel killed."""
+    """A nameless file. Many systems keep /tmp in memory, where it could get the kernel killed."""
     mounts = [line.split() for line in Path("/proc/self/mountinfo").read_text().splitlines()]
     in_memory = {words[2] for words in mounts if words[words.index("-") + 1] in ("tmpfs", "ramfs")}
     for folder in (tempfile.gettempdir(), "/var/tmp", os.curdir):

@@ -15,6 +15,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from nbcancel._util import Participant, Recovery, Stage
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _Pointer = ctypes.c_void_p
 _STACK_BYTES = 256 * 1024
@@ -23,12 +25,10 @@ _WAITER = (Path(__file__).parent / "waiter.py").read_text()
 _OBJECT_DOMAIN = 2
 _SPARE_STACKS = 8  # more than glibc keeps for reuse
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
-_FREEZE_SIGNAL = signal.SIGRTMIN + 8
+_SUSPEND_SIGNAL = signal.SIGRTMIN + 8
 
 #: Tells the waiter that the sender is the kernel from now on.
 SUCCESSION_SIGNAL = signal.SIGRTMIN + 9
-
-_stand_ins = 0
 
 
 def is_available() -> bool:
@@ -36,7 +36,7 @@ def is_available() -> bool:
     return has_calls and platform.machine() in ("x86_64", "aarch64")
 
 
-class _Context(ctypes.Structure):
+class _UContext(ctypes.Structure):
     """glibc's ``ucontext_t``, whose head is the same on both architectures."""
 
     _fields_ = (
@@ -60,7 +60,7 @@ class _Call:
         self._semaphore = (ctypes.c_char * 64).from_buffer(self._shared, 64)
         _libc.sem_init(self._semaphore, 1, 0)
         self._stacks = ctypes.create_string_buffer(3 * _STACK_BYTES)
-        self._contexts, self._thread = (_Context * 3)(), ctypes.c_ulong()
+        self._contexts, self._thread = (_UContext * 3)(), ctypes.c_ulong()
         # All signals stay blocked in that thread, and so in a program that it starts.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
@@ -96,7 +96,7 @@ class _Call:
         _libc.makecontext(ctypes.byref(context), fn, len(args), *args)
 
 
-class Trapdoor(_Call):
+class ExecTrigger(_Call):
     """Turns this process into the waiter.
 
     The pid stays, so Jupyter sees no death, while the threads, memory and ports are freed.
@@ -114,21 +114,23 @@ class Trapdoor(_Call):
         self._successor.value = str(pid).encode()
 
 
-class Freezer:
-    """Parks the thread that holds the GIL for good, so that the others can say last words.
+class ThreadSuspender(Participant):
+    """Suspends the thread that holds the GIL for good, so that the others can hand over.
 
     Code that makes Python objects is caught as it frees one, by a hook in the allocator: a signal
     would often find the allocator half way through an update. Other code is caught by a signal.
     Either way it may be in the middle of something, so whatever the process still says is a bonus,
-    and a crash merely parks another thread.
+    and a crash merely suspends another thread.
     """
+
+    stage = Stage.PLUMBING
 
     def __init__(self, is_wanted: Callable[[], bool], then: Callable[[], object]) -> None:
         self._original, self._hooked = (_Pointer * 5)(), (_Pointer * 5)()
         self._hook: _Call | None = None
         set_allocator, original = ctypes.pythonapi.PyMem_SetAllocator, self._original
 
-        def freeze() -> None:
+        def suspend() -> None:
             set_allocator(_OBJECT_DOMAIN, original)
             if not is_wanted():
                 return
@@ -140,48 +142,58 @@ class Freezer:
             while True:
                 _libc.pause()
 
-        self._freeze = ctypes.CFUNCTYPE(None)(freeze)
+        self._suspend = ctypes.CFUNCTYPE(None)(suspend)
 
     def prepare(self) -> None:
-        """Call before each fork."""
+        """Make it ready. Call before each fork."""
         ctypes.pythonapi.PyMem_GetAllocator(_OBJECT_DOMAIN, self._original)
-        self._hooked[:] = [*self._original[:4], ctypes.cast(self._freeze, _Pointer).value]
+        self._hooked[:] = [*self._original[:4], ctypes.cast(self._suspend, _Pointer).value]
         if self._hook and self._hook.is_spent:
             self._hook.remove()
             self._hook = None
         if self._hook is None:
             self._hook = _Call(ctypes.pythonapi.PyMem_SetAllocator, _OBJECT_DOMAIN, self._hooked)
-            _libc.signal(_FREEZE_SIGNAL, self._freeze)
+            _libc.signal(_SUSPEND_SIGNAL, self._suspend)
 
     def catch_at_next_free(self) -> None:
-        """Call from the snapshot."""
+        """From the snapshot: put the hook into the kernel's allocator."""
         assert self._hook is not None
         self._hook.set_off()
 
     def catch_now(self, pid: int, thread_id: int) -> None:
-        """Call from the snapshot."""
-        _libc.tgkill(pid, thread_id, _FREEZE_SIGNAL)
+        """From the snapshot: signal that thread of the kernel."""
+        _libc.tgkill(pid, thread_id, _SUSPEND_SIGNAL)
 
-    def after_resuming(self) -> None:
+    def after_fork(self, is_snapshot: bool) -> None:
+        if not is_snapshot:  # the hook's thread is the parent's
+            self._hook = None
+
+    def after_recovery(self, recovery: Recovery) -> None:
         self._hook = None
 
     def remove(self) -> None:
         if self._hook:
             self._hook.remove()
-        _libc.signal(_FREEZE_SIGNAL, _Pointer(int(signal.SIG_IGN)))  # discards one in flight
-        _libc.signal(_FREEZE_SIGNAL, _Pointer(int(signal.SIG_DFL)))
+        _libc.signal(_SUSPEND_SIGNAL, _Pointer(int(signal.SIG_IGN)))  # discards one in flight
+        _libc.signal(_SUSPEND_SIGNAL, _Pointer(int(signal.SIG_DFL)))
 
 
-def stand_in_for_lost_threads(count: int) -> None:
-    """Make joining a thread of the parent return, as DuckDB does when it closes a database.
+class _PlaceholderThreads:
+    """Makes joining a thread of the parent return, as DuckDB does when it closes a database.
 
     glibc would give their stacks, and so their ids, to new threads. Threads that end at once and
     are never joined take those places instead.
     """
-    global _stand_ins
-    _stand_ins += count + _SPARE_STACKS
-    for _ in range(_stand_ins):
-        _libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, _libc.getpid, None)
+
+    _count = 0  # each rollback loses those of the one before, too
+
+    def replace(self, count: int) -> None:
+        self._count += count + _SPARE_STACKS
+        for _ in range(self._count):
+            _libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, _libc.getpid, None)
+
+
+replace_lost_threads = _PlaceholderThreads().replace
 
 
 def die_with_parent() -> None:

@@ -19,23 +19,22 @@ from collections.abc import Collection
 from multiprocessing.connection import Connection
 from typing import IO, Any, NoReturn
 
+from nbcancel._util import Recovery, debug
 from nbcancel.cancel import unowned
+from nbcancel.recovery.reports import CannotRestart
+from nbcancel.recovery.restore.pools import ResourceTrackers
+from nbcancel.recovery.snapshot import descriptors
+from nbcancel.recovery.time_limit import raise_if_stopped
 from nbcancel.variables import tracker
 from nbcancel.variables.archive import Loader
 
-from . import descriptors, hangs, pools
-
-_PROGRAM = "import sys; sys.path[:] = {path}; from {module} import main; main({line}, {app!r})"
+_PROGRAM = "import sys; sys.path[:] = {path}; from {module} import main; main({pipe}, {app!r})"
 _START_SECONDS = 60
 _LOOK_SECONDS = 0.05
 
 
-class CannotStart(Exception):
-    """Why a fresh interpreter is of no use."""
-
-
-class Trial:
-    """It starts at once, so that its imports overlap with the packing. Close it."""
+class TrialInterpreter:
+    """The trial. It starts at once, so that its imports overlap with the packing. Close it."""
 
     def __init__(self, command: list[str], path: list[str], folder: str, app_module: str) -> None:
         self._arguments = command, path, folder, app_module
@@ -43,17 +42,18 @@ class Trial:
 
     def _start(self) -> None:
         command, path, folder, app = self._arguments
-        self._line, theirs = multiprocessing.Pipe()
+        self._pipe, theirs = multiprocessing.Pipe()
         self._log: IO[bytes] = descriptors.file_in_memory()
-        self._shared = pools.Shared.here()
-        program = _PROGRAM.format(path=path, module=__name__, line=theirs.fileno(), app=app)
+        self._recovery = Recovery(restarts=True)
+        ResourceTrackers().before_recovery(self._recovery)
+        program = _PROGRAM.format(path=path, module=__name__, pipe=theirs.fileno(), app=app)
         with theirs, unowned():
             self._process = subprocess.Popen(
                 [*command, "-c", program],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._log,
-                pass_fds=[theirs.fileno(), *self._shared.descriptors()],
+                pass_fds=[theirs.fileno(), *self._recovery.descriptors],
                 cwd=folder,
                 start_new_session=True,
             )
@@ -63,7 +63,7 @@ class Trial:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
-        self._line.close()
+        self._pipe.close()
         self._log.close()
 
     def wait_for_start(self) -> None:
@@ -73,22 +73,21 @@ class Trial:
             self._log.seek(0)
             lines = self._log.read().decode(errors="replace").strip().splitlines()
             cause = lines[-1] if lines else "it gave no reason"
-            raise CannotStart(f"a fresh interpreter does not start ({cause})") from None
+            raise CannotRestart(f"a fresh interpreter does not start ({cause})") from None
 
     def load(self, archive: IO[bytes], groups: Collection[int]) -> tuple[dict[str, str], set[int]]:
         """Try those groups. Returns what fails and why, and the groups that end the process."""
-        fatal: set[int] = set()
+        path, fatal = f"/proc/{os.getpid()}/fd/{archive.fileno()}", set[int]()
         while True:
             at = None
-            self._line.send(
-                (f"/proc/{os.getpid()}/fd/{archive.fileno()}", {*groups} - fatal, self._shared)
-            )
+            self._pipe.send((path, {*groups} - fatal, self._recovery))
             try:
                 while isinstance(message := self._receive(), int):
                     at = message
             except (EOFError, ConnectionError):
                 if at is None:
-                    raise CannotStart("importing your modules ends a fresh interpreter") from None
+                    raise CannotRestart("importing your modules ends a fresh interpreter") from None
+                debug("loading group %d ended the trial", at)
                 fatal.add(at)
                 self.close()
                 self._start()
@@ -97,22 +96,22 @@ class Trial:
                 return message, fatal
 
     def _receive(self, give_up_at: float = float("inf")) -> Any:
-        while not self._line.poll(_LOOK_SECONDS):
-            hangs.raise_if_stopped()
+        while not self._pipe.poll(_LOOK_SECONDS):
+            raise_if_stopped()
             if time.monotonic() > give_up_at:
-                raise CannotStart("a fresh interpreter did not start in time")
-        return self._line.recv()
+                raise CannotRestart("a fresh interpreter did not start in time")
+        return self._pipe.recv()
 
 
 def main(descriptor: int, app_module: str) -> NoReturn:
-    line, alive = Connection(descriptor), list[object]()
+    pipe, alive = Connection(descriptor), list[object]()
     os.set_inheritable(descriptor, False)
-    for module in (app_module, f"{__package__}.arrival", "nbcancel._api"):
+    for module in (app_module, f"{__package__}.boot", "nbcancel._api"):
         importlib.import_module(module)
     try:
-        line.send("started")
-        path, groups, shared = line.recv()
-        shared.adopt()
+        pipe.send("started")
+        path, groups, recovery = pipe.recv()
+        ResourceTrackers().after_recovery(recovery)
         gc.disable()
         tracker.start()
         with open(path, "rb") as file:
@@ -121,8 +120,8 @@ def main(descriptor: int, app_module: str) -> NoReturn:
             with loader.with_state():
                 for index, group in enumerate(loader.groups()):
                     if index in groups:
-                        line.send(index)
+                        pipe.send(index)
                         loader.load(group)
-        line.send({name: why.removeprefix("lost: ") for name, why in loader.troubles.items()})
+        pipe.send({name: why.removeprefix("lost: ") for name, why in loader.troubles.items()})
     finally:
         os._exit(0)

@@ -12,11 +12,12 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import xxhash
 
-from nbcancel._util import memory, spawn, suppress_and_log
+from nbcancel._util import debug, describe_error, memory, suppress_and_log
+from nbcancel.recovery.time_limit import run_with_timeout
 from nbcancel.variables import Packer, Pickled, Receiver, Unpacker, usage
 
 _SECONDS = 0.9
@@ -28,7 +29,7 @@ _COPIES = 3
 _OLDER_BYTES = 16 * 2**20
 
 
-class Baseline:
+class CellBaseline:
     """The namespace as a cell found it. It keeps no value alive but classes."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
@@ -63,7 +64,15 @@ class Baseline:
     def is_rebound(self, name: str) -> bool:
         return self._identities.get(name) != id(self.namespace.get(name))
 
-    def pack(self, name: str) -> Any:
+    def pack(self, name: str, seconds: float) -> Pickled | Exception:
+        """The value's pickle, or the reason why there is none after ``seconds``."""
+        try:
+            return run_with_timeout(seconds, self._pack, name) if seconds > 0 else TimeoutError()
+        except Exception as error:
+            debug("cannot pack %s: %s", name, describe_error(error))
+            return error.with_traceback(None)
+
+    def _pack(self, name: str) -> Any:
         packer = Packer(
             self.namespace, is_outbound=True, keeps_views=False, twins=self._classes, copies=_COPIES
         )
@@ -73,8 +82,8 @@ class Baseline:
         return packer.seal()
 
     def digest(self, name: str) -> bytes | None:
-        """A snapshot may lack the thread that would release a lock which packing needs."""
-        packed = _in_time(self.pack, name, _SECONDS / 2)
+        """A hash of the value. A snapshot may lack the thread to release a lock that it needs."""
+        packed = self.pack(name, _SECONDS / 2)
         return _measure(packed)[0] if isinstance(packed, Pickled) else None
 
     def unpack(self, packed: bytes) -> Any:
@@ -83,7 +92,7 @@ class Baseline:
 
 
 def save(
-    baseline: Baseline,
+    baseline: CellBaseline,
     names: list[str],
     old_digest: Callable[[str], object],
     send: Callable[[str, bytes], None],
@@ -91,7 +100,7 @@ def save(
     """Send each value that differs from the snapshot's. Returns those that were missed."""
     end, missed = time.monotonic() + _SECONDS, []
     for name in names:
-        packed = _in_time(baseline.pack, name, min(end - time.monotonic(), _SECONDS / 2))
+        packed = baseline.pack(name, min(end - time.monotonic(), _SECONDS / 2))
         if not isinstance(packed, Pickled):
             # If it cannot be pickled at all, a change cannot be seen.
             if isinstance(packed, TimeoutError | MemoryError) or baseline.is_rebound(name):
@@ -109,17 +118,22 @@ def save(
 
 
 class Salvaged(Mapping[str, Any]):
-    def __init__(self, packed: dict[str, bytes], baseline: Baseline) -> None:
+    """The values that were saved from one cell."""
+
+    # All of this process. Weakly, as one that no step holds is out of the user's reach.
+    _all: ClassVar[list[weakref.ref[Salvaged]]] = []
+
+    def __init__(self, packed: dict[str, bytes], baseline: CellBaseline) -> None:
         self._names = list(packed)
         self._packed = packed
         self._baseline = baseline
         self._loaded: dict[str, Any] = {}
         self._size = sum(map(len, packed.values()))
-        kept = [older for reference in _kept if (older := reference())]
+        kept = [older for reference in self._all if (older := reference())]
         while sum(older._size for older in kept) > _OLDER_BYTES:
             oldest = kept.pop(0)
             oldest._names, oldest._packed, oldest._loaded = [], {}, {}
-        _kept[:] = map(weakref.ref, [*kept, self])
+        self._all[:] = map(weakref.ref, [*kept, self])
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._loaded:
@@ -140,25 +154,7 @@ class Salvaged(Mapping[str, Any]):
         return f"<salvaged: {', '.join(self._names)}>"
 
 
-# Weakly, as one that no step holds is out of the user's reach.
-_kept: list[weakref.ref[Salvaged]] = []
-
-
-def _in_time(pack: Callable[[str], Any], name: str, seconds: float) -> Pickled | Exception:
-    outcome: list[Pickled | Exception] = [TimeoutError()]
-
-    def work() -> None:
-        try:
-            outcome[0] = pack(name)
-        except Exception as error:
-            outcome[0] = error.with_traceback(None)
-
-    if seconds > 0:
-        spawn("salvage", work).join(seconds)
-    return outcome[0]
-
-
-def _measure(parcel: Any) -> tuple[bytes, int]:
+def _measure(pickled: Any) -> tuple[bytes, int]:
     hasher, size = xxhash.xxh3_128(), 0
 
     def write(data: Any) -> None:
@@ -167,7 +163,7 @@ def _measure(parcel: Any) -> tuple[bytes, int]:
         hasher.update(view)
         size += len(view)
 
-    pickle.dump(parcel, SimpleNamespace(write=write), 5)
+    pickle.dump(pickled, SimpleNamespace(write=write), 5)
     return hasher.digest(), size
 
 

@@ -12,6 +12,7 @@ import ctypes
 import os
 import signal
 import sys
+import time
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PASSED_ON = {signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
@@ -40,6 +41,9 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     status = wait_for(kernel=int(sys.argv[2]), succession=int(sys.argv[1]))
+    with contextlib.suppress(KeyError, OSError), open(os.environ["NBCANCEL_LOG"], "a") as log:
+        stamp = f"{time.strftime('%H:%M:%S')}.{int(time.time() % 1 * 1000):03} [{os.getpid()}]"
+        log.write(f"{stamp} recovery.snapshot.waiter: ending with status {status}\n")
     if os.getpgrp() == os.getpid():  # as ipykernel does for the children in its group
         os.killpg(0, signal.SIGTERM)
     os._exit(status)

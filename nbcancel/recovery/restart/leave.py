@@ -1,0 +1,246 @@
+"""Leaves this interpreter for a fresh one under the same pid.
+
+Invariant: until ``leave``, nothing has been given up. By then the variables are written out in
+full, and a fresh interpreter has been seen to start and, if anybody can be asked, to load them.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import os
+import pickle
+import signal
+import sys
+from dataclasses import dataclass, field
+from typing import IO, NoReturn
+
+from nbcancel._util import Recovery, debug, describe_error, memory, participants
+from nbcancel.cancel import Cancelled, DeadlineExceeded, Expired, summarize
+from nbcancel.kernel.application import KernelApp, RawRequest
+from nbcancel.kernel.hidden import is_ipythons_own
+from nbcancel.recovery import reports
+from nbcancel.recovery.connections import Connections
+from nbcancel.recovery.reports import CannotRestart
+from nbcancel.recovery.running_cell import RunningCell
+from nbcancel.recovery.snapshot import descriptors
+from nbcancel.recovery.time_limit import run_with_timeout
+from nbcancel.variables import archive
+from nbcancel.variables.archive import RuntimesGo
+
+from .trial import TrialInterpreter
+
+_BOOT = """# nbcancel kernel
+import os, socket, sys
+for number in {listeners}:  # the user's forked children may hold copies of these
+    socket.socket(fileno=number).shutdown(socket.SHUT_RDWR)
+for number in map(int, os.listdir("/proc/self/fd")):
+    if number > 2 and number not in {kept}:
+        os.closerange(number, number + 1)
+os.chdir({folder!r})
+sys.path[:] = {path}
+from nbcancel.recovery.restart.boot import main
+main({kept[0]})
+"""
+# Room in the boot state's file for what is added at the last moment, such as queued requests.
+_LATE_BYTES = 1 << 20
+
+
+@dataclass
+class BootState:
+    """All that the fresh interpreter needs besides the variables."""
+
+    app_class: type
+    arguments: list[str]
+    inputs: tuple[list[str], list[str]]
+    extensions: list[str]
+    first_pid: int
+    recovery: Recovery
+    #: The archive's groups that must not be loaded.
+    fatal: set[int] = field(default_factory=set)
+    #: When the deadline of the cell that is being served is over.
+    deadline: float | None = None
+    #: That of the cell that is being served, or else of the next one.
+    cell_number: int = 1
+    #: The request that is being served, what to print for it, and the error that ends it.
+    request: RawRequest | None = None
+    report: str = ""
+    error: BaseException | None = None
+    #: The rest of that request's cell.
+    remainder: str = ""
+    requests: list[RawRequest] = field(default_factory=list)
+    peers: collections.Counter[str] = field(default_factory=collections.Counter)
+    #: A descriptor of the working folder, if that has been deleted.
+    deleted_folder: int | None = None
+
+
+class Restart:
+    """A restart that is ready. Making one writes the archive, or raises ``CannotRestart``.
+
+    ``in_cell`` is as for ``archive.pack``. ``tries_loading`` adds what fails to load to the losses.
+    Runtimes go "as data" in a deep reset only, the one restart in which no thread is stuck.
+    """
+
+    def __init__(
+        self,
+        app: KernelApp,
+        runtimes_go: RuntimesGo,
+        *,
+        in_cell: bool,
+        from_snapshot: bool = False,
+        tries_loading: bool = False,
+    ) -> None:
+        self._app, self._files = app, contextlib.ExitStack()
+        self.recovery = Recovery(restarts=True, from_snapshot=from_snapshot)
+        self._ended = participants.losses(self.recovery)  # first, as a step may finish in between
+        self._bring_in_results(is_forced=runtimes_go != "as data")
+        # What the trial failed to load, and what there was no memory to try.
+        self._doubts: dict[str, str] = {}
+        try:
+            if not os.path.exists(app.stock.abs_connection_file):
+                raise CannotRestart("the kernel's connection file is gone")
+            start = _interpreter(), _path(), _starting_folder(), type(app.stock).__module__
+            with contextlib.closing(TrialInterpreter(*start)) as trial:
+                doubtful = self._write(runtimes_go, in_cell)
+                trial.wait_for_start()
+                if tries_loading:
+                    self._try_loading(trial, doubtful)
+        except BaseException as error:
+            debug("cannot restart: %s", describe_error(error))
+            self.abandon()
+            if not isinstance(error, MemoryError | OSError | CannotRestart):
+                raise
+            why = summarize(error) if isinstance(error, OSError) else str(error)
+            if isinstance(error, MemoryError):
+                why = f"there is not enough memory to move {why or 'the variables'}"
+        else:
+            return
+        gc.collect()  # the pickles must not outlive the attempt, as they would in a traceback
+        raise CannotRestart(why)
+
+    @property
+    def losses(self) -> str:
+        """What it would cost, for the question beforehand."""
+        lost = reports.with_causes(self._lost | self._doubts)
+        return "; ".join(filter(None, [lost, ", ".join(self._ended)]))
+
+    def report_lines(self) -> list[str]:
+        """What it has cost, for the report afterwards."""
+        parts = {
+            "Kept as host copies, for .fetch()": ", ".join(self._on_host),
+            "Lost": reports.with_causes(self._lost),
+            "Did not survive": self._ended and reports.listed(self._ended),
+            "Now in the version that is on disk": self._new_versions,
+        }
+        return [f"{heading}: {what}." for heading, what in parts.items() if what]
+
+    def describe_force(self, title: str, reason: object, stuck_at: list[str], why: str) -> None:
+        """Have the cell end with the error and the report of a force."""
+        late = isinstance(reason, Expired)
+        self.state.error = DeadlineExceeded(f"{title} {reason}") if late else Cancelled(str(reason))
+        summary = reports.after_restart(title, why, self.recovery.from_snapshot)
+        self.state.report = "\n".join([summary, *stuck_at, *self.report_lines()])
+
+    def abandon(self) -> None:
+        with contextlib.suppress(OSError):  # the disk is still full
+            self._files.close()
+
+    def leave(
+        self, cell: RunningCell | None, requests: list[RawRequest], peers: collections.Counter[str]
+    ) -> NoReturn:
+        """Become the fresh interpreter. The participants must have had ``before_recovery``."""
+        app, state, variables, folder = self._app, self.state, self._file, _starting_folder()
+        debug("restarting; lost %s and %d more", list(self._lost), len(self._ended))
+        state.request = app.as_sent(*cell.request) if cell else None
+        state.cell_number = cell.number if cell else app.shell.execution_count
+        state.requests = app.without_repeats(requests, [state.request] if state.request else [])
+        state.peers, self.recovery.report = peers, "" if cell else state.report
+        kept = [self._state_file.fileno(), variables.fileno(), *self.recovery.descriptors]
+        if folder != os.curdir:
+            state.deleted_folder = os.open(os.curdir, os.O_PATH)
+            kept.append(state.deleted_folder)
+        _overwrite(self._state_file, (state, variables.fileno()))
+        listeners = Connections(app).numbers(listening=True)
+        for number in (*kept, *listeners):
+            os.set_inheritable(number, True)
+        boot = _BOOT.format(listeners=listeners, kept=kept, folder=folder, path=_path())
+        app.restore_standard_streams()
+        signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT})  # until it can be handled
+        os.execve(sys.executable, [*_interpreter(), "-c", boot], os.environ)
+
+    def _bring_in_results(self, is_forced: bool) -> None:
+        if not is_forced:
+            participants.before_archive()  # here, as some settings belong to this thread
+            return
+        try:
+            run_with_timeout(lambda: 0, participants.before_archive)
+        except TimeoutError:
+            self._ended.append("the results of the background steps that had finished")
+
+    def _write(self, runtimes_go: RuntimesGo, in_cell: bool) -> dict[int, tuple[list[str], int]]:
+        """Returns the names and the size of each group that might not load."""
+        app, shell, history = self._app, self._app.shell, self._app.shell.history_manager
+        names = [name for name in shell.user_ns.copy() if not is_ipythons_own(shell, name)]
+        packed = archive.pack(shell.user_ns, names, runtimes_go, run_with_timeout, in_cell)
+        self._lost, self._on_host = packed.lost, packed.on_host
+        self._new_versions = packed.new_versions
+        inputs = list(history.input_hist_parsed), list(history.input_hist_raw)
+        arguments, extensions = list(app.stock.argv), sorted(shell.extension_manager.loaded)
+        self.state = BootState(
+            type(app.stock), arguments, inputs, extensions, app.first_pid, self.recovery
+        )
+        try:
+            has_room = sum(group.size for group in packed.groups) < memory.spare()
+            file = descriptors.file_in_memory() if has_room else descriptors.file_on_disk()
+            self._file = self._files.enter_context(file)
+            packed.write(file)
+            self._state_file = self._files.enter_context(descriptors.file_in_memory())
+            _overwrite(self._state_file, (self.state, bytes(_LATE_BYTES)))
+        except (OSError, MemoryError) as error:
+            why = f"the variables could not be written ({summarize(error)})"
+            raise CannotRestart(why) from None
+        groups = enumerate(packed.groups)
+        return {at: ([*map(str, g.names)], g.size) for at, g in groups if not g.is_plain}
+
+    def _try_loading(
+        self, trial: TrialInterpreter, doubtful: dict[int, tuple[list[str], int]]
+    ) -> None:
+        tried, untried, room = set(), list[str](), memory.spare()
+        for index, (names, size) in sorted(doubtful.items(), key=lambda group: group[1][1]):
+            if (room := room - 2 * size) > 0:
+                tried.add(index)
+            else:
+                untried += names
+        if tried:
+            self._doubts, self.state.fatal = trial.load(self._file, tried)
+            names = [name for index in self.state.fatal for name in doubtful[index][0]]
+            self._lost |= dict.fromkeys(names, "loading it ends the interpreter")
+        self._doubts |= dict.fromkeys(untried, "perhaps: there is no memory to try loading it")
+
+
+def _overwrite(file: IO[bytes], value: object) -> None:
+    pickle.dump(value, file, 5)
+    file.seek(0)
+    file.flush()
+
+
+def _path() -> list[str]:
+    """Without the working folder, whose files must not shadow what the kernel itself imports."""
+    return [str(folder) for folder in sys.path if folder]
+
+
+def _starting_folder() -> str:
+    """IPython and many libraries cannot start in a folder that has been deleted."""
+    try:
+        os.getcwd()
+    except OSError:
+        return os.sep
+    return os.curdir
+
+
+def _interpreter() -> list[str]:
+    """The command and the options that this Python was started with."""
+    words = sys.orig_argv[1:]
+    end = next((at for at, word in enumerate(words) if word in ("-m", "-c")), 0)
+    return [sys.executable, *(word for word in words[:end] if word != "-P"), "-P"]

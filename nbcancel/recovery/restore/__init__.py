@@ -1,0 +1,1 @@
+"""What a rollback mends or saves: files, databases, pools, the history and the cell's values."""

@@ -1,0 +1,277 @@
+"""Forks the kernel so that the cell which follows cannot tell.
+
+Invariant: if a fork might hang, or leave a copy that cannot run, there is no fork. A snapshot
+lives no longer than its cell, unless it takes over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from nbcancel._util import HelperThread, Participant, clock, debug, memory, participants, procfs
+from nbcancel.adapters.runtimes import live_runtimes
+from nbcancel.cancel import unowned
+
+from .native import ExecTrigger, ThreadSuspender
+from .snapshot_process import SharedCellState, SnapshotProcess
+
+_READY_SECONDS = 2.0
+_IGNORE_ALL = ("ignore", None, Warning, None, 0)
+_OMP_PAUSE_SOFT = 1
+
+
+class NoSnapshot(Exception):
+    """Why there is no snapshot, as it is told to the user."""
+
+
+@dataclass
+class Snapshot:
+    """A snapshot, as the kernel sees it."""
+
+    pid: int
+    pipe: Connection
+    #: Why a copy of this moment could not go on, so that it would restart.
+    why_no_rollback: str | None
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether it is still there: it gives up by itself when memory runs short."""
+        try:
+            return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+        except ChildProcessError:
+            return False
+
+
+@dataclass(eq=False)
+class Forker(Participant):
+    """Takes, drops and reaps the kernel's snapshots."""
+
+    _suspender: ThreadSuspender
+    _probe: Callable[[], None]
+    _around_fork: Callable[[], contextlib.AbstractContextManager[object]]
+    _must_wait: Callable[[set[int]], bool]
+
+    def __post_init__(self) -> None:
+        self.shared = SharedCellState.new()
+        self.after_fork(False)
+
+    def after_fork(self, is_snapshot: bool) -> None:
+        self._trigger: ExecTrigger | None = None
+        self._dropped: set[int] = set()
+
+    def fork(self, first_pid: int, run: Callable[[SnapshotProcess], None]) -> Snapshot | None:
+        """Take a snapshot, in which ``run`` is called. None is returned there, after a rollback."""
+        pid = os.getpid()
+        if pid == first_pid and self._trigger is None:
+            self._trigger = ExecTrigger()
+        self.reap()
+        trigger, runtimes, threads = self._trigger, live_runtimes(), users_threads()
+        self._suspender.prepare()
+        kept = _kept_descriptors()
+        must_wait = self._must_wait(kept)
+        ours, theirs = multiprocessing.Pipe()
+        # In the snapshot, the user's signal handlers and finalizers would act on old data.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with self._around_fork():
+                child = _fork(threads)
+            why = _why_no_rollback(runtimes)
+            if child == 0:
+                ours.close()
+                kept.add(theirs.fileno())
+                tools = self.shared, self._probe, self._suspender, trigger
+                run(SnapshotProcess(theirs, kept, why, pid, first_pid, mask, *tools))
+                return None
+        finally:
+            if collecting:
+                gc.enable()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        theirs.close()
+        debug("forked snapshot %d; %s", child, why or "it can roll back")
+        snapshot = Snapshot(child, ours, why)
+        if trigger:
+            trigger.name_successor(child)
+        # It must have let go of the user's descriptors before the cell may close one.
+        if not must_wait or ours.poll(_READY_SECONDS):
+            return snapshot
+        self.drop(snapshot)
+        raise NoSnapshot("the fork did not come up")
+
+    def drop(self, snapshot: Snapshot, *, wait: bool = False) -> None:
+        if snapshot.is_alive:
+            debug("killing snapshot %d", snapshot.pid)
+            os.kill(snapshot.pid, signal.SIGKILL)
+        snapshot.pipe.close()
+        self._dropped.add(snapshot.pid)
+        if wait:
+            self.reap()
+        else:  # freeing a large copy takes a while, and the cell's reply need not wait for that
+            clock.call_later(0.005, self._reap_if_ended)
+
+    def reap(self, options: int = 0) -> None:
+        """Wait for dropped snapshots, so that a cell's ``os.wait()`` finds only its own child."""
+        for pid in list(self._dropped):
+            with contextlib.suppress(ChildProcessError):
+                if not os.waitpid(pid, options)[0]:
+                    continue
+            self._dropped.discard(pid)
+
+    def close(self) -> None:
+        self.reap()
+        self._suspender.remove()
+        if self._trigger:
+            self._trigger.remove()
+
+    def _reap_if_ended(self) -> None:
+        self.reap(os.WNOHANG)
+        if self._dropped:
+            clock.call_later(0.01, self._reap_if_ended)
+
+
+def _kept_descriptors() -> set[int]:
+    for _ in range(500):
+        if (kept := participants.before_snapshot()) is not None:
+            return kept
+        time.sleep(0.002)
+    raise NoSnapshot("a device was in the middle of a transfer")
+
+
+def users_threads() -> list[threading.Thread]:
+    """The threads that may run the user's code or a library's."""
+    return [thread for thread in threading.enumerate() if not _is_plumbing(thread)]
+
+
+def _is_plumbing(thread: threading.Thread) -> bool:
+    if isinstance(thread, HelperThread):
+        return not thread.name.startswith("nbcancel-step")
+    return (
+        thread is threading.main_thread()
+        or type(thread).__module__.startswith(("ipykernel.", "IPython.", "zmq.utils."))
+        or thread.name == "IOPub"
+        or thread.name.endswith("(_watch_pipe_fd)")
+    )
+
+
+def _fork(threads: list[threading.Thread]) -> int:
+    if memory.spare() < 0:
+        raise NoSnapshot("memory was short")
+    _openmp.pause()
+    state = random.getstate()
+    with _unnoticed():
+        _check_at_rest(threads)
+        try:
+            pid = participants.fork_snapshot()
+        except OSError as error:
+            raise NoSnapshot(f"the kernel could not fork: {error.strerror}") from None
+    if pid == 0:
+        random.setstate(state)  # Python reseeds a child
+    return pid
+
+
+def _check_at_rest(threads: list[threading.Thread]) -> None:
+    """OpenBLAS waits for its threads before a fork, for ever if another thread is using them."""
+    pid, ids = os.getpid(), [thread.native_id for thread in threads if thread.native_id]
+    if not ids:
+        return
+    for _ in range(6):
+        # One that waits for the GIL looks asleep, and would be in BLAS a moment later.
+        before = [procfs.cpu_seconds(pid, each) for each in ids]
+        time.sleep(0.001)
+        woke = "numpy" in sys.modules and before != [procfs.cpu_seconds(pid, each) for each in ids]
+        switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        busy = any(procfs.is_running(pid, thread_id) for thread_id in ids)
+        kept_the_gil = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw == switches
+        if kept_the_gil and not (busy or woke):
+            return
+    raise NoSnapshot("another thread was computing")
+
+
+@contextlib.contextmanager
+def _unnoticed() -> Iterator[None]:
+    # catch_warnings() would make Python forget which warnings it has already shown once.
+    filters: list[object] = warnings.filters  # type: ignore[assignment]
+    filters.insert(0, _IGNORE_ALL)
+    # Hugging Face's tokenizers print a warning in the child, unless this is set.
+    hush = "tokenizers" in sys.modules and "TOKENIZERS_PARALLELISM" not in os.environ
+    pid = os.getpid()
+    if hush:
+        os.putenv("TOKENIZERS_PARALLELISM", "false")
+    try:
+        with unowned():
+            yield
+    finally:
+        filters.remove(_IGNORE_ALL)
+        if hush and os.getpid() == pid:
+            os.unsetenv("TOKENIZERS_PARALLELISM")
+
+
+class _OpenMP:
+    """GNU OpenMP hangs in a child, unless its threads were ended before the fork."""
+
+    def __init__(self) -> None:
+        self._module_count = 0
+        self._libraries: dict[str, ctypes.CDLL] = {}
+
+    def pause(self) -> None:
+        if len(sys.modules) != self._module_count or "numba" in sys.modules:
+            self._module_count = len(sys.modules)  # numba loads its own late, with no import
+            for path in _loaded_libraries(b"libgomp"):
+                if path not in self._libraries:
+                    self._libraries[path] = ctypes.CDLL(path, os.RTLD_NOLOAD)
+        for library in self._libraries.values():
+            if hasattr(library, "omp_pause_resource_all"):
+                library.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+    @property
+    def hangs_in_a_child(self) -> bool:
+        return not all(hasattr(lib, "omp_pause_resource_all") for lib in self._libraries.values())
+
+
+class _LinkMap(ctypes.Structure):
+    pass
+
+
+_LinkMap._fields_ = (
+    ("address", ctypes.c_void_p),
+    ("name", ctypes.c_char_p),
+    ("dynamic", ctypes.c_void_p),
+    ("next", ctypes.POINTER(_LinkMap)),
+)
+_RTLD_DI_LINKMAP = 2
+
+
+def _loaded_libraries(prefix: bytes) -> Iterator[str]:
+    """From the loader's own list: reading /proc/self/maps takes many times as long."""
+    program, entry = ctypes.PyDLL(None), ctypes.POINTER(_LinkMap)()
+    dlinfo = program.dlinfo if hasattr(program, "dlinfo") else ctypes.PyDLL("libdl.so.2").dlinfo
+    dlinfo(ctypes.c_void_p(program._handle), _RTLD_DI_LINKMAP, ctypes.byref(entry))
+    while entry:
+        name = entry[0].name or b""
+        if name.rpartition(b"/")[2].startswith(prefix):
+            yield os.fsdecode(name)
+        entry = entry[0].next
+
+
+_openmp = _OpenMP()
+
+
+def _why_no_rollback(runtimes: list[str]) -> str | None:
+    if runtimes:
+        return f"a copy of the kernel cannot run {' or '.join(runtimes)}"
+    return "a copy of the kernel cannot run this OpenMP" if _openmp.hangs_in_a_child else None
