@@ -41,8 +41,6 @@ class KernelApp(Participant):
         self.shell: Any = app.shell
         #: The process that Jupyter started and watches. After a rollback it is the waiter.
         self.first_pid = os.getpid()
-        #: What the last rewiring opened. Nobody else will close it, and the next one replaces it.
-        self.rewired: dict[int, str] = {}
         #: What the rewirings have replaced, which must never be collected.
         self.retired: list[object] = []
         self._streams: dict[str, OutStream] = {}

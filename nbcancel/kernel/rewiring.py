@@ -15,10 +15,13 @@ import gc
 import os
 import select
 import threading
+import time
 import warnings
 from typing import Any
 
+import zmq
 from zmq.eventloop.zmqstream import ZMQStream
+from zmq.utils import garbage
 
 from nbcancel._util import Patches
 
@@ -38,6 +41,11 @@ def rewire(app: KernelApp) -> None:
     _renew_streams(app.stock, retired)
     _serve_again(app)
     _redirect_one_reply(kernel, reply_stream)
+    # What these two open must be there when the caller looks, or nobody would ever close it.
+    garbage.gc._lock = threading.Lock()  # a lost thread may hold it
+    zmq.Frame(b".", copy=False)  # starts pyzmq's collector, as the first large message would
+    while app.stock.heartbeat.is_alive() and not hasattr(app.stock.heartbeat, "socket"):
+        time.sleep(0.001)
 
 
 def _reply_stream(kernel: Any) -> Any:

@@ -52,19 +52,16 @@ class Connections:
         return target in self._harmless
 
     def _is_plumbing(self, borrowed: socket.socket) -> bool:
-        address = borrowed.getsockname()
         if borrowed.family == socket.AF_UNIX:
-            return not address and not borrowed.getpeername()
-        if address[1] == self._app.children_output_port():
-            return True
+            return not borrowed.getsockname() and not borrowed.getpeername()
         return borrowed.getpeername()[1] in self._channels  # the debugger's link to the kernel
 
     def count(self, *, ready_only: bool = False) -> collections.Counter[str]:
-        """How many peers each channel has. The heartbeat's come and go, and need no answer."""
+        """How many peers each channel has. The heartbeat's and children's need no answer."""
         return collections.Counter(
             channel
             for channel, peer in self._sockets(listening=False)
-            if channel != "hb" and (not ready_only or _is_ready(peer))
+            if channel not in ("hb", "children") and (not ready_only or _is_ready(peer))
         )
 
     def numbers(self, *, listening: bool) -> list[int]:
@@ -101,6 +98,8 @@ class Connections:
             return None
         if borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) != socket.SOCK_STREAM:
             return None
+        if address == ("127.0.0.1", self._app.children_output_port()):
+            return "children"  # a forked child connects for each thing that it prints
         return self._channels.get(address[1] if isinstance(address, tuple) else address)
 
 

@@ -104,13 +104,15 @@ class Successor:
             inherited.update(connections.numbers(listening=listening))
             connections.hang_up(listening=listening)
         per_thread = app.per_thread_descriptors()
-        ours = [d for d in cut if app.rewired.get(d.number) == d.target or d.number in per_thread]
+        ours = [d for d in cut if d.is_marked or d.number in per_thread]
         before = descriptors.open_now()
         rewiring.rewire(app)
         for request in app.without_repeats(state.requests, known):
             app.enqueue(request)
         participants.after_recovery(recovery, Stage.PLUMBING)
-        app.rewired = {n: target for n, target in descriptors.open_now().items() if n not in before}
+        # Nobody else will close what the rewiring has opened, and the next one replaces it.
+        for number, target in descriptors.open_now().items() - before.items():
+            descriptors.mark(number, target)
         for number in (*inherited, *(descriptor.number for descriptor in ours)):
             os.close(number)
         return [descriptor for descriptor in cut if descriptor not in ours]

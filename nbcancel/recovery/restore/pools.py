@@ -18,6 +18,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import psutil
@@ -111,6 +112,7 @@ class Pools(Participant):
                         each.set_exception(DeviceLost(f"its task {_WHY}"))
                 elif _shut_down(each) or type(each).__module__.startswith("multiprocessing."):
                     recovery.dead[id(each)] = each
+                _close_pipes(each)
         for module, name in _JOINED_AT_EXIT.items():
             getattr(sys.modules.get(module), name, set()).clear()
         if reusable := sys.modules.get("joblib.externals.loky.reusable_executor"):
@@ -153,6 +155,18 @@ def _shut_down(pool: Any) -> bool:
             debug("killing %d, the worker of a pool", pid)
             os.kill(pid, signal.SIGKILL)
     return True
+
+
+def _close_pipes(owner: Any) -> None:
+    """The stacks of a pool's lost threads keep these objects for good, so no finalizer will."""
+    if type(owner).__module__ == "multiprocessing.connection":
+        owner.close()
+    elif isinstance(owner, BaseProcess) and (child := vars(owner)["_popen"]):
+        vars(owner)["_sentinel"] = child.sentinel = -1
+        for finalizer in list(sys.modules["multiprocessing.util"]._finalizer_registry.values()):
+            if (watched := getattr(finalizer, "_weakref", None)) and watched() is child:
+                finalizer._pid = os.getpid()  # it does nothing in a fork
+                finalizer()
 
 
 def _is_adopted(pid: int) -> bool:

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO
 
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+_NAMELESS = ("anon_inode:", "socket:")
 
 
 @dataclass(slots=True)
@@ -41,6 +42,10 @@ class Descriptor:
         return self.is_file and bool(self.flags & os.O_APPEND)
 
     @property
+    def is_marked(self) -> bool:
+        return self.target.startswith(_NAMELESS) and bool(self.flags & os.O_APPEND)
+
+    @property
     def may_go_on(self) -> bool:
         """Whether using it after the abandoned cell can overwrite nothing."""
         on_disk = self.is_file or stat.S_ISDIR(self.status.st_mode)
@@ -55,6 +60,17 @@ def open_now() -> dict[int, str]:
         with contextlib.suppress(OSError):  # the listing's own
             targets[int(name)] = os.readlink(f"/proc/self/fd/{name}")
     return targets
+
+
+def mark(number: int, target: str) -> None:
+    """Have the next rollback close it, as its owner will never touch it again.
+
+    A list of numbers would not do: one may be closed and given to the user, and all eventfds and
+    epolls look alike. A flag goes with the descriptor, and O_APPEND means nothing to these kinds.
+    """
+    if target.startswith(_NAMELESS):
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(number, fcntl.F_SETFL, fcntl.fcntl(number, fcntl.F_GETFL) | os.O_APPEND)
 
 
 def any_is_written(ignored: set[int], ignored_path: str) -> bool:
