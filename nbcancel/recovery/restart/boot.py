@@ -153,7 +153,7 @@ class _Boot:
                             loader.load(group)
         except (MemoryError, OSError) as error:  # the cell must still be answered
             troubles["the variables that are now missing"] = f"lost: {summarize(error)}"
-        debug("loaded the variables, but for %s", list(troubles))
+        debug("loaded the variables; trouble with %s", list(troubles))
         if parts := [*filter(None, [reports.with_causes(troubles)]), *notes]:
             self._untold = f"nbcancel: trouble on arrival: {'; '.join(parts)}.\n"
 

@@ -157,7 +157,7 @@ class SnapshotProcess:
         if called:
             try:
                 self.pipe.recv()
-            except EOFError:
+            except (EOFError, ConnectionError):
                 give_up("the kernel has died, or has become another program")
         if signal.sigtimedwait({signal.SIGINT}, 0):
             earlier_click = time.monotonic() - self._shared.cancelled_at >= PRESS_SECONDS
