@@ -58,7 +58,7 @@ class Session(BaseSession):
         ``keep_alive``; 0 means never. A cluster that had the name before is released.
         """
         from .remote.kernel.cluster import Cluster
-        from .remote.kernel.target import check_name, read_target
+        from .remote.target import check_name, read_target
 
         self.check_open()
         check_name(name)

@@ -26,7 +26,7 @@ from nbcancel.cancel import (
     frames,
     transparent,
 )
-from nbcancel.devices.worker.caller import caller
+from nbcancel.devices.worker.job_loop import caller
 from nbcancel.variables import randomness, reachable_from, reply_again, tensors
 
 from .messages import CellReply, CellRequest, Prompt, VariableQuestion

@@ -16,7 +16,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from nbcancel.cancel import BlockScope, call_interruptibly, context, deliver_to
-from nbcancel.devices.worker.caller import caller
+from nbcancel.devices.worker.job_loop import caller
 from nbcancel.steps import activity, current_step
 
 from .messages import Clear, Display, Result

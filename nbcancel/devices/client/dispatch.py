@@ -16,7 +16,7 @@ from nbcancel import variables
 from nbcancel._util import debug, describe_error, list_names, spawn
 from nbcancel.cancel import DeviceLost, Level, describe_reason, summarize
 from nbcancel.devices.wire.protocol import do_nothing
-from nbcancel.steps import Holder, Job, partial_run
+from nbcancel.steps import Holder, Job, Step, partial_run
 from nbcancel.variables import Streams
 
 from .job_journal import JournalEntry
@@ -183,8 +183,9 @@ class Dispatch:
             if not worker.process.is_ready:
                 raise WorkerGone(had_job=False)
             self._device.announce(job.step)
-            if self._device.setups:
-                self._set_up(worker)
+            for key, make_job in list(self._device.setups.items()):
+                if make_job not in worker.setups and not self._is_called_off():
+                    self._replay(worker, key, make_job)
             if self._is_called_off():
                 return Ending()
             if job.on_home_lost:
@@ -226,14 +227,13 @@ class Dispatch:
         assert error is not None
         return DeviceLost(f"{self._device.name} could not start a worker: {summarize(error)}")
 
-    def _set_up(self, worker: Worker) -> None:
-        for key, make_job in list(self._device.setups.items()):
-            if make_job not in worker.setups and not self._is_called_off():
-                self._replay(worker, key, make_job)
-
     def _replay(self, worker: Worker, key: Hashable, make_job: MakeJob) -> None:
+        """Run a setup as a step that this job's step waits for."""
         device, caller = self._device, self.job.step
-        step = device.open_step_for(caller, "setup")
+        step = device.session.open_step(Step, "setup", device.name, None, foreground=False)
+        step.is_background, step.caller, step.outlet = False, caller, caller.outlet
+        step.manager.follow(caller.manager)
+        caller.callees += 1
         finish, ending = step.conclude, Ending()
         try:
             job = make_job(step, worker is self._pool.home)

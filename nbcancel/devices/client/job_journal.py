@@ -18,8 +18,7 @@ import threading
 from typing import Any
 
 from nbcancel._util import debug
-from nbcancel.devices.wire.channel import Packet
-from nbcancel.devices.wire.transport import closed_in_forks
+from nbcancel.devices.wire.channel import Packet, closed_in_forks
 
 #: Values of ``ExchangeState.job`` that are no entry's key.
 IDLE, UNTRACED = 0, -1
@@ -88,7 +87,7 @@ class JournalEntry:
         self.journal: JobJournal | None = None
         self.was_sent = self.has_reply = False
 
-    def sending(self) -> None:
+    def note_sending(self) -> None:
         self.was_sent = True
         self.note("sent", None)
 

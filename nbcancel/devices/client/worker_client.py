@@ -105,10 +105,7 @@ class Worker:
 
     def run(self, job: Job, request: Packet | None, entry: JournalEntry | None) -> Ending:
         """Send the request, unless the worker is running the job already, and await the reply."""
-        step, process = (
-            job.step,
-            self.process,
-        )  # a rollback leaves this frame behind, locals and all
+        step, process = job.step, self.process  # a rollback strands this frame, locals and all
         step.force_advice = self._force_advice
         job.holder = self
         step.mark_started()
@@ -158,7 +155,7 @@ class Worker:
         process, jobs, had_job = self.process, self.process.jobs, request is None
         try:
             if entry:
-                entry.sending()
+                entry.note_sending()
             number = process.begin(job.step, is_running=had_job)
             if request:
                 jobs.send_packet(request, number)

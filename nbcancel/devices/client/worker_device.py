@@ -74,7 +74,7 @@ class WorkerDevice(Device, Participant):
         ready = [worker for worker in workers if worker.process.is_ready]
         state = "busy" if busy else "ready" if ready else "starting" if workers else "not started"
         pids = tuple(worker.process.pid or 0 for worker in ready)
-        memory = self._memory_bytes(ready) if ready else None
+        memory = self._memory_bytes(pids) if ready else None
         runtimes = dict.fromkeys(name for worker in ready for name in worker.runtimes)
         residents = dict.fromkeys(n for worker in ready for n in worker.residents.copy().values())
         return DeviceStatus(self.name, state, pids, memory, tuple(runtimes), tuple(residents))
@@ -90,9 +90,8 @@ class WorkerDevice(Device, Participant):
     def after_fork(self, is_snapshot: bool) -> None:
         """The workers stay the parent's. A forked child that uses a device starts its own."""
         if not is_snapshot:
-            self._abandon_workers(
-                f"its {self.name} worker belongs to the process that this was forked from"
-            )
+            why = f"its {self.name} worker belongs to the process that this was forked from"
+            self._abandon_workers(why)
 
     def after_recovery(self, recovery: Recovery) -> None:
         """A snapshot that has not kept the workers' connections loses them, and their steps."""
@@ -124,14 +123,6 @@ class WorkerDevice(Device, Participant):
             self._news.append(f"{worker.lost}. Lost with the worker: {list_names(held)}.")
         elif worker.was_home and worker.jobs_done:
             self._news.append(f"{worker.lost}. It has been started afresh.")
-
-    def open_step_for(self, caller: Step, name: str) -> Step:
-        """A step that ``caller`` waits for. Lower ``caller.callees`` when it has ended."""
-        step = self.session.open_step(Step, name, self.name, None, foreground=False)
-        step.is_background, step.caller, step.outlet = False, caller, caller.outlet
-        step.manager.follow(caller.manager)
-        caller.callees += 1
-        return step
 
     def await_death(self, worker: Worker, step: Step | None) -> None:
         """See a worker gone. For whoever has it, and lost touch with it while it ran ``step``."""
@@ -173,7 +164,7 @@ class WorkerDevice(Device, Participant):
                     how, cause = "was force-stopped", ""
                 worker.lost = f"{self.name} {how} {when}{cause}"
             worker.losses = worker.losses or worker.held()
-            names = [*worker.residents.copy().values()]
+            names = [*filter(str.isidentifier, worker.losses)]  # the others quote steps
             debug("%s has lost worker %s, which held %s", self.name, worker.process.pid, names)
             worker.was_home |= worker is pool.home
             pool.remove(worker)
@@ -189,12 +180,12 @@ class WorkerDevice(Device, Participant):
     @abc.abstractmethod
     def _new_worker(self) -> Worker: ...
 
+    @abc.abstractmethod
+    def _memory_bytes(self, pids: tuple[int, ...]) -> int | None: ...
+
     def _about(self) -> str:
         """What the device is, for its first step to say."""
         return f"{self.pool.cores} core{'s' * (self.pool.cores > 1)}"
-
-    def _memory_bytes(self, workers: list[Worker]) -> int | None:
-        return sum(worker.process.memory_bytes() for worker in workers)
 
     def _begin_afresh(self) -> None:
         self.has_started = False

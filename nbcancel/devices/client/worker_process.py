@@ -88,9 +88,6 @@ class WorkerProcess(abc.ABC):
         """Change how many threads the running job may use."""
 
     @abc.abstractmethod
-    def memory_bytes(self) -> int: ...
-
-    @abc.abstractmethod
     def start_error(self) -> str:
         """Why it did not start, if that is known."""
 

@@ -78,8 +78,8 @@ class LocalDevice(WorkerDevice):
         gpu = self.gpu and f"{self.gpu.model}, {format_bytes(self.gpu.memory_bytes)}"
         return f"{gpu or super()._about()}, Python {sys.version.split()[0]}"
 
-    def _memory_bytes(self, workers: list[Worker]) -> int | None:
-        return gpus.used_bytes(self.gpu) if self.gpu else super()._memory_bytes(workers)
+    def _memory_bytes(self, pids: tuple[int, ...]) -> int | None:
+        return gpus.used_bytes(self.gpu) if self.gpu else resources.resident_bytes(pids)
 
     def _new_worker(self) -> Worker:
         if self.is_closed:

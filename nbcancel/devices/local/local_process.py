@@ -27,13 +27,11 @@ import psutil
 
 from nbcancel._util import StuckWatch, call_and_log, debug, platform, spawn
 from nbcancel.cancel import Level
-from nbcancel.devices import resources
 from nbcancel.devices.client.job_journal import ExchangeState
 from nbcancel.devices.client.worker_process import WorkerProcess
 from nbcancel.devices.spawn.launcher import Launcher
-from nbcancel.devices.wire.channel import JobChannel, SocketChannel
+from nbcancel.devices.wire.channel import JobChannel, SocketChannel, blocking_pair, closed_in_forks
 from nbcancel.devices.wire.protocol import PROBE, Endpoints
-from nbcancel.devices.wire.transport import blocking_pair, closed_in_forks
 from nbcancel.devices.worker.imported_packages import ImportReport
 from nbcancel.steps import Activity, Step
 
@@ -153,9 +151,6 @@ class LocalProcess(WorkerProcess):
 
     def drain_output(self) -> None:
         self._output.drain()
-
-    def memory_bytes(self) -> int:
-        return resources.resident_bytes([self.pid]) if self.pid else 0
 
     def share(self, threads: int | None) -> None:
         # One message at a time: a worker that holds its GIL reads none, and they must not pile up.

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 
 from nbcancel._util import platform
-from nbcancel.devices.wire.transport import closed_in_forks
+from nbcancel.devices.wire.channel import closed_in_forks
 from nbcancel.steps import Stream
 
 _BURST_BYTES = 8 << 20

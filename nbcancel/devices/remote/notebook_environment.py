@@ -25,18 +25,11 @@ class NotebookEnvironment(NamedTuple):
     changed: dict[str, str | None]
 
 
-class _Applied:
-    """What ``follow`` has done to this process, so that it can be undone."""
-
-    def __init__(self) -> None:
-        self.folders: list[str] = []
-        self.replaced: dict[str, str | None] = {}
+#: In a worker: the folders that have been added, and the values that have been replaced.
+_to_undo = NotebookEnvironment(None, [], {})
 
 
-_applied = _Applied()
-
-
-def capture(at_connect: Mapping[str, str]) -> NotebookEnvironment:
+def capture_environment(at_connect: Mapping[str, str]) -> NotebookEnvironment:
     """Read it, in the notebook."""
     folder = None
     with contextlib.suppress(OSError):
@@ -47,19 +40,19 @@ def capture(at_connect: Mapping[str, str]) -> NotebookEnvironment:
     return NotebookEnvironment(folder, path, changed)
 
 
-def follow(wanted: NotebookEnvironment) -> None:
+def follow_environment(wanted: NotebookEnvironment) -> None:
     """Apply it in the worker, before its first job and after each change."""
     variables.keep_own_process_state()
     if wanted.folder:
         with contextlib.suppress(OSError):
             os.chdir(wanted.folder)
-    own = [entry for entry in sys.path if entry not in _applied.folders]
-    _applied.folders = [e for e in wanted.path if e not in own and os.path.exists(e or ".")]
-    sys.path[:] = _applied.folders + own
+    own = [entry for entry in sys.path if entry not in _to_undo.path]
+    _to_undo.path[:] = [e for e in wanted.path if e not in own and os.path.exists(e or ".")]
+    sys.path[:] = _to_undo.path + own
     importlib.invalidate_caches()
     for name in wanted.changed:
-        _applied.replaced.setdefault(name, os.environ.get(name))
-    for name, value in {**_applied.replaced, **wanted.changed}.items():
+        _to_undo.changed.setdefault(name, os.environ.get(name))
+    for name, value in {**_to_undo.changed, **wanted.changed}.items():
         if value is None:
             os.environ.pop(name, None)
         else:

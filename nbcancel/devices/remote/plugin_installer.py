@@ -56,9 +56,7 @@ async def install_in_worker(dask_worker: Any, version: str, python: str) -> str:
             raise ModuleNotFoundError(name="nbcancel")
         if found != version:
             return f"has nbcancel {found}, but this notebook has {version}; they must be the same"
-        plugin = importlib.import_module(
-            "nbcancel.devices.remote.dask_worker.worker_plugin"
-        ).ContextPlugin
+        plugin = importlib.import_module("nbcancel.devices.remote.dask_worker").ContextPlugin
     except ImportError as error:
         if error.name == "nbcancel":
             return f"does not have nbcancel; install nbcancel=={version} there"

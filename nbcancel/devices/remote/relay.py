@@ -43,6 +43,7 @@ from .scheduler.reliable_stream import (
     beat_seconds,
     lease_seconds,
 )
+from .target import Target
 
 _CONNECT_SECONDS = 5
 _OPEN_SECONDS = 20
@@ -64,13 +65,13 @@ def main(descriptor: int) -> None:
     serve(channel, settings)
 
 
-def serve(channel: SocketChannel, settings: dict[str, Any]) -> None:
+def serve(channel: SocketChannel, settings: tuple[Any, ...]) -> None:
     """Relay until the lease has ended or the kernel has gone."""
     outbox: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
     # The kernel reads nothing while its GIL is held, so sending needs a thread.
     sender = spawn("relay", channel.offer_all, outbox)
     try:
-        asyncio.run(_Relay(channel, outbox, **settings).run())
+        asyncio.run(_Relay(channel, outbox, *settings).run())
     except ImportError as error:
         outbox.put(("lost", "setup", f"Dask cannot be imported ({error})"))
     except Exception as error:
@@ -88,12 +89,9 @@ class _Relay:
         self,
         channel: SocketChannel,
         outbox: queue.SimpleQueue[Any],
-        *,
-        address: str,
+        target: Target,
         token: str,
-        keep_alive: float | None,
         kernel: int,
-        access: bytes,
         check: bool,
         stale: list[str],
     ) -> None:
@@ -102,12 +100,12 @@ class _Relay:
 
         from .scheduler import scheduler_plugin  # late, as it imports Dask
 
-        config, security = pickle.loads(access)
+        config, security = pickle.loads(target.access)
         if config and kernel != psutil.Process().pid:
             dask.config.update(dask.config.config, {"distributed": config})
         self._security = security or Security()
         self._channel, self._outbox = channel, outbox
-        self._address, self._token, self._keep_alive = address, token, keep_alive
+        self._address, self._token, self._keep_alive = target.address, token, target.keep_alive
         self._check, self._stale = check, stale
         self._kernel = psutil.Process(kernel)
         modules = {"reliable_stream": reliable_stream, "scheduler_plugin": scheduler_plugin}

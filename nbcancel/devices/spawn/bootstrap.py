@@ -55,7 +55,10 @@ def start_interpreter(
         options = {"pass_fds": [fd for fd in descriptors if fd >= 0], "start_new_session": detach}
     folder = str(Path(__file__).parents[3])
     flags = ["-P", "-u", *["-O"] * sys.flags.optimize, *["-s"] * sys.flags.no_user_site]
-    with unowned(), _InterruptsBlocked():
+    with unowned(), contextlib.ExitStack() as stack:
+        if sys.platform != "win32":  # the child inherits the mask, until it can ignore SIGINT
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         return subprocess.Popen(
             [sys.executable, *flags, "-c", _BOOT, folder, role, *map(str, descriptors)],
             env=environment,
@@ -64,18 +67,6 @@ def start_interpreter(
             stderr=log,
             **options,
         )
-
-
-class _InterruptsBlocked:
-    """The child inherits the mask, which covers the time until it can ignore SIGINT."""
-
-    def __enter__(self) -> None:
-        if sys.platform != "win32":
-            self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-
-    def __exit__(self, *exc_info: object) -> None:
-        if sys.platform != "win32":
-            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
 
 def close_inherited(ends: Endpoints) -> None:

@@ -18,9 +18,8 @@ import psutil
 
 from nbcancel._util import debug, platform, spawn
 from nbcancel.devices.resources import is_alive
-from nbcancel.devices.wire.channel import SocketChannel
+from nbcancel.devices.wire.channel import SocketChannel, blocking_pair, closed_in_forks
 from nbcancel.devices.wire.protocol import Endpoints
-from nbcancel.devices.wire.transport import blocking_pair, closed_in_forks
 from nbcancel.devices.worker import imported_packages
 
 from .bootstrap import last_line, open_log, start_interpreter

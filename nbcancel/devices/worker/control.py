@@ -2,12 +2,15 @@
 
 Under a force it signals the main thread again and again, and tells the caller each time that the
 handler has run. If native code holds the GIL or the main thread, it falls silent, and the caller
-kills the worker.
+kills the worker. Native work on other threads counts too: the kernel could only leave that behind,
+but a worker can be killed, so the step waits for it.
 """
 
 from __future__ import annotations
 
 import _thread
+import contextlib
+import os
 import selectors
 import signal
 import sys
@@ -15,16 +18,19 @@ import threading
 import time
 from types import FrameType
 
-from nbcancel._util import call_and_log, debug, platform, spawn
-from nbcancel.cancel import Level, frames, private_signal
+from nbcancel._util import call_and_log, debug, platform, procfs, spawn
+from nbcancel.adapters.runtimes import live_runtimes
+from nbcancel.cancel import Level, frames, owned, private_signal
 from nbcancel.devices.wire.channel import SocketChannel
 from nbcancel.devices.wire.protocol import PROBE, StepProxy
 from nbcancel.steps import activity
 
-from . import imported_packages, native_work
+from . import imported_packages
 from .thread_limit import ThreadLimit
 
 _TICK_SECONDS = 0.1
+# A cancelled thread that has run no Python for this long is in native code.
+_MOMENT = 0.03
 _PROBE_SECONDS = 0.005
 # Sending back what a stopped cell changed may hold the GIL for a while, and is worth the wait.
 _WRAP_UP_SECONDS = 1.0
@@ -67,7 +73,7 @@ class Control:
 
     def wait_for_native_work(self) -> None:
         """Wait while native work goes on, as a cancelled step has not stopped until then."""
-        while native_work.is_busy():
+        while _is_native_work_left():
             self._has_native_work = True
             time.sleep(0.01)
         self._has_native_work = False
@@ -127,7 +133,7 @@ class Control:
     def _report_liveness(self, step: StepProxy) -> None:
         if not self.is_unpacked:
             return
-        if self._has_native_work or native_work.is_stuck():
+        if self._has_native_work or _is_a_thread_stuck():
             self.channel.offer(("stuck", step.number))
             return
         main = threading.main_thread().ident or 0
@@ -152,3 +158,37 @@ class Control:
             self._is_limiting = True
             call_and_log(self._limit.set, self._threads)
             self._is_limiting = False
+
+
+def _is_native_work_left() -> bool:
+    """Whether a cancelled step's threads compute, or JAX does after freeing its caller."""
+    threads = _cancelled_threads()
+    if not threads and not any(name.lower() == "jax" for name in live_runtimes()):
+        return False
+    return _computes(threads) or _computes(threads)  # twice: one look may fall between two tasks
+
+
+def _is_a_thread_stuck() -> bool:
+    """Whether a cancelled step's thread computes and does not answer."""
+    scopes = {ident: owned.of_thread(ident) for ident in _cancelled_threads()}
+    deaf = {ident for ident, scope in scopes.items() if scope and scope.blocked_for > _MOMENT}
+    return bool(deaf) and _computes(deaf)
+
+
+def _cancelled_threads() -> set[int]:
+    return {i for i, family in owned.running.copy().items() if family.manager.is_cancelled}
+
+
+def _computes(idents: set[int]) -> bool:
+    """Whether any of these threads is on a core or waiting for one, or any that is not Python's."""
+    if not platform.LINUX:
+        before = time.process_time()
+        time.sleep(0.02)
+        return time.process_time() - before > 0.004
+    others = {thread.native_id for thread in threading.enumerate() if thread.ident not in idents}
+    others.add(os.getpid())  # before Python 3.12, the main thread's native_id is stale in a fork
+    for thread_id in set(procfs.thread_ids(os.getpid())) - others:
+        with contextlib.suppress(OSError):  # not is_running: a thread that wants the GIL counts too
+            if procfs.read(f"/proc/self/task/{thread_id}/stat").rpartition(") ")[2][:1] == "R":
+                return True
+    return False

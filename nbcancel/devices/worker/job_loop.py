@@ -19,6 +19,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 from typing import Any, NoReturn
 
 from nbcancel import variables
@@ -35,6 +36,7 @@ from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import CancellationManager, describe_reason
 from nbcancel.devices.wire.channel import Channel, JobChannel, Packet, SocketChannel
 from nbcancel.devices.wire.protocol import (
+    ASK,
     DONE,
     NOTE,
     Endpoints,
@@ -46,8 +48,37 @@ from nbcancel.devices.wire.protocol import (
 from nbcancel.steps import Job, run_here
 from nbcancel.variables import randomness, tracker
 
-from .caller import caller
 from .control import Control
+
+
+class Caller:
+    """The process that started the running job, whose ``on_message`` any thread may reach."""
+
+    def __init__(self) -> None:
+        #: Held for each question and its answer, and to end a job.
+        self.lock = threading.RLock()
+        #: Set while a job runs.
+        self.channel: Channel | None = None
+
+    def ask(self, message: object) -> Any:
+        """Return what ``on_message`` returns, or raise what it raises."""
+        with self.lock:
+            if self.channel is None:
+                raise RuntimeError("the step has ended, so its caller cannot be asked")
+            self.channel.send(message, ASK)
+            failed, answer = self.channel.receive()
+        if failed:
+            raise answer
+        return answer
+
+    def tell(self, message: object) -> None:
+        """Pass a message on, in order with the output. Between jobs there is nobody to tell."""
+        with self.lock:
+            if self.channel is not None:
+                self.ask(message)  # waiting keeps later output behind it, and memory bounded
+
+
+caller = Caller()
 
 
 def main(*descriptors: int) -> None:
@@ -108,13 +139,14 @@ class _JobRun:
         try:
             request = JobRequest(*packet.decode())
             raw = request.raw
-            for fn, args in request.posted:
-                call_and_log(fn, *args)
+            for posted, arguments in request.posted:
+                call_and_log(posted, *arguments)
             step.represent(request.step, number)
             self._control.begin(step, request.threads)
             caller.channel, step.send_note = self._jobs, self._send_note
             if request.is_cleanup or not step.manager.is_cancelled:
-                fn, args, seeds = _unpack(request)
+                call = request.call
+                fn, args, seeds = (call[0], call[1], None) if raw else variables.unpack_call(call)
                 job = Job(step, fn, args, self._finish, True, is_cleanup=request.is_cleanup)
                 if request.each and seeds:
                     job.items = randomness.SeededItems(args, seeds, *request.each)
@@ -152,10 +184,8 @@ class _JobRun:
         reason = describe_reason(step.manager) if step.manager.is_cancelled else None
 
         def packet(failed: bool, value: Any) -> Packet:
-            runtimes = tuple(live_runtimes())
-            return Packet.encode(
-                tuple(JobReply(failed, value, got_away, progress, reason, runtimes))
-            )
+            reply = JobReply(failed, value, got_away, progress, reason, tuple(live_runtimes()))
+            return Packet.encode(tuple(reply))
 
         if error is None:
             try:
@@ -163,14 +193,6 @@ class _JobRun:
             except BaseException as problem:
                 error = problem
         return packet(True, variables.pack_error(error))
-
-
-def _unpack(request: JobRequest) -> tuple[Any, Any, randomness.Seeds | None]:
-    return (
-        (request.call[0], request.call[1], None)
-        if request.raw
-        else variables.unpack_call(request.call)
-    )
 
 
 def _connect(descriptor: int) -> socket.socket:

@@ -15,7 +15,7 @@ import pytest
 
 import nbcancel
 from nbcancel.devices.client.foreground import run_and_wait
-from nbcancel.devices.worker.caller import caller
+from nbcancel.devices.worker.job_loop import caller
 from nbcancel.steps.device import Job
 from nbcancel.steps.step import Step
 from tests.devices import work

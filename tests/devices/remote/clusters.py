@@ -144,6 +144,7 @@ def _address_in(file):
 
 def connect_as_cpu(session, address):
     """Put the cluster in the place of ``cpu``, which ``connect`` would refuse to do."""
-    from nbcancel.devices.remote.kernel import cluster, target
+    from nbcancel.devices.remote import target
+    from nbcancel.devices.remote.kernel import cluster
 
     cluster.Cluster(session, "cpu", target.read_target(address, 600)).connect(threading.RLock())

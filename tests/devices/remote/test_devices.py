@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import nbcancel
+from nbcancel._util import Recovery
 from tests.devices import work
 from tests.devices.support import pid_in, run_script, status
 from tests.harness.waiting import is_alive, wait_until, wait_until_gone
@@ -28,11 +29,15 @@ def test_steps_and_maps_run_under_the_dask_workers_from_first_use(cluster, remot
     assert sorted(map(cluster.worker_above, pids)) == [0, 1]
     with pytest.raises(ValueError, match=r"unknown device 'cluster:2'.*cluster:1"):
         remote.run(int, device="cluster:2")
+    assert sorted(remote.reset_devices("cluster").devices) == ["cluster", "cluster:0", "cluster:1"]
+    assert not any(map(is_alive, pids))
+
+
+def test_nothing_but_dask_listens_on_a_port(cluster, remote):
+    remote.run(int, device="cluster")
     for pid in (*cluster.contexts(), *(child.pid for child in psutil.Process().children())):
         listens = any(link.status == "LISTEN" for link in psutil.Process(pid).net_connections())
         assert listens == (pid in [process.pid for process in cluster._processes])
-    assert sorted(remote.reset_devices("cluster").devices) == ["cluster", "cluster:0", "cluster:1"]
-    assert not any(map(is_alive, pids))
 
 
 def test_a_force_spares_the_dask_worker_and_other_clients(cluster, remote, tmp_path):
@@ -147,15 +152,23 @@ def test_the_magics_and_residents_across_devices(cluster, kernel):
         cell = kernel.run(f"%%step --device {device}\nint(weights.sum()), os.getpid() != home")
         assert cell.result == "(6, True)"
     assert "rows" in kernel.attempt("%%step --device lab:0\nnext(rows)").evalue
+    assert kernel.run("%devices disconnect lab").stdout == "Disconnected lab.\n"
+    assert cluster.contexts() == [] and "lab" not in kernel.run("%devices").stdout
+    assert "lab was disconnected" in kernel.attempt("weights.fetch()").evalue
+
+
+def test_the_panel_shows_and_cancels_a_remote_step(cluster, kernel):
+    kernel.run(f"%devices connect {cluster.address} --name lab")
     kernel.run("%steps")
     cell = kernel.run("%%step --device lab --background\nprint('began')\nwhile True: pass")
     cell.wait_for("began")
     kernel.wait_for_widgets(r"running \d+ print.* lab .*line 3 while True: pass")
     kernel.click("Cancel", of="Stop " + re.search(r"step \d+ ", cell.stdout)[0])
     cell.wait_for("stopped")
-    assert kernel.run("%devices disconnect lab").stdout == "Disconnected lab.\n"
-    assert cluster.contexts() == [] and "lab" not in kernel.run("%devices").stdout
-    assert "lab was disconnected" in kernel.attempt("weights.fetch()").evalue
+    kernel.run("%devices disconnect lab")
+
+
+def test_a_bad_line_of_the_magic_is_named(cluster, kernel):
     for line, cause in {
         "connect": "ADDRESS",
         "connect nowhere": "cannot read the address",
@@ -204,6 +217,15 @@ def test_a_rollback_loses_the_steps_frees_them_and_connects_again(cluster, kerne
     wait_until_gone(kernel.value("pid"))
     assert kernel.run("%%step --device cluster:1\n6 * 7").result == "42"
     kernel.run("%unload_ext nbcancel")
+
+
+def test_a_restart_disconnects_and_a_rollback_does_not(cluster, remote):
+    remote.run(int, device="cluster")
+    named = remote.find_device("cluster").cluster
+    named.before_recovery(Recovery(restarts=False))
+    assert status(remote, "cluster").state == "ready"
+    named.before_recovery(Recovery(restarts=True))
+    assert cluster.contexts() == [] and "cluster" not in [each.name for each in remote.devices]
 
 
 @pytest.mark.parametrize(

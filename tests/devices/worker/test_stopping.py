@@ -135,6 +135,19 @@ def test_a_kill_leaves_none_of_the_users_shared_memory(session):
     assert not path.exists()
 
 
+def test_each_process_logs_its_part_in_a_kill_and_no_value(session, tmp_path, monkeypatch):
+    monkeypatch.setenv("NBCANCEL_LOG", str(tmp_path / "log"))
+    step = session.submit(work.hold_gil, tmp_path / "secret", device="cpu", name="secret")
+    pid = pid_in(tmp_path / "secret")
+    step.request_stop(Level.FORCE, "secret")
+    assert ended(step) == "cancelled"
+    log = (tmp_path / "log").read_text()
+    assert f"[{pid}] devices.worker.job_loop: the worker is ready" in log
+    assert f"local_process: killing worker {pid}: step {step.id} is forced" in log
+    assert f"worker_supervisor: killing worker {pid}" in log
+    assert "secret" not in log
+
+
 def test_a_kill_takes_one_worker_only(session, tmp_path):
     home = session.run(os.getpid, device="cpu")
     other = session.submit(work.gate, tmp_path / "other", tmp_path / "go", device="cpu")

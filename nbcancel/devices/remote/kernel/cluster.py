@@ -13,25 +13,17 @@ from dataclasses import replace
 from typing import Any
 
 from nbcancel import variables
-from nbcancel._util import (
-    Participant,
-    Recovery,
-    clock,
-    debug,
-    format_duration,
-    participants,
-    spawn,
-)
+from nbcancel._util import Participant, Recovery, clock, debug, format_duration, participants, spawn
 from nbcancel.cancel import DeviceLost, Level, call_interruptibly
 from nbcancel.devices.client.foreground import start_job
 from nbcancel.devices.client.worker_client import Ending, Worker
 from nbcancel.devices.client.worker_device import WorkerDevice
-from nbcancel.devices.remote import notebook_environment
+from nbcancel.devices.remote.notebook_environment import capture_environment, follow_environment
+from nbcancel.devices.remote.target import Target
 from nbcancel.steps import BaseSession, DeviceStatus, Holder, Job, Step
 
 from .connection import Connection, RemoteContext, Site
 from .remote_process import RemoteProcess
-from .target import Target
 
 #: How long a step waits for a cluster that has no worker.
 JOIN_SECONDS = 30.0
@@ -236,10 +228,7 @@ class RemoteWorker(Worker):
         state = variables.capture_process_state()[0]  # the same object while nothing changes
         if state is not self._followed:
             self._followed = state
-            self.post(
-                notebook_environment.follow,
-                notebook_environment.capture(self.owner.cluster.environment),
-            )
+            self.post(follow_environment, capture_environment(self.owner.cluster.environment))
         return super().exchange(job, call, self.process.within_site(threads), entry)
 
 
@@ -345,6 +334,9 @@ class RemoteDevice(WorkerDevice):
             where = f"the Dask worker at {self.site.address}"
         return f"{super()._about()} on {where}, Python {sys.version_info[0]}.{sys.version_info[1]}"
 
+    def _memory_bytes(self, pids: tuple[int, ...]) -> int:
+        return sum(worker.process.memory_bytes for worker in self._workers())
+
     def _new_worker(self) -> Worker:
         if why := self.cluster.why_closed or self._why_unusable():
             raise ConnectionError(why)
@@ -376,10 +368,8 @@ class RemoteDevice(WorkerDevice):
 
     def _stop_waiting(self, process: RemoteProcess) -> None:
         if not process.context:
-            waited = format_duration(JOIN_SECONDS)
-            spawn(
-                "finish", process.hear, "lost", f"no Dask worker has joined the cluster in {waited}"
-            )
+            why = f"no Dask worker has joined the cluster in {format_duration(JOIN_SECONDS)}"
+            spawn("finish", process.hear, "lost", why)
 
     def _wait_for_sites(self, step: Step) -> None:
         end = time.monotonic() + JOIN_SECONDS

@@ -22,11 +22,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbcancel._util import call_and_log, debug, spawn
+from nbcancel.devices.remote.target import Target
 from nbcancel.devices.spawn.bootstrap import last_line, open_log, start_interpreter
-from nbcancel.devices.wire.channel import SocketChannel
-from nbcancel.devices.wire.transport import blocking_pair
-
-from .target import Target
+from nbcancel.devices.wire.channel import SocketChannel, blocking_pair
 
 #: Nothing outside this process can reach a scheduler at such an address.
 RELAYED_BY_A_THREAD = "inproc://"
@@ -68,15 +66,7 @@ class Connection:
         self._numbers = itertools.count(1)
         self._outbox: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._relay: subprocess.Popen[bytes] | None = None
-        self._settings = {
-            "address": target.address,
-            "keep_alive": target.keep_alive,
-            "access": target.access,
-            "token": self.token,
-            "kernel": self.pid,
-            "check": check,
-            "stale": stale,
-        }
+        self._settings = target, self.token, self.pid, check, stale
         self._reader: threading.Thread | None = None
         self._released_for: str | None = None
 
@@ -84,7 +74,7 @@ class Connection:
         ours, theirs = blocking_pair()
         self._channel = SocketChannel(ours)
         log = open_log()  # closed by the reader
-        if str(self._settings["address"]).startswith(RELAYED_BY_A_THREAD):
+        if self._settings[0].address.startswith(RELAYED_BY_A_THREAD):
             from nbcancel.devices.remote.relay import serve  # late, as it imports asyncio
 
             spawn("relay", serve, SocketChannel(theirs), self._settings)

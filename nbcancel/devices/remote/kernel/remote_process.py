@@ -15,9 +15,8 @@ from nbcancel._util import clock, debug, spawn
 from nbcancel.cancel import Level
 from nbcancel.devices.client.worker_process import WorkerProcess
 from nbcancel.devices.remote.flow_control import CHUNK_BYTES, Receipts, Window
-from nbcancel.devices.wire.channel import Channel
+from nbcancel.devices.wire.channel import Channel, Transport
 from nbcancel.devices.wire.protocol import describe_step
-from nbcancel.devices.wire.transport import Transport
 from nbcancel.steps import Step, Stream
 
 from .connection import RemoteContext
@@ -36,7 +35,7 @@ class RemoteProcess(WorkerProcess):
     def __init__(self) -> None:
         super().__init__()
         self.context: RemoteContext | None = None
-        self.freed_bytes = self._memory_bytes = self._id = 0
+        self.freed_bytes = self.memory_bytes = self._id = 0
         self._output_receipts = Receipts(lambda size: self._send("output_read", size))
         self._tunnel = _Tunnel(self._send)
         self.jobs = Channel(self._tunnel)
@@ -66,9 +65,6 @@ class RemoteProcess(WorkerProcess):
         """These threads, but no more than its Dask worker was given."""
         cores = self.context.site.cores if self.context else None
         return min(filter(None, (threads, cores)), default=None)
-
-    def memory_bytes(self) -> int:
-        return self._memory_bytes
 
     def describe_death(self) -> tuple[str, str]:
         why = self._cut_off
@@ -115,7 +111,7 @@ class RemoteProcess(WorkerProcess):
         self._changed()
 
     def _on_memory(self, size: int) -> None:
-        self._memory_bytes = size
+        self.memory_bytes = size
 
     def _on_bytes(self, data: bytes) -> None:
         self._tunnel.inbox.put(data)
