@@ -185,6 +185,15 @@ class Kernel:
         kernel = psutil.Process(self.pid)
         return [kernel, *kernel.children(recursive=True)]
 
+    def tagged_processes(self):
+        """Those that have inherited its IPYTHONDIR, which orphans have too."""
+        found, folder = set(), str(self.folder / ".ipython")
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("IPYTHONDIR") == folder:
+                    found.add(process)
+        return found
+
     def cpu_seconds(self):
         total = 0
         for process in self.processes():

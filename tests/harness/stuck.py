@@ -1,4 +1,27 @@
-"""Lines of native code that run for hours, and that no interrupt reaches."""
+"""Lines of native code that run for hours and that no interrupt reaches, and forcing them."""
 
 HOLDS_THE_GIL = "sum(range(10**12))"
 FREES_THE_GIL = "__import__('hashlib').pbkdf2_hmac('sha1', b'a', b'b', 2**31 - 1)"
+
+
+def force(kernel, before="pass", stuck=HOLDS_THE_GIL):
+    """Get a cell stuck in native code, press Stop twice, and return the abandoned cell."""
+    cell = kernel.start_stuck(f"{before}\n{stuck}", stop_on_error=False)
+    kernel.stop()
+    kernel.stop_again()
+    assert cell.wait().ename == "Cancelled", cell.traceback
+    assert "abandoned" in cell.stderr
+    return cell
+
+
+def roll_back(kernel, before="pass"):
+    """Set the grace to 0 and have a deadline force a cell, which is quicker than two Stops."""
+    kernel.run("%config NbCancel.grace = 0")
+    for seconds in (0.05, 0.5, 5):  # on a busy machine, it may come before the native code does
+        cell = kernel.attempt(
+            f"{before}\nwith __import__('nbcancel').timeout({seconds}): {HOLDS_THE_GIL}"
+        )
+        assert cell.ename == "DeadlineExceeded", cell.traceback
+        if "rolled back" in cell.stderr:
+            return cell
+    raise AssertionError(f"there was no rollback: {cell.text}")

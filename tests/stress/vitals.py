@@ -50,14 +50,9 @@ def resident_bytes(pid):
     return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
 
 
-def family_of(kernel):
-    """All its processes, zombies and orphans included. They share its IPYTHONDIR."""
-    found, folder = set(kernel.processes()), str(kernel.folder / ".ipython")
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get("IPYTHONDIR") == folder:
-                found.add(process)
-    return found
+def all_processes(kernel):
+    """Zombies and orphans included."""
+    return {*kernel.processes(), *kernel.tagged_processes()}
 
 
 def measure(kernel):
@@ -66,7 +61,7 @@ def measure(kernel):
     process = psutil.Process(pid)
     maps = Path(f"/proc/{pid}/maps").read_text()
     return Vitals(
-        len(family_of(kernel)),
+        len(all_processes(kernel)),
         process.num_threads(),
         process.num_fds(),
         len(re.findall(r"^\S+ rw.s ", maps, re.M)),
@@ -80,7 +75,7 @@ def describe(kernel):
         "__import__('os').getpid(), [t.name for t in __import__('threading').enumerate()]"
     )
     processes, targets = [], collections.Counter()
-    for process in family_of(kernel):
+    for process in all_processes(kernel):
         with contextlib.suppress(psutil.Error):
             processes.append((process.pid, process.ppid(), process.status(), process.name()))
     for link in Path(f"/proc/{pid}/fd").iterdir():
