@@ -108,8 +108,17 @@ class Cell:
 
 class Kernel:
     def __init__(
-        self, folder, ipykernel=7, *, load=True, interrupt_mode="signal", arguments=(), env=None
+        self,
+        folder,
+        ipykernel=7,
+        *,
+        load=True,
+        interrupt_mode="signal",
+        arguments=(),
+        env=None,
+        launcher=(),
     ):
+        """``launcher`` is a command that executes the kernel's, which is added to it."""
         self.folder = Path(folder)
         self.ipykernel = ipykernel
         self.widgets = {}
@@ -122,7 +131,7 @@ class Kernel:
         self._last_stop = 0.0
         self._claim, numbers = ports.reserve()
         self.manager = KernelManager(ip="127.0.0.1", cache_ports=False, **numbers)
-        self.manager.kernel_spec.argv[0] = sys.executable
+        self.manager.kernel_spec.argv[:1] = [*launcher, sys.executable]
         self.manager.kernel_spec.interrupt_mode = interrupt_mode
         environment = kernel_environment(
             ipykernel, IPYTHONDIR=str(self.folder / ".ipython"), **(env or {})

@@ -1,14 +1,13 @@
 """Real limits: an address space, a cgroup, a file size, and a tiny file system that is full."""
 
-import subprocess
-import sys
-from pathlib import Path
+import os
 
 import psutil
+import pytest
 
 from nbcancel._util import memory
 from tests.harness.cgroups import memory_limit
-from tests.harness.kernel import Kernel
+from tests.harness.stuck import roll_back
 
 PRELUDE = """
 import os, resource, nbcancel, numpy as np, psutil
@@ -86,7 +85,7 @@ def test_what_the_machine_cannot_hold_is_known_beforehand():
     assert not memory.would_be_fatal(2**20)
 
 
-def test_a_deep_reset_that_has_no_memory_or_may_write_no_large_file(start_kernel):
+def test_a_deep_reset_that_has_no_memory_resets_nothing(start_kernel):
     kernel = with_a_resident(start_kernel(env=ONE_ARENA))
     kernel.run("blob = bytes(200_000_000)")
     for room in (100, 350):  # not enough to pack it, and not enough to load it again
@@ -94,8 +93,12 @@ def test_a_deep_reset_that_has_no_memory_or_may_write_no_large_file(start_kernel
         cell = kernel.attempt("%reset_devices --deep --yes")
         assert "nothing was reset, as there is not enough memory to move blob" in cell.stderr
         assert kernel.value("len(blob)") == 200_000_000
-    kernel.run("cap(0)\ndel blob")
-    kernel.run("resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, -1))")
+    kernel.run("cap(0)")
+    check_nothing_is_lost(kernel)
+
+
+def test_a_deep_reset_that_may_write_no_large_file_resets_nothing(kernel):
+    with_a_resident(kernel).run("resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, -1))")
     for code in ("large = np.zeros(100_000)", "del large"):  # the variables, then the manifest
         kernel.run(code)
         cell = kernel.attempt("%reset_devices --deep --yes")
@@ -103,34 +106,47 @@ def test_a_deep_reset_that_has_no_memory_or_may_write_no_large_file(start_kernel
     check_nothing_is_lost(kernel)
 
 
-def test_a_full_disk(tmp_path):
-    mount = 'mount -t tmpfs -o size=4m,nr_inodes=100 tiny "$0" && exec "$@" "$0"'
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(tmp_path)]
-    subprocess.run(
-        [*command, sys.executable, "-m", "tests.stress.test_shortages"],
-        cwd=Path(__file__).parents[2],
-        check=True,
+@pytest.fixture
+def on_a_full_disk(start_kernel, tmp_path):
+    """A kernel whose folder, log and TMPDIR are on a file system with no block or inode left.
+
+    IPython prints at any time that it cannot write its history, so ``Kernel.value`` is of no use.
+    """
+    mount = 'mount -t tmpfs -o size=4m,nr_inodes=100 tiny "$0" && cd "$0" && exec "$@" >log 2>&1'
+    kernel = start_kernel(
+        launcher=["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(tmp_path)],
+        env={"TMPDIR": str(tmp_path)},
     )
+    kernel.run(PRELUDE + "import tempfile\ntempfile.gettempdir()\nlarge = np.ones(10**6)")
+    kernel.run("!cat /dev/zero > filling; while touch $RANDOM$((n += 1)); do :; done")
+    assert "No space left" in kernel.attempt("open('more', 'w')").evalue
+    return kernel
 
 
-def on_a_full_disk(folder):
-    """Transfers, a force and a deep reset all do without the disk."""
-    with Kernel(folder, env={"TMPDIR": folder}) as kernel:
-        kernel.run(PRELUDE + "import tempfile\ntempfile.gettempdir()\nlarge = np.zeros(10**6)")
-        kernel.run("!cat /dev/zero > filling; while touch $RANDOM$((n += 1)); do :; done")
-        assert kernel.attempt("open('more', 'w')").ename == "OSError"
-        kernel.run("%%step\nlarge += 1")
-        kernel.run("%%step --background\nimport time\ntime.sleep(3600)")
-        kernel.run("%config NbCancel.grace = 0.1")
-        stuck = kernel.attempt("%%timeout 1\nsum(range(10**13))")
-        assert stuck.ename == "DeadlineExceeded"
-        reset = kernel.attempt("%reset_devices --deep --yes")
-        # Where Python has no files in memory, it needs the disk.
-        assert reset.status == "ok" or "No space left" in reset.stderr, reset.text
-        assert kernel.value("float(large.sum())") == 10**6
-        zombies = "[p for p in psutil.Process().children() if p.status() == 'zombie']"
-        kernel.wait_until(lambda: kernel.value(f"len({zombies})") == 0, "old workers to be reaped")
+def test_transfers_and_a_force_do_without_the_disk(on_a_full_disk):
+    kernel = on_a_full_disk
+    kernel.run("%%step\nlarge += 1")
+    kernel.run("%%step --background\nimport time\ntime.sleep(3600)")
+    roll_back(kernel)
+    kernel.run("assert large.sum() == 2 * 10**6")
 
 
-if __name__ == "__main__":
-    on_a_full_disk(sys.argv[1])
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="this Python has no files in memory")
+def test_a_deep_reset_does_without_the_disk(on_a_full_disk):
+    kernel = on_a_full_disk
+    kernel.run("rows = (n for n in range(3))")
+    kernel.run("%%step --background\nimport time\ntime.sleep(3600)")
+    kernel.run("%reset_devices --deep --yes")
+    kernel.run("assert large.sum() == 10**6 and 'rows' not in globals()")
+    zombies = "[p for p in psutil.Process().children() if p.status() == 'zombie']"
+    kernel.wait_until(lambda: kernel.run(zombies).result == "[]", "old workers to be reaped")
+
+
+def test_a_deep_reset_that_needs_the_full_disk_resets_nothing(on_a_full_disk):
+    kernel = on_a_full_disk
+    kernel.run("rows = (n for n in range(3))")
+    kernel.run("vars(os).pop('memfd_create', None);")  # as in conda's Python
+    cell = kernel.attempt("%reset_devices --deep --yes")
+    assert cell.status == "error"
+    assert "nothing was reset" in cell.stderr and "No space left" in cell.stderr
+    kernel.run("assert large.sum() == 10**6 and next(rows) == 0")
