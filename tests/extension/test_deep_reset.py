@@ -1,0 +1,82 @@
+"""``%reset_devices --deep`` and its button: what they ask, and what they put back."""
+
+import importlib.util
+from types import SimpleNamespace
+
+import pytest
+
+from tests.harness.shared import EACH_IPYKERNEL, shared_kernel
+
+
+class TestALossThatIsNotConfirmed:
+    @pytest.fixture(scope="class", **EACH_IPYKERNEL)
+    @classmethod
+    def shared(cls, request, tmp_path_factory):
+        with shared_kernel(tmp_path_factory, request.param) as kernel:
+            yield kernel
+
+    @pytest.fixture
+    def kernel(self, shared):
+        shared.run("rows = (n for n in range(3))")
+        return shared
+
+    def test_where_nobody_can_be_asked_it_is_named(self, kernel):
+        cell = kernel.attempt("%reset_devices --deep", allow_stdin=False)
+        assert ("cannot keep: rows" in cell.stdout, "add --yes" in cell.stderr) == (True, True)
+        assert kernel.value("next(rows)") == 0
+
+    def test_no_for_an_answer_resets_nothing(self, kernel):
+        kernel.answers.append("n")
+        assert kernel.attempt("%reset_devices --deep").ename == "Cancelled"
+        assert kernel.value("next(rows)") == 0
+
+
+class TestALossThatIsConfirmed:
+    @pytest.fixture(scope="class", **EACH_IPYKERNEL)
+    @classmethod
+    def reset(cls, request, tmp_path_factory):
+        with shared_kernel(tmp_path_factory, request.param) as kernel:
+            kernel.run(
+                "import nbcancel, sys; sys.mine = True; rows = (n for n in range(3)); kept = 1\n"
+                "@nbcancel.on_reset\ndef note(): open('resets', 'a').write('x')"
+            )
+            kernel.run("%%step --setup\nimport sys; sys.prepared = True")
+            kernel.answers += ["n", "y"]
+            kernel.attempt("%reset_devices --deep")
+            cell, queued = kernel.start("%reset_devices --deep"), kernel.start("kept, sys.mine")
+            yield SimpleNamespace(kernel=kernel, cell=cell.wait(), queued=queued.wait())
+
+    def test_the_cell_succeeds_and_names_it(self, reset):
+        assert reset.cell.status == "ok"
+        assert "Lost: rows" in reset.cell.stdout
+
+    def test_a_queued_cell_runs_with_the_rest(self, reset):
+        assert reset.queued.result == "(1, True)"
+
+    def test_setup_cells_run_on_the_new_worker(self, reset):
+        assert reset.kernel.run("%%step\nsys.prepared").result == "True"
+
+    def test_a_reset_hook_runs_once_and_stays_registered(self, reset):
+        assert (reset.kernel.folder / "resets").read_text() == "x"
+        reset.kernel.run("%reset_devices")
+        assert (reset.kernel.folder / "resets").read_text() == "xx"
+
+
+def test_it_must_be_on_a_line_of_its_own(kernel):
+    assert "line of its own" in kernel.attempt("if True:\n    %reset_devices --deep").stderr
+
+
+def test_where_there_is_no_recovery_the_user_is_pointed_to_step(start_kernel):
+    kernel = start_kernel(env={"NBCANCEL_PORTABLE": "1"})
+    assert "under %%step" in kernel.attempt("%reset_devices --deep").stderr
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs jax")
+def test_the_reset_button_offers_the_deep_reset_for_jax(kernel):
+    kernel.run("import jax.numpy as jnp; params = jnp.ones(2); rows = (n for n in [1])\n%steps")
+    kernel.click("Reset devices")
+    kernel.click("Deep reset")
+    kernel.wait_until(lambda: "cannot keep: rows" in kernel.widget_text(), "the list of losses")
+    kernel.click("Confirm reset")
+    kernel.wait_until(lambda: "JAX will start afresh" in kernel.widget_text(), "the report")
+    assert kernel.value("params.fetch().tolist()") == [1, 1]
