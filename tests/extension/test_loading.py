@@ -1,9 +1,13 @@
+"""Loading and unloading the extension, in a kernel and in a terminal."""
+
 import sys
 
 import pexpect
 import psutil
+import pytest
 
 from tests.harness.kernel import kernel_environment
+from tests.harness.shared import EACH_IPYKERNEL, shared_kernel
 from tests.harness.waiting import PATIENCE, wait_until_gone
 
 SNAPSHOT = """
@@ -28,25 +32,44 @@ def our_threads():
 """
 
 
-def test_unloading_puts_everything_back(each_kernel):
-    kernel = each_kernel
-    kernel.run("%unload_ext nbcancel")
-    kernel.run(SNAPSHOT)
-    kernel.run("before = snapshot()")
-    kernel.run("%load_ext nbcancel")
-    assert kernel.value("snapshot() != before")
-    kernel.run("%steps")
-    worker = int(kernel.run("%%step\nimport os; os.getpid()").result)
-    kernel.run("import nbcancel; s = nbcancel.get_session().submit(nbcancel.Queue().get)")
-    kernel.run("%unload_ext nbcancel")
-    assert kernel.value("[k for k, v in snapshot().items() if before[k] != v]") == []
-    assert kernel.value("s.state") == "cancelled"
-    kernel.wait_until(lambda: not kernel.value("our_threads()"), "our threads to end")
-    wait_until_gone(worker)
-    assert not kernel.buttons("Cancel all")
-    cell = kernel.start("print('began', flush=True)\nwhile True: pass").wait_for("began")
-    kernel.stop()
-    assert cell.wait().ename == "KeyboardInterrupt"
+class TestUnloading:
+    @pytest.fixture(scope="class", **EACH_IPYKERNEL)
+    @classmethod
+    def kernel(cls, request, tmp_path_factory):
+        """It had a panel, a worker and a background step when the extension was unloaded."""
+        with shared_kernel(tmp_path_factory, request.param) as kernel:
+            kernel.run("%unload_ext nbcancel")
+            kernel.run(SNAPSHOT)
+            kernel.run("before = snapshot()")
+            kernel.run("%load_ext nbcancel")
+            assert kernel.value("snapshot() != before and our_threads() != []")
+            kernel.run("%steps")
+            kernel.wait_until(lambda: kernel.buttons("Cancel all"), "the panel")
+            kernel.run("%%step\nimport os; worker = os.getpid()")
+            kernel.run("import nbcancel; s = nbcancel.get_session().submit(nbcancel.Queue().get)")
+            kernel.run("%unload_ext nbcancel")
+            yield kernel
+
+    def test_it_puts_back_all_that_loading_changed(self, kernel):
+        assert kernel.value("[k for k, v in snapshot().items() if before[k] != v]") == []
+
+    def test_it_cancels_background_steps(self, kernel):
+        assert kernel.value("s.state") == "cancelled"
+
+    def test_it_ends_our_threads(self, kernel):
+        kernel.wait_until(lambda: not kernel.value("our_threads()"), "our threads to end")
+
+    def test_it_ends_the_workers(self, kernel):
+        wait_until_gone(kernel.value("worker"))
+
+    def test_it_leaves_no_button(self, kernel):
+        assert not kernel.buttons("Cancel all")
+
+    def test_stop_is_a_keyboard_interrupt_again(self, kernel):
+        cell = kernel.start("print('began', flush=True)\nwhile True: pass", stop_on_error=False)
+        cell.wait_for("began")
+        kernel.stop()
+        assert cell.wait().ename == "KeyboardInterrupt"
 
 
 def test_reloading_with_cells_queued(each_kernel):
@@ -76,10 +99,10 @@ def test_shutting_down_is_clean(each_kernel):
     each_kernel.run("%steps")
     each_kernel.run("%%step\npass")
     process = each_kernel.manager.provisioner.process
-    family = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+    children = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
     each_kernel.manager.request_shutdown()
     assert process.wait(PATIENCE) == 0
-    wait_until_gone(*family)
+    wait_until_gone(*children)
     assert "Traceback" not in (each_kernel.folder / "kernel.log").read_text()
 
 

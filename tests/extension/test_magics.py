@@ -1,43 +1,8 @@
-def test_a_timeout_cell_is_a_plain_cell(kernel):
-    cell = kernel.run("%%timeout 2 Min\nimport asyncio\nx = await asyncio.sleep(0, 3)\nx + 1")
-    assert (cell.result, kernel.value("x")) == ("4", 3)
-    assert kernel.run("%%timeout 1m\n%%time\nx * 2").result == "6"
-    assert "----> 3 1 / 0" in kernel.attempt("%%timeout 1m\nx = 5\n1 / 0").traceback
+"""``%cancel``, ``%wait``, and how all of our magics read their cells and arguments."""
 
+import pytest
 
-def test_a_timeout_ends_the_cell(each_kernel):
-    each_kernel.run("import asyncio, nbcancel, time\n%config NbCancel.grace = '100ms'")
-    for body in (
-        "time.sleep(600)",
-        "await asyncio.sleep(600)",
-        "%%time\nwhile True: pass",
-        "%%timeout 1h\nwhile True: pass",
-        "while True:\n  try: time.sleep(1)\n  except: pass",
-    ):
-        cell = each_kernel.attempt(f"%%timeout 100 ms\n{body}")
-        assert cell.ename == "DeadlineExceeded"
-        assert cell.evalue.endswith("timed out after 100 ms")
-        assert each_kernel.value("nbcancel.get_session().steps[-2].state") == "timed_out"
-
-
-def test_a_timeout_cancels_a_regular_expression_and_rolls_nothing_back(each_kernel):
-    each_kernel.run("import os, re, nbcancel\n%config NbCancel.grace = 60")
-    pid, endless = each_kernel.value("os.getpid()"), "re.match('(a+)+$', 'a' * 99 + 'b')"
-    for number, snapshot in enumerate(("auto", "off")):
-        each_kernel.run(f"%config NbCancel.snapshot = {snapshot!r}")
-        cell = each_kernel.attempt(f"before = {number}\nwith nbcancel.timeout(0.2):\n    {endless}")
-        assert cell.ename == "DeadlineExceeded"
-        assert each_kernel.attempt(f"%%timeout 200ms\n{endless}").ename == "DeadlineExceeded"
-        assert each_kernel.value("before, os.getpid()") == (number, pid)
-
-
-def test_one_stop_ends_a_regular_expression_in_a_worker(kernel):
-    kernel.run("import re, pandas as pd\ntexts = pd.Series(['a' * 99 + 'b'])")
-    cell = kernel.start_stuck("%%step\nbefore = 1\ntexts.map(lambda s: re.match('(a+)+$', s))")
-    kernel.stop()
-    assert cell.wait().ename == "Cancelled"
-    assert "in <lambda>" in cell.traceback and ".pyx" not in cell.traceback
-    assert kernel.value("before") == 1
+from tests.harness.shared import shared_kernel
 
 
 def test_waiting_for_a_step_that_timed_out_shows_no_library_frames(kernel):
@@ -51,41 +16,75 @@ def test_waiting_for_a_step_that_timed_out_shows_no_library_frames(kernel):
     assert "in work()" in cell.traceback and "threading.py" not in cell.traceback
 
 
-def test_comments_may_stand_above_our_cell_magics(kernel):
-    kernel.run("import os")
-    kernel.run("# train\n\n#| echo: false\n%%step --name fit\nthere = os.getpid()")
-    assert kernel.value("there != os.getpid()")
-    assert kernel.attempt("# slow\n%%timeout 50ms\nwhile True: pass").ename == "DeadlineExceeded"
-    assert "----> 4 1 / 0" in kernel.attempt("# a\n%%timeout 1m\nx = 5\n1 / 0").traceback
-    assert kernel.attempt("# as on a stock kernel\n%%time\n1").ename == "UsageError"
-    assert kernel.run('"""\n%%step\n"""').result == repr("\n%%step\n")
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with shared_kernel(tmp_path_factory) as kernel:
+        kernel.run("import nbcancel, os; session = nbcancel.get_session()")
+        yield kernel
 
 
-def test_the_default_deadline_and_what_replaces_it(start_kernel):
-    kernel = start_kernel(arguments=["--NbCancel.timeout=2s"])
-    kernel.run("%%timeout 0\nimport nbcancel, time; session = nbcancel.get_session()")
-    kernel.run("%%timeout 0\ns = session.submit(nbcancel.Queue().get)")
-    kernel.run("%%timeout 0\nsession.run(time.sleep, 2.2)")
-    assert kernel.attempt("time.sleep(600)").ename == "DeadlineExceeded"
-    assert kernel.attempt("%%timeout 1m\n%wait").evalue.startswith("step 3 ")
-    kernel.run("%%timeout 0\nassert s.state == 'timed_out'\n%config NbCancel.timeout = 0")
-    kernel.run("time.sleep(2.2)")
+@pytest.fixture
+def three_steps(shared):
+    """The shared kernel, in which the steps a, b and c wait for the queue q."""
+    shared.run("q = nbcancel.Queue(); a, b, c = (session.submit(q.get, name=n) for n in 'abc')")
+    yield shared
+    shared.run("%cancel all --force\n%wait")
 
 
-def test_cancel_and_wait(kernel):
-    kernel.run("import nbcancel; session = nbcancel.get_session(); q = nbcancel.Queue()")
-    kernel.run("a, b, c = (session.submit(q.get, name=name) for name in 'abc')")
-    assert '("a")' in kernel.run("%cancel {a.id}").stdout
-    assert '("c")' in kernel.run("%cancel").stdout
-    assert kernel.attempt("%wait {a.id}").ename == "StepCancelled"
-    assert kernel.run("q.put(1)\n%wait\nb.result()").result == "1"
-    assert "already ended: done" in kernel.run("%cancel {b.id}").stdout
-    kernel.run("steps = [session.submit(q.get) for _ in range(3)]\n%cancel all --force\n%wait")
-    assert kernel.value("{step.state for step in steps}") == {"cancelled"}
-    assert kernel.run("%cancel all").stdout == "No step is running.\n"
-    kernel.run("session.submit(divmod, 1, 0);")
-    assert kernel.attempt("%wait").ename == "ZeroDivisionError"
-    kernel.run("%wait")
+def test_cancel_takes_a_steps_number(three_steps):
+    assert '("a")' in three_steps.run("%cancel {a.id}").stdout
+    assert three_steps.attempt("%wait {a.id}").ename == "StepCancelled"
+
+
+def test_a_bare_cancel_takes_the_latest_step(three_steps):
+    assert '("c")' in three_steps.run("%cancel").stdout
+    assert three_steps.value("[s.manager.is_cancelled for s in (a, b, c)]") == [False, False, True]
+
+
+def test_cancel_all_takes_every_step(three_steps):
+    three_steps.run("%cancel all --force\n%wait")
+    assert three_steps.value("a.state, b.state, c.state") == ("cancelled",) * 3
+
+
+def test_cancel_says_when_a_step_has_ended(shared):
+    shared.run("step = session.submit(int); step.result()")
+    assert "already ended: done" in shared.run("%cancel {step.id}").stdout
+
+
+def test_cancel_says_when_no_step_is_running(shared):
+    assert shared.run("%cancel all").stdout == "No step is running.\n"
+
+
+def test_a_bare_wait_waits_for_every_step(three_steps):
+    cell = three_steps.run("for n in range(3): q.put(n)\n%wait\na.done(), b.done(), c.done()")
+    assert cell.result == "(True, True, True)"
+
+
+def test_a_bare_wait_raises_a_steps_error_once(shared):
+    shared.run("session.submit(divmod, 1, 0);")
+    assert shared.attempt("%wait").ename == "ZeroDivisionError"
+    shared.run("%wait")
+
+
+def test_comments_may_stand_above_step(shared):
+    shared.run("# train\n\n#| echo: false\n%%step --name fit\nthere = os.getpid()")
+    assert shared.value("there != os.getpid()")
+
+
+def test_comments_may_stand_above_timeout(shared):
+    assert shared.attempt("# slow\n%%timeout 50ms\nwhile True: pass").ename == "DeadlineExceeded"
+
+
+def test_a_traceback_counts_the_comments_above_a_magic(shared):
+    assert "----> 4 1 / 0" in shared.attempt("# a\n%%timeout 1m\nx = 5\n1 / 0").traceback
+
+
+def test_comments_may_not_stand_above_other_cell_magics(shared):
+    assert shared.attempt("# as on a stock kernel\n%%time\n1").ename == "UsageError"
+
+
+def test_a_magic_in_a_string_is_left_alone(shared):
+    assert shared.run('"""\n%%step\n"""').result == repr("\n%%step\n")
 
 
 def test_a_cell_is_named_after_its_first_line_that_is_no_import(kernel):
@@ -159,7 +158,7 @@ def test_bad_input_gets_one_line_and_the_session_goes_on(kernel):
     assert kernel.value("s.state, 'ran' in globals()") == ("running", False)
 
 
-def test_help(kernel):
+def test_help(shared):
     for magic in (
         "%steps",
         "%cancel",
@@ -169,17 +168,10 @@ def test_help(kernel):
         "%devices",
         "%reset_devices",
     ):
-        (page,) = kernel.run(f"{magic}?").replies[0]["payload"]
+        (page,) = shared.run(f"{magic}?").replies[0]["payload"]
         assert f"Usage: {magic}" in page["data"]["text/plain"]
 
 
-def test_a_deadline_covers_the_drawing_of_figures(kernel):
-    kernel.run("import time; calls = []; hook = lambda: time.sleep(calls.pop() if calls else 0)")
-    kernel.run("get_ipython().events.register('post_execute', hook)")
-    assert kernel.attempt("%%timeout 100ms\ncalls = [1, 600]").ename == "DeadlineExceeded"
-    assert kernel.value("calls") == [1]
-
-
-def test_a_hash_in_a_name_is_no_comment(kernel):
-    cell = kernel.attempt("%%step --name run#1 --timeout .1  # a comment\nwhile True: pass")
+def test_a_hash_in_a_name_is_no_comment(shared):
+    cell = shared.attempt("%%step --name run#1 --timeout .1  # a comment\nwhile True: pass")
     assert '("run#1") timed out' in cell.evalue

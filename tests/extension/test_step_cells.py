@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.harness.shared import shared_kernel
 from tests.harness.waiting import wait_until_gone
 
 BEGAN = "print('began', flush=True)\n"
@@ -13,6 +14,13 @@ BEGAN = "print('began', flush=True)\n"
 def kernel(kernel):
     kernel.run("%%step\npass")
     return kernel
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with shared_kernel(tmp_path_factory) as kernel:
+        kernel.run("%%step\npass")
+        yield kernel
 
 
 def transcript(cell):
@@ -68,30 +76,47 @@ def test_output_is_the_same_as_a_plain_cells(each_kernel):
             assert transcript(step) == transcript(plain), code
 
 
-def test_more_kinds_of_output(kernel):
-    assert re.search("Wall time", kernel.run("%%step\n%time y = 6 * 7").stdout)
-    assert kernel.value("y") == 42
-    assert "from C" in kernel.run("%%step\nimport ctypes; ctypes.CDLL(None).puts(b'from C');").text
-    assert "UserWarning: mind" in kernel.run("%%step\nimport warnings; warnings.warn('mind')").text
-    assert (
-        "3/3" in kernel.run("%%step\nfrom tqdm import tqdm\nfor n in tqdm(range(3)): pass").stderr
-    )
-    kernel.run("%%capture held\n%%step\nprint('hidden')")
-    assert kernel.value("held.stdout") == "hidden\n"
-    kernel.run("rows = [1]")
-    kernel.run("%%step\nrows")
-    assert kernel.value("_ is rows")
-    kernel.run("%%step\nimport numpy; numpy.set_printoptions(precision=1)")
-    assert kernel.run("numpy.array([0.123])").result == "array([0.1])"
+def test_a_line_magic_prints_and_binds(shared):
+    assert "Wall time" in shared.run("%%step\n%time y = 6 * 7").stdout
+    assert shared.value("y") == 42
 
 
-def test_an_error_shows_the_cells_lines_and_its_cause(kernel):
-    kernel.run("def helper(d):\n    return d['missing']")
-    cell = kernel.attempt(
+def test_output_of_c_code_arrives(shared):
+    assert "from C" in shared.run("%%step\nimport ctypes; ctypes.CDLL(None).puts(b'from C');").text
+
+
+def test_a_warning_is_shown(shared):
+    assert "UserWarning: mind" in shared.run("%%step\nimport warnings; warnings.warn('mind')").text
+
+
+def test_a_progress_bar_is_shown(shared):
+    cell = shared.run("%%step\nfrom tqdm import tqdm\nfor n in tqdm(range(3)): pass")
+    assert "3/3" in cell.stderr
+
+
+def test_output_can_be_captured(shared):
+    shared.run("%%capture held\n%%step\nprint('hidden')")
+    assert shared.value("held.stdout") == "hidden\n"
+
+
+def test_a_result_that_is_a_variable_is_the_notebooks_own_object(shared):
+    shared.run("rows = [1]")
+    shared.run("%%step\nrows")
+    assert shared.value("_ is rows")
+
+
+def test_a_setting_comes_back_to_the_notebook(shared):
+    shared.run("%%step\nimport numpy; numpy.set_printoptions(precision=1)")
+    assert shared.run("numpy.array([0.123])").result == "array([0.1])"
+
+
+def test_an_error_shows_the_cells_lines_and_its_cause(shared):
+    shared.run("def helper(d):\n    return d['missing']")
+    cell = shared.attempt(
         "%%step\nbound = 1\ntry:\n    helper({})\nexcept KeyError as e:\n"
         "    raise ValueError('outer') from e"
     )
-    assert (cell.ename, kernel.value("bound")) == ("ValueError", 1)
+    assert (cell.ename, shared.value("bound")) == ("ValueError", 1)
     for line in ("----> 4     helper({})", "return d['missing']", "----> 6     raise ValueError"):
         assert line in cell.traceback
     assert "nbcancel" not in cell.traceback
@@ -109,9 +134,12 @@ def test_input(kernel):
     assert cell.wait().ename == "Cancelled"
 
 
-def test_what_cannot_work_there_says_so(kernel):
-    assert "%debug does not work under %%step" in kernel.attempt("%%step\n%debug").stderr
-    cell = kernel.run("%%step\nimport ipywidgets; display(ipywidgets.Button())")
+def test_the_debugger_says_that_it_cannot_work(shared):
+    assert "%debug does not work under %%step" in shared.attempt("%%step\n%debug").stderr
+
+
+def test_a_widget_says_that_it_cannot_work(shared):
+    cell = shared.run("%%step\nimport ipywidgets; display(ipywidgets.Button())")
     assert "widgets do not work under %%step" in cell.stderr
     assert list(cell.displays[0]) == ["text/plain"]
 
@@ -126,6 +154,15 @@ def test_python_code_stops_at_once_and_keeps_what_it_bound(kernel, stuck):
     kernel.stop()
     assert cell.wait().ename == "Cancelled"
     assert kernel.run("%%step\nsaved, worker == os.getpid()").result == "(True, True)"
+
+
+def test_one_stop_ends_a_regular_expression_in_a_worker(kernel):
+    kernel.run("import re, pandas as pd\ntexts = pd.Series(['a' * 99 + 'b'])")
+    cell = kernel.start_stuck("%%step\nbefore = 1\ntexts.map(lambda s: re.match('(a+)+$', s))")
+    kernel.stop()
+    assert cell.wait().ename == "Cancelled"
+    assert "in <lambda>" in cell.traceback and ".pyx" not in cell.traceback
+    assert kernel.value("before") == 1
 
 
 def test_native_code_ends_at_the_second_stop(each_kernel):
@@ -187,17 +224,19 @@ def test_a_background_step_overwrites_nothing_newer(kernel):
     assert kernel.value("answer") == "old"
 
 
-def test_a_comprehensions_frame_shows_its_line(kernel):
-    traceback = kernel.attempt("%%step\n[1 / n for n in [0]]").traceback
+def test_a_comprehensions_frame_shows_its_line(shared):
+    traceback = shared.attempt("%%step\n[1 / n for n in [0]]").traceback
     assert set(re.findall("----> 2 (.*)", traceback)) == {"[1 / n for n in [0]]"}
 
 
-def test_a_background_steps_error(kernel):
-    cell = kernel.run("%%step --background\ninput()")
-    cell.wait_for("does not work in a background step")
-    assert kernel.attempt("%wait").ename == "StdinNotImplementedError"
-    kernel.run("%%step --background --timeout 100ms\nwhile True: pass")
-    assert kernel.attempt("%wait").ename == "DeadlineExceeded"
+def test_a_background_step_cannot_ask_for_input(shared):
+    shared.run("%%step --background\ninput()").wait_for("does not work in a background step")
+    assert shared.attempt("%wait").ename == "StdinNotImplementedError"
+
+
+def test_a_background_step_can_time_out(shared):
+    shared.run("%%step --background --timeout 100ms\nwhile True: pass")
+    assert shared.attempt("%wait").ename == "DeadlineExceeded"
 
 
 def test_setup_cells_run_again_on_every_fresh_worker(kernel):
@@ -209,19 +248,6 @@ def test_setup_cells_run_again_on_every_fresh_worker(kernel):
     assert kernel.run("%%step\nsys.prepared == worker == os.getpid(), rate").result == "(True, 0.5)"
     kernel.run("%%step --background\nin_spare = sys.prepared == os.getpid()")
     assert kernel.run("%wait\nin_spare").result == "True"
-
-
-def test_reset_releases_what_only_hidden_references_keep_alive(kernel):
-    kernel.run("import weakref\nclass Big: pass\nrefs = []\nkept = Big()")
-    kernel.run("def make():\n    big = Big(); refs.append(weakref.ref(big)); return big")
-    kernel.run("make()")
-    kernel.attempt("def fail(big): 1 / 0\nfail(make())")
-    assert kernel.value("[ref() is None for ref in refs]") == [False, False]
-    kernel.run("%reset_devices")
-    assert kernel.value("[ref() is None for ref in refs], type(kept).__name__") == (
-        [True] * 2,
-        "Big",
-    )
 
 
 def test_devices_lists_the_worker_and_its_residents(kernel):

@@ -1,3 +1,5 @@
+"""The front end's Stop, in a real kernel."""
+
 import random
 import time
 

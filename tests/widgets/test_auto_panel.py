@@ -125,7 +125,7 @@ def test_odd_progress_prints_nothing(kernel, total):
     assert release(cell).text == ""
 
 
-@pytest.mark.parametrize("snapshot", ["auto", "off"], ids=["resume", "carry"])
+@pytest.mark.parametrize("snapshot", ["auto", "off"], ids=["rollback", "restart"])
 def test_a_forced_cell_leaves_no_trace(kernel, snapshot):
     kernel.run(f"%config NbCancel.snapshot = {snapshot!r}")
     cell = kernel.start("import hashlib; hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)")

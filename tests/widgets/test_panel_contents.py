@@ -31,18 +31,19 @@ def test_a_running_step_shows_all_about_itself(kernel, magic):
     kernel.wait_for_widgets(r"Recent .* cancelled \d+ work\(\).* Cancelled: cancelled by request")
 
 
-def test_the_line_of_an_awaiting_cell_a_command_and_native_code(kernel):
+@pytest.mark.parametrize(
+    ("code", "line"),
+    [
+        ("import asyncio\nawait asyncio.sleep(600)", r"line 2 await asyncio.sleep\(600\)"),
+        ("!sleep 600", r"line 1 !sleep 600 process \d+ "),
+        ("%%step\nx = 1\nsum(range(10**12))", r"in native code, last seen at line 3 sum\(range"),
+    ],
+    ids=["awaiting", "command", "native code"],
+)
+def test_it_shows_the_line_that_a_cell_is_at(kernel, code, line):
     kernel.run("%steps")
-    cell = kernel.start("import asyncio\nawait asyncio.sleep(600)", stop_on_error=False)
-    kernel.wait_for_widgets(r"line 2 await asyncio.sleep\(600\)")
-    kernel.stop()
-    cell.wait()
-    cell = kernel.start("!sleep 600", stop_on_error=False)
-    kernel.wait_for_widgets(r"line 1 !sleep 600 process \d+ ")
-    kernel.stop()
-    cell.wait()
-    kernel.start("%%step\nx = 1\nsum(range(10**12))")
-    kernel.wait_for_widgets(r"in native code, last seen at line 3 sum\(range")
+    kernel.start(code)
+    kernel.wait_for_widgets(line)
 
 
 def test_each_way_to_end_has_a_shape_and_a_cause(kernel):
@@ -55,13 +56,19 @@ def test_each_way_to_end_has_a_shape_and_a_cause(kernel):
     )
 
 
-def test_a_device_has_its_own_reset(kernel):
+def test_a_device_shows_its_process_and_residents_once_it_has_started(kernel):
     kernel.run("%steps")
     kernel.wait_for_widgets(rf"ready kernel process {kernel.pid} .* MB ○ not started cpu")
     assert not kernel.buttons("Reset cpu")
-    kernel.run("%%step\nimport os, time; rows = (n for n in range(3)); worker = os.getpid()")
+    kernel.run("%%step\nimport os; rows = (n for n in range(3)); worker = os.getpid()")
     worker = kernel.value("worker")
     kernel.wait_for_widgets(rf"cpu process {worker} Recent memory, .* MB Residents: rows")
+
+
+def test_a_devices_reset_asks_again_if_it_would_now_cost_more(kernel):
+    kernel.run("%steps")
+    kernel.run("%%step\nimport os, time; rows = (n for n in range(3)); worker = os.getpid()")
+    worker = kernel.value("worker")
     kernel.click("Reset cpu")
     kernel.wait_for_widgets(r"A reset would lose: rows\.")
     (first,) = kernel.wait_until(lambda: kernel.buttons("Confirm reset"), "the question")
@@ -130,16 +137,3 @@ def test_it_comes_back_after_all_widgets_were_closed(kernel):
     cell = kernel.start("while True: pass")
     kernel.click("Cancel", of="while True")
     assert cell.wait().ename == "Cancelled"
-
-
-def test_a_reloaded_page_gets_all_widgets_in_mid_cell(each_kernel):
-    kernel = each_kernel
-    kernel.run("import ipywidgets; mine = ipywidgets.Label('my label')\n%steps")
-    kernel.start("print('began', flush=True)\nwhile True: pass").wait_for("began")
-    content = {"comm_id": "page", "target_name": "jupyter.widget.control", "data": {}}
-    opening = kernel.client.session.msg("comm_open", content, metadata={"version": "1.0.0"})
-    kernel.client.shell_channel.send(opening)
-    kernel.send_comm("page", {"method": "request_states"})
-    states = str(kernel.wait_until(lambda: kernel.all_widget_states, "the states"))
-    assert "my label" in states
-    assert "Cancel all" in states

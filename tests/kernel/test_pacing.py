@@ -1,8 +1,11 @@
+"""Output that comes faster than a front end can take it."""
+
 import time
 
 import pytest
 
 from nbcancel.kernel import pacing
+from tests.harness.shared import shared_kernel
 from tests.stress import vitals
 
 LOOPS = {
@@ -44,16 +47,31 @@ def test_endless_output_is_paced_and_can_be_stopped(source, start_kernel):
         kernel.run("%reset_devices")
 
 
-def test_a_cell_that_is_slowed_loses_nothing_and_the_next_is_not_slowed(kernel):
-    lines = pacing.BURST // 1000 + 1500
-    cell = kernel.run(f"for n in range({lines}):\n    print(f'{{n:999}}')")
-    assert list(map(int, cell.stdout.split())) == list(range(lines))
-    history = "get_ipython().history_manager.outputs[max(get_ipython().history_manager.outputs)]"
-    kernel.run(f"text = ''.join(p for out in {history} for p in out.bundle['stream'])")
-    size, first, last = kernel.value("len(text), text[:200], text[-200:]")
-    assert pacing.KEPT_IN_HISTORY // 2 < size < pacing.KEPT_IN_HISTORY * 1.1
-    assert "the history keeps only" in first and last.endswith(f" {lines - 1}\n")
-    assert kernel.run("for n in range(5000):\n    print('x' * 999)").stderr == ""
+class TestACellThatIsSlowed:
+    LINES = pacing.BURST // 1000 + 1500
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cell(cls, tmp_path_factory):
+        with shared_kernel(tmp_path_factory) as kernel:
+            cell = kernel.run(f"for n in range({cls.LINES}):\n    print(f'{{n:999}}')")
+            assert SLOWED in cell.stderr
+            kernel.run(
+                "outputs = get_ipython().history_manager.outputs\n"
+                "text = ''.join(p for out in outputs[max(outputs)] for p in out.bundle['stream'])"
+            )
+            yield cell
+
+    def test_it_loses_nothing(self, cell):
+        assert list(map(int, cell.stdout.split())) == list(range(self.LINES))
+
+    def test_the_history_keeps_only_its_end(self, cell):
+        size, first, last = cell.kernel.value("len(text), text[:200], text[-200:]")
+        assert pacing.KEPT_IN_HISTORY // 2 < size < pacing.KEPT_IN_HISTORY * 1.1
+        assert "the history keeps only" in first and last.endswith(f" {self.LINES - 1}\n")
+
+    def test_the_next_is_not_slowed(self, cell):
+        assert cell.kernel.run("for n in range(5000):\n    print('x' * 999)").stderr == ""
 
 
 def test_an_echo_of_the_users_goes_on_and_is_put_back(start_kernel):
