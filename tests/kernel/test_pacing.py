@@ -48,14 +48,17 @@ def test_endless_output_is_paced_and_can_be_stopped(source, start_kernel):
 
 
 class TestACellThatIsSlowed:
-    LINES = pacing.BURST // 1000 + 1500
-
     @pytest.fixture(scope="class")
     @classmethod
     def cell(cls, tmp_path_factory):
         with shared_kernel(tmp_path_factory) as kernel:
-            cell = kernel.run(f"for n in range({cls.LINES}):\n    print(f'{{n:999}}')")
-            assert SLOWED in cell.stderr
+            # No fixed amount would do: on a busy machine, the allowance grows as it prints.
+            cell = kernel.start(
+                "import os; n = 0\nwhile not os.path.exists('enough'): print(f'{(n := n + 1):999}')"
+            )
+            kernel.wait_until(lambda: SLOWED in cell.stderr, "it to be slowed")
+            (kernel.folder / "enough").touch()
+            assert cell.wait().status == "ok"
             kernel.run(
                 "outputs = get_ipython().history_manager.outputs\n"
                 "text = ''.join(p for out in outputs[max(outputs)] for p in out.bundle['stream'])"
@@ -63,12 +66,12 @@ class TestACellThatIsSlowed:
             yield cell
 
     def test_it_loses_nothing(self, cell):
-        assert list(map(int, cell.stdout.split())) == list(range(self.LINES))
+        assert list(map(int, cell.stdout.split())) == list(range(1, cell.kernel.value("n") + 1))
 
     def test_the_history_keeps_only_its_end(self, cell):
-        size, first, last = cell.kernel.value("len(text), text[:200], text[-200:]")
+        n, size, first, last = cell.kernel.value("n, len(text), text[:200], text[-200:]")
         assert pacing.KEPT_IN_HISTORY // 2 < size < pacing.KEPT_IN_HISTORY * 1.1
-        assert "the history keeps only" in first and last.endswith(f" {self.LINES - 1}\n")
+        assert "the history keeps only" in first and last.endswith(f" {n}\n")
 
     def test_the_next_is_not_slowed(self, cell):
         assert cell.kernel.run("for n in range(5000):\n    print('x' * 999)").stderr == ""
