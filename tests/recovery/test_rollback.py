@@ -22,6 +22,13 @@ class Mine: pass
 def draw(): return random.random(), float(np.random.rand())
 random.seed(1); np.random.seed(1); expected = draw(); random.seed(1); np.random.seed(1)
 """
+# The front end cannot tell: it hears this status only if it happens to have reconnected by then.
+NOTE_STARTS = """
+def send(*args, real=get_ipython().kernel.session.send, **options):
+    if {'execution_state': 'starting'} in args: open('starting', 'w').close()
+    return real(*args, **options)
+get_ipython().kernel.session.send = send
+"""
 
 
 @pytest.fixture(
@@ -33,8 +40,7 @@ def forced(request, tmp_path_factory):
     """A cell that two Stops have forced, with the cells before, behind and after it."""
     name, ipykernel = request.param
     with shared_kernel(tmp_path_factory, ipykernel) as kernel:
-        kernel.run(BEFORE)
-        kernel.strays.messages.clear()
+        kernel.run(BEFORE + NOTE_STARTS)
         early = kernel.start("import time; time.sleep(0.2)")  # so that others queue up behind it
         cell = kernel.start_stuck(f"next(rows); draw(); items += same; new = Mine()\n{STUCK[name]}")
         queued = [kernel.start("ran = True") for _ in range(3)]
@@ -74,7 +80,7 @@ def test_cells_are_numbered_on(forced):
 
 
 def test_the_front_end_is_not_told_of_a_new_kernel(kernel):
-    assert {"execution_state": "starting"} not in kernel.strays.outputs("status")
+    assert not (kernel.folder / "starting").exists()
 
 
 def test_what_the_cell_changed_or_bound_is_undone(kernel):
