@@ -1,4 +1,4 @@
-"""The kernel has new sockets and threads, and whatever used the old ones goes on working."""
+"""After a rollback the kernel has new sockets and threads, and all that used the old ones works."""
 
 import pytest
 
