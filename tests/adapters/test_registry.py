@@ -19,8 +19,8 @@ LIBRARY, ADAPTER, USE, BLOCKING = examples("adapters.md")
 
 @pytest.fixture(autouse=True)
 def forget_registrations(monkeypatch):
-    monkeypatch.setattr(registry._registry, "_registered", [])
-    monkeypatch.setattr(registry._registry, "_warned", set())
+    monkeypatch.setattr(registry.registry, "_registered", [])
+    monkeypatch.setattr(registry.registry, "_warned", set())
 
 
 def run_script(folder, code):
