@@ -84,6 +84,7 @@ class Launcher:
         self._wanted: imported_packages.ImportReport | None = None
         self._unfit: set[str] = set()
         self._candidate: SocketChannel | None = None
+        self._candidates_sockets: list[socket.socket] = []
         self._closed = False
         self.is_importing = False
         #: The modules that a worker last said it had.
@@ -136,6 +137,9 @@ class Launcher:
         self._candidate, self._wanted, self.is_importing = None, None, False
         if self._server and self._server.requests.fileno() not in self._kept:
             self._server = None
+        for end in self._candidates_sockets:  # the lost thread's stack would keep them for good
+            if end.fileno() not in self._kept:
+                end.close()
         pids, self._processes, self._inherited = self.pids(), [], []
         for pid in pids:
             with contextlib.suppress(psutil.Error):
@@ -208,6 +212,7 @@ class Launcher:
                     return None
                 requests, their_requests = blocking_pair()
                 report, their_report = blocking_pair()
+                self._candidates_sockets = [requests, their_requests, report, their_report]
                 stack.callback(report.close)
                 unused = stack.enter_context(contextlib.ExitStack())
                 unused.callback(_dismiss, requests)
