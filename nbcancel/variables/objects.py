@@ -22,9 +22,8 @@ def is_constant(value: object) -> bool:
 
 def is_native(cls: type) -> bool:
     """Whether it is written in C, and so may keep state that no attribute shows."""
-    return not cls.__flags__ & HEAP_TYPE or isinstance(
-        vars(cls).get("__new__"), types.BuiltinFunctionType
-    )
+    new = vars(cls).get("__new__")
+    return not cls.__flags__ & HEAP_TYPE or isinstance(new, types.BuiltinFunctionType)
 
 
 def is_pure_python(cls: type) -> bool:

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from nbcancel._util import debug, describe_error
 from nbcancel.cancel import call_interruptibly, scope_here, summarize, timeout
-from nbcancel.variables.modules import importing, origins
+from nbcancel.variables.modules import import_quietly, origins
 from nbcancel.variables.pickling import time_limits
 from nbcancel.variables.pickling.packing import Pickled, Unpacker, collector_paused
 from nbcancel.variables.pickling.reducers.sides import Receiver
@@ -65,7 +65,7 @@ class Loader:
             submodules = (
                 name for name in header.submodules if origins.is_library(origins.package_of(name))
             )
-            importing.import_quietly(submodules)
+            import_quietly(submodules)
             settings.write(header.state.table)  # loading may have drawn random numbers
             for place, value in self._held_back.items():
                 settings.put(place, value)
@@ -76,7 +76,7 @@ class Loader:
         """Bind its names. If that is stopped, bind handles that can do it later."""
         scope = scope_here()
         if not (scope and scope.manager.is_forced):
-            importing.import_quietly(group.needs)  # a library that is stopped halfway stays broken
+            import_quietly(group.needs)  # a library that is stopped halfway stays broken
         if scope and scope.is_cancelled:
             time_limits.hurry()
         unloaded, error = self._load(group.names, group.pickled, group.is_plain)

@@ -39,7 +39,7 @@ _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 _PLAIN = frozenset({list, dict, set, tuple})
 
 
-def same_objects(old: Collection[Any], new: Collection[Any]) -> bool:
+def _same_objects(old: Collection[Any], new: Collection[Any]) -> bool:
     return len(old) == len(new) and all(map(operator.is_, old, new))
 
 
@@ -57,7 +57,7 @@ class Aspect:
 Look = tuple[Any, Aspect, list[Any], Any]
 
 
-def items_of(container: Any) -> list[Any]:
+def _items_of(container: Any) -> list[Any]:
     return _flat(container) if type(container) is dict else list(container)
 
 
@@ -154,37 +154,34 @@ def _patch_through_pickle(baseline: Baseline, value: Any, _: list[Any], old: Any
     return (patching.rebuild, value, reduced) if is_pure and not (items or pairs) else None
 
 
-CONTENTS = Aspect(
-    _look_at_contents,
-    lambda _, value, *old: (patching.set_contents, value, patching.contents_of(value)),
-)
+def _whole(setter: Any, getter: Callable[[Any], Any]) -> Callable[..., Patch]:
+    """For an aspect whose patch holds all of it, not a difference."""
+    return lambda _, value, *old: (setter, value, getter(value))
+
+
+def _patch_class(baseline: Baseline, cls: Any, old: list[Any], _: Any) -> Patch:
+    return patching.set_class, cls, _difference(baseline, old, classes.attributes_of(cls))
+
+
+CONTENTS = Aspect(_look_at_contents, _whole(patching.set_contents, patching.contents_of))
 ATTRIBUTES = Aspect(lambda _, value: (_flat(attributes_of(value)), type(value)), _patch_attributes)
 TUPLE = Aspect(lambda _, value: (value, None), lambda *_: None)
 _ARRAY = Aspect(_look_at_array, _patch_array)
-_ELEMENTS = Aspect(
-    _look_at_elements, lambda _, value, *old: (patching.set_elements, value, value.copy())
-)
+_ELEMENTS = Aspect(_look_at_elements, _whole(patching.set_elements, lambda value: value.copy()))
 _ITEMS = Aspect(
     lambda _, value: ([], xxhash.xxh3_128_digest(value)),
-    lambda _, value, *old: (patching.set_items, value, value[:]),
+    _whole(patching.set_items, lambda value: value[:]),
 )
 TENSOR = Aspect(_look_at_tensor, _patch_tensor)
 _FUNCTION = Aspect(
     lambda _, value: (list(patching.function_parts(value).values()), None),
-    lambda _, value, *old: (patching.set_function, value, patching.function_parts(value)),
+    _whole(patching.set_function, patching.function_parts),
 )
 _CELL = Aspect(
     lambda _, value: (functions.cell_contents(value), None),
-    lambda _, value, *old: (patching.set_cell, value, functions.cell_contents(value)),
+    _whole(patching.set_cell, functions.cell_contents),
 )
-CLASS = Aspect(
-    lambda _, value: (_flat(classes.attributes_of(value)), None),
-    lambda baseline, value, old, _: (
-        patching.set_class,
-        value,
-        _difference(baseline, old, classes.attributes_of(value)),
-    ),
-)
+CLASS = Aspect(lambda _, value: (_flat(classes.attributes_of(value)), None), _patch_class)
 PICKLED = Aspect(_look_through_pickle, _patch_through_pickle)
 
 
@@ -214,7 +211,7 @@ def _aspects_of_type(cls: Any) -> tuple[Aspect, ...]:
     return (ATTRIBUTES,) if is_ordinary or is_member or cls is types.SimpleNamespace else (PICKLED,)
 
 
-def aspects_of(value: Any) -> tuple[Aspect, ...]:
+def _aspects_of(value: Any) -> tuple[Aspect, ...]:
     cls = type(value)
     aspects = _aspects_of_type(cls)  # type: ignore[arg-type]
     if not aspects or aspects[0] is not PICKLED:
@@ -255,14 +252,14 @@ class _Containers:
 
     def changed(self) -> list[Look]:
         now, then = self._look(), self._then
-        if all(a[0] == b[0] and same_objects(a[1], b[1]) for a, b in zip(now, then, strict=True)):
+        if all(a[0] == b[0] and _same_objects(a[1], b[1]) for a, b in zip(now, then, strict=True)):
             return []
         return [
             (container, CONTENTS, old, None)
             for container, old, new in zip(
                 self._mutable, self._each(then), self._each(now), strict=True
             )
-            if not same_objects(old, new)
+            if not _same_objects(old, new)
         ]
 
     def looks(self) -> Iterator[Look]:
@@ -285,7 +282,7 @@ class _Containers:
 
 
 def is_watched(value: Any) -> bool:
-    return bool(aspects_of(value)) and not runtimes.runtime_held_by(value)
+    return bool(_aspects_of(value)) and not runtimes.runtime_held_by(value)
 
 
 class Baseline:
@@ -312,7 +309,7 @@ class Baseline:
         self._batches = [_Containers([twin for twin in watched if type(twin) in _PLAIN])]
         for twin in [twin for twin in watched if type(twin) not in _PLAIN]:
             key = id(twin)
-            for aspect in aspects_of(twin):
+            for aspect in _aspects_of(twin):
                 if aspect is PICKLED:  # first, as it may give the object a `__dict__` to pickle
                     self.attributes[key] = attributes_of(twin)
                 self._looks.append((twin, aspect, *aspect.look(self, twin)))
@@ -345,7 +342,7 @@ class Baseline:
             twin, aspect, objects, data = look
             if aspect is not TUPLE:
                 objects_now, data_now = aspect.look(self, twin)
-                if data_now != data or not same_objects(objects, objects_now):
+                if data_now != data or not _same_objects(objects, objects_now):
                     found.append(look)
         return found
 
@@ -376,7 +373,7 @@ class Baseline:
 
     def _users(self) -> dict[int, list[Look]]:
         plain: list[Look] = [
-            (twin, TUPLE if type(twin) is tuple else CONTENTS, items_of(twin), None)
+            (twin, TUPLE if type(twin) is tuple else CONTENTS, _items_of(twin), None)
             for batch in self._batches
             for twin in batch.containers
         ]

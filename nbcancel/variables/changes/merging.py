@@ -66,9 +66,8 @@ def changed_here(look: Look) -> set[Any]:
         return {WHOLE}
     if aspect is CONTENTS:
         return _differing(twin, old, _slots(twin, patching.contents_of(twin)))
-    return _differing(
-        None, old, (classes.attributes_of if aspect is CLASS else attributes_of)(twin)
-    )
+    now = classes.attributes_of(twin) if aspect is CLASS else attributes_of(twin)
+    return _differing(None, old, now)
 
 
 def changed_by(payload: Any, look: Look) -> set[Any]:

@@ -227,10 +227,10 @@ class HostCopy:
                 f"{name} has no data that could be fetched, as {reason_for(error)}: "
                 "take what you need from it in a %%step cell"
             ) from None
-        self._parcel = packer.seal()
+        self._pickled = packer.seal()
 
     def __reduce__(self) -> Any:
-        return load_in_kernel, (self._parcel,)
+        return load_in_kernel, (self._pickled,)
 
 
 class _HostPacker(Packer):

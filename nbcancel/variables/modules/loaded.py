@@ -131,9 +131,8 @@ class UserModule:
             if type(value) is FunctionType and value.__code__ is _DISPATCHER:
                 yield (*inner, paths.OVERLOADS), paths.get(value, (paths.OVERLOADS,))
             if issubclass(type(value), type):
-                is_ours = value.__module__ == self.name and value.__qualname__.split(".") == [
-                    *inner
-                ]
+                is_here = value.__module__ == self.name
+                is_ours = is_here and value.__qualname__.split(".") == [*inner]
             else:
                 is_function = type(value) is FunctionType and value.__module__ == self.name
                 is_ours = is_function and _is_from_a_users_file(value) and len(inner) < 12
@@ -193,10 +192,8 @@ def _is_special(name: object) -> bool:
 
 def _is_from_a_users_file(function: FunctionType) -> bool:
     """Generated methods, such as those of a dataclass, are not."""
-    home = function.__globals__
-    return function.__code__.co_filename == home.get("__file__") and origins.is_users(
-        home["__name__"]
-    )
+    home, file = function.__globals__, function.__code__.co_filename
+    return file == home.get("__file__") and origins.is_users(home["__name__"])
 
 
 def _wrapped_by(value: Any) -> Any:

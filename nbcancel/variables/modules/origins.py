@@ -92,6 +92,5 @@ def was_written_by_user(value: object) -> bool:
     """Whether it is a function or a class of the user's, or an instance of such a class."""
     if type(value) is FunctionType:
         return is_users_or_notebook(value.__globals__.get("__name__"))
-    return is_users_or_notebook(
-        (value if issubclass(type(value), type) else type(value)).__module__
-    )
+    cls = value if issubclass(type(value), type) else type(value)
+    return is_users_or_notebook(cls.__module__)

@@ -23,8 +23,8 @@ _EVALUATORS = frozenset(
     {"eval", "exec", "evaluate", "timeit", "Timer", "runctx", "cProfile", "get_type_hints"}
     | {"run_line_magic", "run_cell_magic", "run_cell", "system", "getoutput", "__annotations__"}
 )
-#: They expose the whole namespace.
-_REFLECTORS = frozenset({"globals", "f_globals", "__globals__", "user_ns", "__main__"})
+#: They expose the whole namespace, as ``globals`` does.
+_REFLECTORS = frozenset({"f_globals", "__globals__", "user_ns", "__main__"})
 _TOP_LEVEL_REFLECTORS = frozenset({"locals", "vars", "dir"})
 _MAGICS = frozenset({"run_line_magic", "run_cell_magic"})
 _LISTING_MAGICS = frozenset({"who", "whos", "who_ls", "psearch", "reset", "reset_selective"})
@@ -127,9 +127,7 @@ def _scan(code: CodeType, usage: Usage, *, top_level: bool) -> None:
             usage.evaluates = True  # a forward reference in quotes
     # `model.eval()` and `model.evaluate(x)` are common, but only matter beside a telling text.
     usage.evaluates |= not _EVALUATORS.isdisjoint(code.co_names)
-    usage.everything |= "globals" in usage.reads or not (_REFLECTORS - {"globals"}).isdisjoint(
-        code.co_names
-    )
+    usage.everything |= "globals" in usage.reads or not _REFLECTORS.isdisjoint(code.co_names)
     for constant in _flatten(code.co_consts):
         if isinstance(constant, CodeType):
             _scan(constant, usage, top_level=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from nbcancel._util import suppress_and_log
+from nbcancel._util import debug, describe_error, suppress_and_log
 from nbcancel.adapters import runtimes
 from nbcancel.cancel import transparent
 
@@ -100,7 +100,8 @@ class ShallowDigester(Digester):
             memory = [hash_chunks(bytes_at(span)) for span in self.spans]
             head = self.digest((build, arguments, items, pairs, memory))
             return head, b"" if state is None else self.digest([state]), self._met
-        except Exception:
+        except Exception as error:
+            debug("a %s cannot be digested: %s", type(value).__name__, describe_error(error))
             return b"", b"", self._met
         finally:
             self.spans.clear()

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 from nbcancel._util import format_bytes, memory
 from nbcancel.adapters import runtimes
 from nbcancel.cancel import transparent
-from nbcancel.variables.modules import finalizers, importing, references
+from nbcancel.variables.modules import finalizers, import_quietly, reachable_submodules, references
 from nbcancel.variables.modules.main_module import main_namespace, worker_namespace
 
 from .placeholders import BaseHandle
@@ -76,7 +76,6 @@ class Packer(BasePacker):
         keeps_views: bool,
         twins: Sequence[Any] = (),
         known_regions: RegionIndex | None = None,
-        known_region_count: int = 0,
         reduce_handle: Callable[[Any], Reduced] | None = None,
         copies: int = 0,
     ) -> None:
@@ -85,11 +84,10 @@ class Packer(BasePacker):
         ``twins`` are referred to, not copied. They follow the ``Receiver``, which is number 0.
         ``copies`` is how many more times the pickle's size must fit in memory.
         """
-        self.file = _Output(copies)
+        self.file = _PickleWriter(copies)
         super().__init__(self.file, namespace, is_outbound, keeps_views, known_regions)
         self.regions: list[Region] = []
         self._locations: list[tuple[int, int]] = []
-        self._known_region_count = known_region_count
         self._reduce_handle = reduce_handle
         shared = [RECEIVER, *twins]
         if len(set(map(id, shared))) < len(shared):
@@ -138,7 +136,8 @@ class Packer(BasePacker):
         blocks, locations = [], []
         if self.regions:
             users = collections.Counter(index for index, _ in self._locations)
-            locations = [(index + self._known_region_count, at) for index, at in self._locations]
+            first = self._known_regions.count if self._known_regions else 0
+            locations = [(first + index, at) for index, at in self._locations]
             for index, region in enumerate(self.regions):
                 data = as_sendable(region.view(), copy=copy)
                 use = (users[index], len(region.storages) == len(region.roots))
@@ -151,7 +150,7 @@ class Packer(BasePacker):
             blocks,
             locations,
             functions.sources_of(self.filenames),
-            importing.submodules(self.modules, self.usage.attributes) if self.modules else [],
+            reachable_submodules(self.modules, self.usage.attributes) if self.modules else [],
             bool(self.finalizable),
         )
 
@@ -179,7 +178,7 @@ class Unpacker(pickle.Unpickler):
         """``regions`` stand in for the pickled's blocks."""
         if pickled.sources:
             linecache.cache.update(pickled.sources)
-        importing.import_quietly(pickled.submodules)
+        import_quietly(pickled.submodules)
         if pickled.blocks:
             receiver.regions += map(region_of, pickled.blocks) if regions is None else regions
             receiver.locations = pickled.locations
@@ -189,7 +188,7 @@ class Unpacker(pickle.Unpickler):
         if type(pickled.pickles) is bytes and len(pickled.pickles) < _OUT_OF_BAND:
             file: Any = io.BytesIO(primer + pickled.pickles)
         else:
-            file = io.BufferedReader(_Input(primer, pickled.pickles), _OUT_OF_BAND)
+            file = io.BufferedReader(_PickleReader(primer, pickled.pickles), _OUT_OF_BAND)
         super().__init__(file, buffers=pickled.buffers)
         self._has_finalizers = pickled.has_finalizers
         self._next_twin = functools.partial(next, iter([receiver, *twins]))
@@ -243,7 +242,7 @@ def why_not(error: BaseException) -> str:
     return lines[0][:200].rstrip(".") if lines else type(error).__name__
 
 
-class _Output(io.BytesIO):
+class _PickleWriter(io.BytesIO):
     """A file in memory that raises ``MemoryError`` before its size would get the process killed.
 
     ``copies`` is how many more of its size must still fit beside it.
@@ -264,10 +263,9 @@ class _Output(io.BytesIO):
     def expect(self, value: Any) -> None:
         """Pickle copies a long text before it writes it, and that would be too late to refuse."""
         items = value.values() if type(value) is dict else value
-        items = (
-            itertools.islice(items, _FIRST_ITEMS) if type(value) in (list, tuple, dict) else [value]
-        )
-        longest = max((len(item) for item in items if type(item) is str), default=0)
+        is_container = type(value) in (list, tuple, dict)
+        first = itertools.islice(items, _FIRST_ITEMS) if is_container else [value]
+        longest = max((len(item) for item in first if type(item) is str), default=0)
         if longest > _CHECK_BYTES:
             self._check(2 * longest)
 
@@ -280,7 +278,7 @@ class _Output(io.BytesIO):
             )
 
 
-class _Input(io.RawIOBase):
+class _PickleReader(io.RawIOBase):
     """A file that reads one buffer after another, without a second copy."""
 
     def __init__(self, *parts: Any) -> None:

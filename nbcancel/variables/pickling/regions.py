@@ -120,6 +120,7 @@ class RegionIndex:
     """Finds the shared region that an array lies in."""
 
     def __init__(self, regions: Sequence[Region]) -> None:
+        self.count = len(regions)
         self._sorted = sorted(
             (region.start, region.start + region.size, index)
             for index, region in enumerate(regions)

@@ -29,7 +29,7 @@ _CONTAINERS = (list, tuple, dict, set)
 _NUMBERS = (type(None), bool, int, float)
 
 
-def twins_of_packer(packer: Packer, first: int = 1) -> dict[int, Any]:
+def of_packer(packer: Packer, first: int = 1) -> dict[int, Any]:
     """The twins that it packed, from number ``first`` on. Settles which regions are shared."""
     objects = {
         number: value
@@ -51,7 +51,7 @@ def twins_of_packer(packer: Packer, first: int = 1) -> dict[int, Any]:
     return objects
 
 
-def twins_of_unpacker(unpacker: Unpacker, numbers: Sequence[int]) -> dict[int, Any]:
+def of_unpacker(unpacker: Unpacker, numbers: Sequence[int]) -> dict[int, Any]:
     """Those of the sender's twins that are in use here too."""
     memo = unpacker.memo.copy()
     objects = {number: memo[number] for number in numbers}

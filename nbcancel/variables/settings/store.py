@@ -156,6 +156,10 @@ def _freeze(value: Any) -> bytes | None:
     return file.getvalue()
 
 
+def _freeze_constant(value: Any) -> bytes | None:
+    return _freeze(value) if is_constant(value) else None
+
+
 def _thaw(value: Any) -> Any:
     return pickle.loads(value) if type(value) is bytes else value
 
@@ -215,9 +219,7 @@ class Settings:
                 continue
             if is_imported(module):
                 values = _read_attributes(module, list(followed))
-                _add(
-                    reading, (module, ""), values, lambda v: _freeze(v) if is_constant(v) else None
-                )
+                _add(reading, (module, ""), values, _freeze_constant)
             else:
                 self._add_waiting(reading, (module, ""))
         return reading

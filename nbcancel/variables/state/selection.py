@@ -100,9 +100,7 @@ def _mentioned(modules: set[str], words: set[str]) -> set[str]:
 
 @functools.lru_cache(maxsize=1)
 def _packages(module_count: int) -> frozenset[str]:
-    return (
-        frozenset(name for name in list(sys.modules) if "." not in name) - sys.stdlib_module_names
-    )
+    return frozenset(n for n in list(sys.modules) if "." not in n) - sys.stdlib_module_names
 
 
 def install_modules(

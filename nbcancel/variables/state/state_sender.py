@@ -147,10 +147,9 @@ class StateSender:
     def _identity(self, place: Place, value: Any) -> Any:
         if self._is_call:  # a worker's own changes last until the notebook's value has changed
             return digest_of(value, self._namespace) or id(value)
-        if place in _history.digests and _history.digests[place] != digest_of(
-            value, self._namespace
-        ):
-            del _history.digests[place]
+        digests = _history.digests
+        if place in digests and digests[place] != digest_of(value, self._namespace):
+            del digests[place]
             _history.editions[place] = _history.editions.get(place, 0) + 1
         return id(value), _history.editions.get(place, 0)
 

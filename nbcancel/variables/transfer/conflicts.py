@@ -88,7 +88,7 @@ class Conflicts:
 
     def __init__(self, inputs: Inputs, packed: PackedInputs) -> None:
         self._inputs = inputs
-        self._shipment = packed
+        self._packed = packed
         self._edits = _Edits(inputs)
         self._original = self._edits.baseline
         self._numbers = {id(twin): number for number, twin in inputs.twins.items()}
@@ -125,9 +125,8 @@ class Conflicts:
             *self._regions[:linked_regions],
         ]
         edited = edits.slots.keys() | edits.regions
-        self.spares_links = bool(reply.patched or reply.memory) and bool(
-            edited & {*map(id, linked)}
-        )
+        has_changes = bool(reply.patched or reply.memory)
+        self.spares_links = has_changes and not edited.isdisjoint(map(id, linked))
         patched = {id(inputs.twins[number]) for number in (*reply.patched, *reply.replaced)}
         self._by_step = patched | {id(self._regions[index]) for index, _, _ in reply.memory}
         self._by_notebook = edited
@@ -212,7 +211,7 @@ class Conflicts:
         self._diverted |= below
         for key in below & self._numbers.keys():
             if (number := self._numbers[key]) > linked_twins:
-                inputs.twins[number] = twins[self._shipment.twins[number - linked_twins - 1]]
+                inputs.twins[number] = twins[self._packed.twins[number - linked_twins - 1]]
         for index, region in enumerate(self._regions[linked_regions:], linked_regions):
             if id(region) in below:
                 inputs.regions[index] = regions[index]
@@ -241,12 +240,12 @@ class Conflicts:
         return not self._above_steps.isdisjoint(map(id, replaced))
 
     def _original_bytes(self, index: int) -> Any:
-        return self._shipment.pickled.blocks[index - self._inputs.linked[1]].data
+        return self._packed.pickled.blocks[index - self._inputs.linked[1]].data
 
     @functools.cached_property
     def _private(self) -> tuple[dict[Name, Any], dict[int, Any], list[Any]]:
         """The inputs as they were sent: by name, by their number in the pickle, and the regions."""
-        inputs, packed = self._inputs, self._shipment
+        inputs, packed = self._inputs, self._packed
         receiver = Receiver(inputs.namespace, False, inputs.regions[: inputs.linked[1]])
         receiver.handles = {
             target_of(handle).resident.key: handle for handle in inputs.picker.handles

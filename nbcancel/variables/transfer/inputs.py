@@ -15,16 +15,10 @@ from nbcancel.variables.handles.handle import Handle, WorkerPicker, target_of
 from nbcancel.variables.modules import origins
 from nbcancel.variables.modules.paths import ABSENT
 from nbcancel.variables.modules.used_names import Usage
+from nbcancel.variables.pickling import twins
 from nbcancel.variables.pickling.packing import Packer, Pickled, why_not
 from nbcancel.variables.pickling.placeholders import Placeholder
 from nbcancel.variables.pickling.regions import Region, RegionIndex
-from nbcancel.variables.pickling.twins import (
-    pack_bulk,
-    packed_by,
-    seems_bulk,
-    twins_in,
-    twins_of_packer,
-)
 from nbcancel.variables.settings.randomness import Streams
 from nbcancel.variables.settings.store import Name
 from nbcancel.variables.state.state_sender import StateSender, uses_no_module
@@ -96,7 +90,7 @@ class Inputs:
     def twins(self) -> dict[int, Any]:
         if packer := self._bulk:
             self._bulk, first = None, len(self._twins) + 1
-            self._twins |= enumerate(twins_in(packed_by(packer, first)), first)
+            self._twins |= enumerate(twins.twins_in(twins.packed_by(packer, first)), first)
         return self._twins
 
     def pack_deferred(self) -> tuple[Pickled, list[str]] | None:
@@ -104,7 +98,7 @@ class Inputs:
         deferred, self._deferred = self._deferred, None
         if not deferred:
             return None
-        self._bulk = pack_bulk(self.namespace, deferred.values(), self._earlier())
+        self._bulk = twins.pack_bulk(self.namespace, deferred.values(), self._earlier())
         self.values.update(deferred.items())
         return self._bulk.seal(), list(deferred)
 
@@ -172,7 +166,6 @@ class Inputs:
             keeps_views=True,
             twins=earlier,
             known_regions=RegionIndex(self.regions) if self.regions else None,
-            known_region_count=len(self.regions),
             reduce_handle=picker.reduce,
             copies=2,  # the worker holds the pickle, and what it makes of that
         )
@@ -204,7 +197,7 @@ class Inputs:
                     continue
                 value = self.namespace[name]
                 try:
-                    if self._deferred is not None and seems_bulk(value):
+                    if self._deferred is not None and twins.seems_bulk(value):
                         self._deferred[name] = value
                     else:
                         values[name] = value
@@ -239,7 +232,7 @@ class Inputs:
         self, packer: Packer, names: list[Name], earlier: int, unsent: dict[int, tuple[Unsent, Any]]
     ) -> PackedInputs:
         sent = self.sender.finish(packer.met, packer.usage)
-        found = twins_of_packer(packer, earlier + 1)
+        found = twins.of_packer(packer, earlier + 1)
         pickled = packer.seal(copy=self._background)
         keys = {}
         for index, region in enumerate(packer.regions):
@@ -251,9 +244,8 @@ class Inputs:
         copied: list[int] = []
         for number, twin in found.items() if self.picker.handles else ():
             if type(twin) is Handle:
-                (borrowed if target_of(twin).holder is self.picker.holder else copied).append(
-                    number
-                )
+                is_here = target_of(twin).holder is self.picker.holder
+                (borrowed if is_here else copied).append(number)
         for twin in found.values():
             # Numbered afresh, in the same way on both sides.
             self.twins[len(self.twins) + 1] = unsent[id(twin)][1] if id(twin) in unsent else twin

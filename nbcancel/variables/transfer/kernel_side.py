@@ -18,14 +18,14 @@ from nbcancel._util import debug, describe_error
 from nbcancel.steps import Holder
 from nbcancel.variables.changes import merging, patching
 from nbcancel.variables.handles.handle import Handle, target_of
-from nbcancel.variables.modules import importing, used_names
+from nbcancel.variables.modules import import_quietly, used_names
 from nbcancel.variables.modules.paths import ABSENT
 from nbcancel.variables.modules.used_names import Usage
 from nbcancel.variables.pickling import time_limits
 from nbcancel.variables.pickling.packing import Unpacker, as_sendable, collector_paused, why_not
 from nbcancel.variables.pickling.reducers.sides import Receiver
 from nbcancel.variables.pickling.regions import Region, differing_runs, swap
-from nbcancel.variables.pickling.twins import NotPlain, twins_of_unpacker
+from nbcancel.variables.pickling.twins import NotPlain, of_unpacker
 from nbcancel.variables.settings.libraries.library import Reach
 from nbcancel.variables.settings.store import Name, Place, Reading, loggable, settings
 from nbcancel.variables.state.process_state import process
@@ -155,7 +155,7 @@ class KernelSide:
         skipped = set(outdated)
         with self._settings_and_modules(reply, skipped) as notes:
             reply, loaded = self._load_or_leave_resident(reply, holder)
-        importing.import_quietly(reply.imports)
+        import_quietly(reply.imports)
         withheld: dict[Name, Any] = {}
         held_back: set[Name] = set()
         if conflicts:
@@ -306,7 +306,7 @@ class KernelSide:
         linked, regions = {}, []
         if link := reply.link:
             linked = dict(enumerate(inputs.twins[number] for number in link.twins))
-            new_twins = twins_of_unpacker(unpacker, link.packed)
+            new_twins = of_unpacker(unpacker, link.packed)
             for position, number in enumerate(link.packed, len(link.twins)):
                 if number in new_twins:
                     linked[position] = new_twins[number]

@@ -18,7 +18,7 @@ from nbcancel.variables.handles import residents
 from nbcancel.variables.handles.residents import ResidentFinder
 from nbcancel.variables.modules import finalizers, scanning
 from nbcancel.variables.modules.main_module import worker_globals, worker_namespace
-from nbcancel.variables.pickling import time_limits
+from nbcancel.variables.pickling import time_limits, twins
 from nbcancel.variables.pickling.packing import (
     HoldsRuntime,
     Packer,
@@ -31,13 +31,6 @@ from nbcancel.variables.pickling.packing import (
 from nbcancel.variables.pickling.reducers.by_type import LOCKS
 from nbcancel.variables.pickling.reducers.sides import Receiver
 from nbcancel.variables.pickling.regions import Region, RegionIndex
-from nbcancel.variables.pickling.twins import (
-    is_no_twin,
-    loaded_by,
-    twins_in,
-    twins_of_packer,
-    twins_of_unpacker,
-)
 from nbcancel.variables.settings.store import Name, Place
 from nbcancel.variables.state.process_state import process
 from nbcancel.variables.state.worker_state import ReturnedState, worker_state
@@ -86,6 +79,7 @@ class WorkerSide:
         self._namespace["__getattr__"] = self._look_up
 
     def _take(self, packed: PackedInputs, source: str | None = None) -> None:
+        """Load and bind the inputs, and take their baseline."""
         self._number_the_bulk()
         targets = []
         for update in packed.links:
@@ -109,14 +103,13 @@ class WorkerSide:
             function(target, payload)
         values: dict[str, Any] = {}
         unwatched: set[int] = set()
+        is_replay = self._request.wanted.own_places is not None
         try:
             for name in packed.names:
                 value = _load_variable(unpacker, name)
                 if isinstance(name, Place):
                     worker_state.put(name, value)
-                    if (
-                        self._request.wanted.own_places is not None
-                    ):  # a replay must not register twice
+                    if is_replay:  # which must not register twice
                         unwatched.update(map(id, residents.reachable_from(value)))
                 else:
                     values[name] = value
@@ -131,7 +124,7 @@ class WorkerSide:
             seeds = unpacker.load()
             seeds.sow()
             unwatched |= {id(generator) for generator, _ in seeds.generators}
-        found = twins_of_unpacker(unpacker, packed.twins)
+        found = twins.of_unpacker(unpacker, packed.twins)
         self._staying |= {id(found[n]): found[n] for n in packed.borrowed if n in found}
         self._staying |= {id(value): value for value in values.values() if type(value) is Unsent}
         self._copied |= {id(found[n]) for n in packed.copied if n in found}
@@ -156,11 +149,11 @@ class WorkerSide:
     def _take_bulk(self, pickled: Pickled, names: list[str]) -> None:
         self._bulk = Unpacker(pickled, Receiver(self._namespace, is_worker=True), self._earlier())
         self._bind({name: _load_variable(self._bulk, name) for name in names})
-        self._baselines[-1].watch_plain(loaded_by(self._bulk, self._count + 1))
+        self._baselines[-1].watch_plain(twins.loaded_by(self._bulk, self._count + 1))
 
     def _number_the_bulk(self) -> None:
         if unpacker := self._bulk:
-            found = twins_in(loaded_by(unpacker, self._count + 1))
+            found = twins.twins_in(twins.loaded_by(unpacker, self._count + 1))
             self._twins |= enumerate(found, self._count + 1)
             self._baselines[-1].by_id.update(zip(map(id, found), found, strict=True))
             self._bulk, self._count = None, self._count + len(found)
@@ -182,6 +175,7 @@ class WorkerSide:
 
     @collector_paused
     def reply(self, value: Any, error: BaseException | None = None) -> Reply:
+        """Find what the cell changed, and pack that with its ``value``."""
         if self._namespace.get("__getattr__") == self._look_up:
             del self._namespace["__getattr__"]
         self._ask = None  # type: ignore[assignment]
@@ -212,7 +206,7 @@ class WorkerSide:
         return step._pack(refused)
 
     def _pack(self, refused: dict[Name, str]) -> Reply:
-        """``refused`` names the variables that the notebook failed to load, and why."""
+        """Pack the reply. ``refused`` has what the notebook failed to load, and why."""
         names = [
             name
             for name, value in self._after.items()
@@ -237,10 +231,10 @@ class WorkerSide:
         """Whether a reply with these values needs the twins, of which there may be millions."""
         has_residents = any(type(value) is not Unsent for value in self._staying.values())
         is_linked = bool(has_residents or self._copied or self._linked_keys)
-        return is_linked or not all(map(is_no_twin, values))
+        return is_linked or not all(map(twins.is_no_twin, values))
 
     def keep_state(self) -> None:
-        """In place of a reply that nobody wants: it still holds on to what could not travel."""
+        """Hold on to the state that cannot travel, in place of a reply that nobody wants."""
         state = ReturnedState(self._namespace, self._request.wanted, self._unsent_places)
         state.keep_what_cannot_travel(ResidentFinder())
 
@@ -318,7 +312,6 @@ class WorkerSide:
             keeps_views=True,
             twins=[*kept.values(), *(value for value, _, _ in found.values())],
             known_regions=RegionIndex(self._regions),
-            known_region_count=len(self._regions),
             copies=2,
         )
         for item in items:
@@ -341,7 +334,7 @@ class WorkerSide:
             *residents.with_keys(self._linked_keys),
         ]
         if holding:
-            packed = twins_of_packer(packer, 1 + len(kept) + len(found))
+            packed = twins.of_packer(packer, 1 + len(kept) + len(found))
             free = {n: twin for n, twin in kept.items() if id(twin) not in self._staying}
             link = links.offer(holding, free, packed, self._regions + packer.regions)
         return Reply(

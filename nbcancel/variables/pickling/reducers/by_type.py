@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbcancel.cancel import transparent
-from nbcancel.variables.modules import finalizers, importing, references
+from nbcancel.variables.modules import finalizers, module_goes_by_value, references
 from nbcancel.variables.objects import update_dict
 from nbcancel.variables.settings import randomness
 from nbcancel.variables.settings.libraries import logs
@@ -88,7 +88,7 @@ def _module(packer: BasePacker, module: types.ModuleType) -> Any:
     packer.met.add(name := module.__name__)
     if sys.modules.get(name, module) is not module:
         name = next((key for key, value in sys.modules.items() if value is module), name)
-    if name in sys.modules and not importing.goes_by_value(module):
+    if name in sys.modules and not module_goes_by_value(module):
         return _import, (name,)
     return packer.dispatch_table[types.ModuleType](module)
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from nbcancel.variables.modules import importing, origins, used_names
+from nbcancel.variables.modules import module_goes_by_value, origins, used_names
 from nbcancel.variables.modules.loaded import user_modules
 
 from .sides import RECEIVER, BasePacker, Receiver, Reduced
@@ -25,7 +25,7 @@ SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "_
 def is_importable(definition: Any) -> bool:
     module = getattr(definition, "__module__", None)
     found: Any = sys.modules.get(module) if isinstance(module, str) else None
-    if found is None or module == "__main__" or importing.goes_by_value(found):
+    if found is None or module == "__main__" or module_goes_by_value(found):
         return False
     for part in definition.__qualname__.split("."):
         found = getattr(found, part, None)
@@ -63,7 +63,7 @@ def annotations_of(definition: Any) -> dict[str, Any] | None:
 def _module_of(scope: dict[str, Any], packer: BasePacker) -> str | None:
     name = scope.get("__name__")
     module = sys.modules.get(name) if isinstance(name, str) and name != "__main__" else None
-    if module is None or vars(module) is not scope or importing.goes_by_value(module):
+    if module is None or vars(module) is not scope or module_goes_by_value(module):
         return None
     # A call's closure need not drag in the script or the test module that made it.
     goes_along = packer.keeps_views or (packer.is_outbound and user_modules.is_on)

@@ -55,9 +55,8 @@ def locate(chain: Path, scan: Scan, scope: dict[str, Any]) -> Reference | None:
             return None
         found = _home_of(value) or (found and Reference(found.module, (*found.path, step)))
     is_library = found and origins.is_library(found.module)
-    return (
-        found if found and is_library and origins.package_of(found.module) != "nbcancel" else None
-    )
+    is_ours = found and origins.package_of(found.module) == "nbcancel"
+    return found if is_library and not is_ours else None
 
 
 def note_references(scan: Scan) -> None:

@@ -120,16 +120,14 @@ class Tracker:
         )
 
     def _notice(self, packages: Iterable[str]) -> None:
-        packages = set(packages)
+        packages, followed = set(packages), settings.followed
         self._catch_up(packages)
         for where, old, new, verdict in self._watcher.changes(packages):
             place = Place(where.module, "", where.path)
             if verdict is Verdict.SETTING:
                 settings.follow(*where)
                 self.defaults.setdefault(place, old)
-            elif verdict is Verdict.UNCLEAR and where.path not in settings.followed.get(
-                where[0], ()
-            ):
+            elif verdict is Verdict.UNCLEAR and where.path not in followed.get(where.module, ()):
                 self.not_kept[str(place)] = f"was {show(new)}, now {show(old)}"
 
     def _packages_in_use(self) -> set[str]:

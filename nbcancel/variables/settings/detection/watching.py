@@ -16,12 +16,15 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from nbcancel._util import debug, describe_error, suppress_and_log
 from nbcancel.variables.modules import origins, paths
+from nbcancel.variables.modules.origins import package_of
 from nbcancel.variables.modules.paths import ABSENT, Path
 from nbcancel.variables.modules.references import Reference
 from nbcancel.variables.objects import ATOMS, IMMUTABLE_TYPE, is_constant
 
 from . import verdicts
+from .verdicts import Verdict
 
 _FOR_SETTINGS = re.compile(r"conf|setting|option|default|param|pref|flag|context|state|path", re.I)
 _SMALL, _MANY, _DEPTH = 100, 100, 3
@@ -34,7 +37,7 @@ class ValueChange(NamedTuple):
     where: Reference
     old: Any
     new: Any
-    verdict: verdicts.Verdict
+    verdict: Verdict
 
 
 class _Container(NamedTuple):
@@ -54,7 +57,8 @@ class _Container(NamedTuple):
                 return bool(self.now == self.then)
             grown = self.keys is not None and len(self.keys) != len(self.now)
             return not grown and bool(self.then.items() <= self.now.items())
-        except Exception:  # an array has taken a number's place
+        except Exception as error:  # an array has taken a number's place
+            debug("ignored %s", describe_error(error))
             return False
 
 
@@ -70,12 +74,12 @@ class ValueWatcher:
 
     def remember(self, name: str, *, is_late: bool = False) -> None:
         """``is_late`` if the module has been in use since its import."""
-        package, module = origins.package_of(name), sys.modules.get(name)
+        package, module = package_of(name), sys.modules.get(name)
         scope, containers = origins.globals_of(module), self._containers.setdefault(package, [])
         if name == package:
             for key, value in [(None, module), *scope.copy().items()]:
                 is_class = issubclass(type(value), type) and not value.__flags__ & IMMUTABLE_TYPE  # type: ignore[union-attr]
-                if key is None or (is_class and origins.package_of(value.__module__) == package):
+                if key is None or (is_class and package_of(value.__module__) == package):
                     now = vars(value) if is_class else scope
                     keys = frozenset(k for k, v in now.copy().items() if not _holds_users_code(v))
                     containers.append(_Container(name, (key,) if key else (), value, now, {}, keys))
@@ -151,29 +155,22 @@ def _inside(module: str, path: Path, value: Any) -> Any:
     if issubclass(kind, type):
         return vars(value) if len(path) == 1 and vars(value).get("__module__") == module else None
     if kind in (list, set):
-        is_wanted = len(value) <= _SMALL and (
-            not _last_name(path).startswith("_") or _is_for_settings(path)
-        )
-        return (
-            value
-            if is_wanted and "cache" not in str(path).lower() and all(map(is_constant, value))
-            else None
-        )
+        is_public = not _last_name(path).startswith("_")
+        is_wanted = len(value) <= _SMALL and (is_public or _is_for_settings(path))
+        is_wanted = is_wanted and "cache" not in str(path).lower()
+        return value if is_wanted and all(map(is_constant, value)) else None
     # Looking into a dict with methods of its own could set it off.
     if kind in (dict, OrderedDict, defaultdict) or (
         issubclass(kind, dict)
         and all(getattr(kind, name) is getattr(dict, name) for name in _READING)
     ):
         held = value
-    elif kind is SimpleNamespace or origins.package_of(kind.__module__) == origins.package_of(
-        module
-    ):
+    elif kind is SimpleNamespace or package_of(kind.__module__) == package_of(module):
         if issubclass(kind, ModuleType) or not kind.__dictoffset__:
             return None
-        try:
+        held = None
+        with suppress_and_log():  # a proxy may have nothing behind it yet
             held = object.__getattribute__(value, "__dict__")
-        except Exception:  # a proxy that has nothing behind it yet
-            return None
         if type(held) is not dict:
             return None
     else:
@@ -194,10 +191,8 @@ def _changes_in(container: _Container) -> Iterator[ValueChange]:
     if type(then) is not dict:
         if all(map(is_constant, now)):
             # If the library fills it, as with the names of plug-ins, more may belong with it.
-            is_own = verdicts.is_filled_by(module, _last_name(path[:-1])) and not _is_for_settings(
-                path
-            )
-            verdict = verdicts.Verdict.UNCLEAR if is_own else verdicts.Verdict.SETTING
+            is_own = verdicts.is_filled_by(module, _last_name(path[:-1]))
+            verdict = Verdict.UNCLEAR if is_own and not _is_for_settings(path) else Verdict.SETTING
             yield ValueChange(Reference(module, path), then, now, verdict)
         return
     is_dict = owner is now
@@ -211,24 +206,21 @@ def _changes_in(container: _Container) -> Iterator[ValueChange]:
             continue
         homes = (module, type(owner).__module__)
         is_users = old is ABSENT or _holds_users_code(new)
-        verdict = (
-            verdicts.Verdict.SETTING if is_users else verdicts.judge(key, homes, is_constant(new))
-        )
+        verdict = Verdict.SETTING if is_users else verdicts.judge(key, homes, is_constant(new))
         yield ValueChange(Reference(module, (*path, (key,) if is_dict else key)), old, new, verdict)
 
 
 def _is_addition(container: _Container, key: str, value: Any) -> bool:
     """Whether a new key is the notebook's doing, and no cache or late import of the library's."""
     if container.owner is container.now:
-        is_cache = "cache" in str(container.path).lower() or "memo" in str(container.path).lower()
-        is_wanted = (
-            _is_for_settings(container.path) if is_constant(value) else _holds_users_code(value)
-        )
+        path = container.path
+        is_cache = "cache" in str(path).lower() or "memo" in str(path).lower()
+        is_wanted = _is_for_settings(path) if is_constant(value) else _holds_users_code(value)
         return is_wanted and not is_cache
     if _holds_users_code(value):
         return True
     # As `tqdm.pandas()` adds methods to pandas' classes.
-    maker = origins.package_of(getattr(value, "__module__", None) or container.module)
+    maker = package_of(getattr(value, "__module__", None) or container.module)
     is_foreign = maker not in (container.module, "nbcancel", *sys.stdlib_module_names)
     return isinstance(container.owner, type) and callable(value) and is_foreign and key[0] != "_"
 
