@@ -11,7 +11,7 @@ import types
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from nbcancel._util import debug, describe_error, suppress_and_log
+from nbcancel._util import debug, suppress_and_log
 from nbcancel.adapters import runtimes
 from nbcancel.cancel import transparent
 from nbcancel.variables.modules import origins, used_names
@@ -50,7 +50,7 @@ class Resident(NamedTuple):
 def keep(value: Any, name: str, error: BaseException) -> Resident:
     """Make the value a resident, because packing it gave ``error``."""
     # The rest of the name quotes a dict's keys.
-    debug("%s stays in the worker: %s", name.partition("[")[0], describe_error(error))
+    debug("%s stays in the worker: %s", name.partition("[")[0], type(error).__name__)
     key = next(_keys)
     _values[key] = value
     return Resident(key, name, describe(value), reason_for(error), globals_needed_by(value))

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbcancel._util import debug, describe_error
+from nbcancel._util import debug
 from nbcancel.cancel import DeviceLost, call_interruptibly
 from nbcancel.variables.handles.handle import Handle, WorkerPicker, target_of
 from nbcancel.variables.modules import origins
@@ -121,7 +121,7 @@ class Inputs:
                 continue
             name, error = attempt
             kind = type(self.namespace.get(name)).__name__
-            debug("%s (%s) cannot be sent: %s", name, kind, describe_error(error))
+            debug("%s (%s) cannot be sent: %s", name, kind, type(error).__name__)
             text = f"the variable {name!r} ({kind}) cannot be sent to a worker: {why_not(error)}."
             if isinstance(error, MemoryError):
                 error = MemoryError(f"{text} Your variables are unchanged.")
