@@ -53,6 +53,8 @@ class Recovery:
     descriptors: set[int] = field(default_factory=set)
     #: Whether a snapshot does the work. It has no threads, and none of the user's descriptors.
     from_snapshot: bool = False
+    #: On a rollback, the objects that may need mending, once somebody has searched for them.
+    objects: list[Any] | None = None
     #: On a rollback, the objects that ``after_recovery`` has found to be of no more use, by id.
     dead: dict[int, object] = field(default_factory=dict)
     #: What to tell the user, if there is no cell to show it under.

@@ -17,7 +17,7 @@ import sys
 import threading
 import time
 import weakref
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -28,15 +28,9 @@ from nbcancel.cancel import DeviceLost, call_interruptibly, frames, interrupts
 from nbcancel.recovery import reports
 from nbcancel.recovery.snapshot.forking import users_threads
 
-from .user_files import imported, instances
+from .objects import of_kind, pool_kinds, to_mend
 
 _WHY = "did not survive the forced stop of a cell"
-_MULTIPROCESSING = {
-    "multiprocessing.pool": "Pool",
-    "multiprocessing.process": "BaseProcess",
-    "multiprocessing.queues": "Queue",
-    "multiprocessing.connection": "Connection",
-}
 _TRACKERS = (
     "multiprocessing.resource_tracker",
     "joblib.externals.loky.backend.resource_tracker",
@@ -100,8 +94,7 @@ class Pools(Participant):
     def after_recovery(self, recovery: Recovery) -> None:
         if recovery.restarts:
             return
-        kinds = Executor, Future, subprocess.Popen, *imported(_MULTIPROCESSING)
-        for each in instances(*kinds):
+        for each in of_kind(to_mend(recovery), *pool_kinds()):
             with suppress_and_log():
                 if isinstance(each, subprocess.Popen):
                     _follow_without_parenthood(each)

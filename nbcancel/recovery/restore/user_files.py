@@ -8,12 +8,11 @@ from __future__ import annotations
 import contextlib
 import gc
 import io
-import itertools
 import logging
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +23,10 @@ from nbcancel.recovery.snapshot import descriptors
 from nbcancel.recovery.time_limit import run_with_timeout
 
 from .history import History
+from .objects import SHELVES, imported, instances, of_kind, to_mend
 
 _LOCK_SECONDS = 0.25
 _COMPRESSORS = {"gzip": "GzipFile", "bz2": "BZ2File", "lzma": "LZMAFile"}
-_SHELVES = {"shelve": "Shelf", "dbm.dumb": "_Database"}
-
-
-def instances(*kinds: type) -> list[Any]:
-    """The live objects of these kinds. No attribute is read, as proxies act on that."""
-    objects = gc.get_objects()
-    wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
-    return list(itertools.compress(objects, map(wanted.__contains__, map(type, objects))))
 
 
 class UserFiles(Participant):
@@ -59,14 +51,15 @@ class UserFiles(Participant):
         compressors = imported(_COMPRESSORS)
         streams = instances(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, *compressors)
         _unless_locked(_flush, streams)
-        _unless_locked(lambda stream: stream.close(), _of_kind(streams, *compressors))
+        _unless_locked(lambda stream: stream.close(), of_kind(streams, *compressors))
         if h5py := sys.modules.get("h5py"):
             _unless_locked(lambda _: [h5py.h5f.flush(file) for file in _hdf5_files()], [None])
 
     def after_recovery(self, recovery: Recovery) -> None:
         if not recovery.restarts:
             cut, self.cut, self._losses = self.cut, [], []
-            self._losses = [*_Mending(cut, recovery).run(), *self._app.repair_standard_streams()]
+            closed = _Mending(cut, recovery).run(to_mend(recovery))
+            self._losses = [*closed, *self._app.repair_standard_streams()]
 
 
 class _Mending:
@@ -76,30 +69,28 @@ class _Mending:
         self._cut = {descriptor.number: descriptor for descriptor in cut}
         self._dead = recovery.dead
 
-    def run(self) -> list[str]:
+    def run(self, found: list[Any]) -> list[str]:
         """Mend all, and return the losses."""
         sqlite: Any = sys.modules.get("sqlite3")
-        streams: list[Any] = [io.IOBase.__base__, socket.socket, logging.FileHandler]
-        found = instances(*streams, *imported({**_SHELVES, "sqlite3": "Connection"}))
         mapped = _shared_maps()
-        for handler in _of_kind(found, logging.FileHandler):
+        for handler in of_kind(found, logging.FileHandler):
             self._reopen_log(handler)
         self._cut_off_compressors(found)
-        self._close_shelves(_of_kind(found, *imported(_SHELVES)))
-        self._reopen_files(_of_kind(found, io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom))
+        self._close_shelves(of_kind(found, *imported(SHELVES)))
+        self._reopen_files(of_kind(found, io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom))
         files = {d.target for d in self._cut.values() if d.is_file}
         paths = sorted(path for path in files - mapped if not path.startswith("/memfd:"))
         if sqlite and files:
-            self._close_sqlite(_of_kind(found, sqlite.Connection), files)
+            self._close_sqlite(of_kind(found, sqlite.Connection), files)
         if "duckdb" in sys.modules and any(map(_is_duckdb_file, files)):
             self._close_duckdb()
         if "h5py" in sys.modules and files:
             self._close_hdf5()
-        streams = [s for s in _of_kind(found, io.IOBase, socket.socket) if _number(s) in self._cut]
+        streams = [s for s in of_kind(found, io.IOBase, socket.socket) if _number(s) in self._cut]
         self._dead.update((id(stream), stream) for stream in streams)
-        linked = (s for s in _of_kind(streams, socket.socket) if not _is_a_loops_own(s))
+        linked = (s for s in of_kind(streams, socket.socket) if not _is_a_loops_own(s))
         connections = len(set(map(_number, linked)))
-        for raw in _of_kind(streams, io.FileIO):
+        for raw in of_kind(streams, io.FileIO):
             with contextlib.suppress(OSError):
                 raw.close()  # or its buffer would go on taking writes that can never arrive
         debug("closed %d files and %d connections", len(paths), connections)
@@ -116,7 +107,7 @@ class _Mending:
 
     def _cut_off_compressors(self, found: list[Any]) -> None:
         """They append, but what they add depends on all that went before."""
-        for stream in _of_kind(found, *imported(_COMPRESSORS)):
+        for stream in of_kind(found, *imported(_COMPRESSORS)):
             if descriptor := self._cut.get(_number(stream)):
                 descriptor.flags &= ~os.O_APPEND
 
@@ -179,12 +170,6 @@ class _Mending:
                 self._dead[id(wrapper)] = wrapper
 
 
-def imported(classes: dict[str, str]) -> list[type]:
-    """Those of the classes, each named under its module, that have been imported."""
-    found = (getattr(sys.modules.get(home), name, None) for home, name in classes.items())
-    return [kind for kind in found if kind]
-
-
 def _shortest(path: str) -> str:
     with contextlib.suppress(OSError, ValueError):
         return min(path, os.path.relpath(path), key=len)
@@ -194,10 +179,6 @@ def _shortest(path: str) -> str:
 def _hdf5_files() -> list[Any]:
     h5f = sys.modules["h5py"].h5f
     return list(h5f.get_obj_ids(types=h5f.OBJ_FILE))
-
-
-def _of_kind(objects: Iterable[Any], *kinds: type) -> list[Any]:
-    return [candidate for candidate in objects if issubclass(type(candidate), kinds)]
 
 
 def _number(stream: Any) -> int:
