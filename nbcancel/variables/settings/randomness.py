@@ -82,13 +82,13 @@ class Seeds(NamedTuple):
     of_libraries: dict[Group, int | None]
     generators: list[tuple[Any, int]]
 
-    def sow(self, block: int = 0) -> None:
+    def sow(self, block: int = 0, *, starts_job: bool = True) -> None:
         """In the worker. A library that the notebook has no state for gets a random seed."""
         for group, library in _GLOBAL.items():
             if group in self.of_libraries:
                 seed = self.of_libraries[group]
                 settings.put(Place(*group, STATE), seed and derive(seed, block), is_frozen=True)
-            elif not block and is_imported(library.module):
+            elif starts_job and is_imported(library.module):
                 is_optional = library.module in ("tensorflow", "keras")  # they can be unseeded
                 seed = None if is_optional else random.SystemRandom().getrandbits(63)
                 settings.put(Place(*group, STATE), seed)
@@ -162,5 +162,5 @@ class SeededItems(list[Any]):
     def __iter__(self) -> Iterator[Any]:
         for index, item in enumerate(super().__iter__(), self._first):
             if index % self._size == 0:
-                self._seeds.sow(1 + index // self._size)
+                self._seeds.sow(1 + index // self._size, starts_job=index == self._first)
             yield item

@@ -12,7 +12,7 @@ from nbcancel.devices.client import pool
 from nbcancel.devices.resources import usable_cores
 from nbcancel.steps.device import Job
 from tests.devices import work
-from tests.devices.support import pid_in, status
+from tests.devices.support import pid_in, start_script, status
 from tests.harness.waiting import is_alive, wait_until, wait_until_gone
 
 
@@ -118,11 +118,30 @@ def test_a_step_that_holds_its_gil_does_not_clog_the_device(session, tmp_path):
     wait_until(stuck.cancelled)
 
 
+def test_a_map_reseeds_a_generator_that_only_its_workers_have_imported(tmp_path):
+    script = """
+import sys, nbcancel
+def seed(_):
+    import numpy
+    numpy.random.seed(0)
+def draw(_):
+    import numpy
+    return numpy.random.rand()
+with nbcancel.Session() as session:
+    draws = []
+    for _ in range(2):
+        session.map(seed, range(20))
+        draws += session.map(draw, range(20))
+print(len(set(draws)), "numpy.random" in sys.modules)
+"""
+    with start_script(tmp_path, script) as process:
+        assert process.communicate()[0] == "40 False\n"
+
+
 def test_no_two_tasks_draw_the_same_numbers(session):
     def draw(_=None):
         return random.random(), np.random.rand()
 
-    np.random.get_state()  # NumPy imports it lazily, and the streams follow from its state here
     draws = []
     for _ in range(2):
         session.map(lambda _: (random.seed(0), np.random.seed(0)), range(20))
