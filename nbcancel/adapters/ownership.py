@@ -13,9 +13,7 @@ from types import FrameType
 from typing import Any
 
 from nbcancel._util import suppress_and_log
-from nbcancel.cancel import ChildWork, current_work, frames
-from nbcancel.cancel import Exemption as Exemption
-from nbcancel.cancel import exemption as exemption
+from nbcancel.cancel import ChildWork, current_work, exemption, frames
 
 USER, LIBRARY, RELAY, HELPER, LOOP, OURS = "user library relay helper loop ours".split()  # noqa: SIM905
 

@@ -16,8 +16,9 @@ from nbcancel.adapters.runtimes import free_caches, live_runtimes
 from nbcancel.cancel import Deadline, Level, context, frames, summarize
 from nbcancel.steps import BaseSession, Step
 
-from . import reset_hooks, resources
+from . import resources
 from .client.worker_device import WorkerDevice
+from .reset_hooks import reset_hooks
 
 
 @dataclass

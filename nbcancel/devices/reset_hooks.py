@@ -2,13 +2,34 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
+from nbcancel._util import Participant, Recovery, participants
+
 _F = TypeVar("_F", bound=Callable[[], object])
 
-#: The hooks of this process: libraries register theirs before there is any session.
-registered: dict[Hashable, Callable[[], object]] = {}
+
+class ResetHooks(Participant):
+    """The hooks of this process: libraries register theirs before there is any session."""
+
+    def __init__(self) -> None:
+        self.registered: dict[Hashable, Callable[[], object]] = {}
+        participants.add(self)
+
+    def before_recovery(self, recovery: Recovery) -> None:
+        top_level = [key for key in self.registered if isinstance(key, tuple)]
+        recovery.carried["hooks"] = [name for module, name in top_level if module == "__main__"]
+
+    def after_recovery(self, recovery: Recovery) -> None:
+        """A library registers its hooks again on import, but nothing runs the notebook's cells."""
+        for name in recovery.carried.get("hooks", ()):
+            if callable(hook := getattr(sys.modules["__main__"], name, None)):
+                on_reset(hook)
+
+
+reset_hooks = ResetHooks()
 
 
 def on_reset(fn: _F) -> _F:
@@ -21,5 +42,5 @@ def on_reset(fn: _F) -> _F:
         raise TypeError(f"on_reset needs a function, but got {fn!r}")
     name = getattr(fn, "__qualname__", "")
     is_top_level = name.isidentifier() and name != "_" and hasattr(fn, "__code__")
-    registered[(fn.__module__, name) if is_top_level else id(fn)] = fn
+    reset_hooks.registered[(fn.__module__, name) if is_top_level else id(fn)] = fn
     return fn

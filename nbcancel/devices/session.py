@@ -35,7 +35,7 @@ class Session(BaseSession):
     ) -> None:
         super().__init__(timeout, grace=grace, shield_limit=shield_limit)
         #: Called during a reset, to let go of what only hidden references keep alive.
-        self.reset_hooks: list[Callable[[], None]] = []
+        self.on_reset: list[Callable[[], None]] = []
         self._resetting = threading.Lock()
         self._resetter: int | None = None
         self._why_no_gpu: str | None = None
@@ -79,13 +79,13 @@ class Session(BaseSession):
         from .reset import reset
 
         self.check_open()
-        devices = self._worker_devices(names)
+        devices = self.worker_devices(names)
         if self._resetter == threading.get_ident():
             raise RuntimeError("a reset hook cannot reset the devices again")
         with self._resetting:
             self._resetter = threading.get_ident()
             try:
-                return reset(self, devices, self.reset_hooks, start_all=bool(names))
+                return reset(self, devices, self.on_reset, start_all=bool(names))
             finally:
                 self._resetter = None
 
@@ -103,9 +103,9 @@ class Session(BaseSession):
         self._resetting, self._resetter = threading.Lock(), None
 
     def reset_losses(self, *names: str) -> list[str]:
-        return [name for device in self._worker_devices(names) for name in device.held()]
+        return [name for device in self.worker_devices(names) for name in device.held()]
 
-    def _worker_devices(self, names: tuple[str, ...]) -> list[WorkerDevice]:
+    def worker_devices(self, names: tuple[str, ...]) -> list[WorkerDevice]:
         from .client.worker_device import WorkerDevice
 
         devices = [self.find_device(name) for name in names] or list(self.devices_by_name.values())

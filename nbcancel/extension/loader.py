@@ -67,7 +67,7 @@ class _Extension:
         inputs = shell.history_manager.input_hist_raw if shell.history_manager else ()
         tracker.start(inputs, shell.input_transformer_manager.transform_cell)
         undo.callback(tracker.stop)
-        for participant in (notebook, notebook.settings, worker_cells):
+        for participant in (notebook.settings, worker_cells):
             participants.add(participant)
             undo.callback(participants.remove, participant)
         if kernel:
@@ -78,9 +78,10 @@ class _Extension:
                 notebook.cells.force_advice = reports.without_recovery(why)
         notebook.cells.install()
         undo.callback(notebook.cells.uninstall)
-        _append(undo, shell.configurables, notebook.settings)
+        undo.callback((lists := Patches()).undo)
+        lists.append(shell.configurables, notebook.settings)
         for transformer in (transformers.move_comments_down, transformers.rewrite_timeout):
-            _append(undo, shell.input_transformers_cleanup, transformer)
+            lists.append(shell.input_transformers_cleanup, transformer)
         _register_magics(shell, NbCancelMagics(notebook, worker_cells), undo)
         hooks = {"pre_run_cell": worker_cells.before_cell, "post_run_cell": worker_cells.after_cell}
         for event, hook in hooks.items():
@@ -177,17 +178,7 @@ def _register_magics(shell: Any, magics: NbCancelMagics, undo: ExitStack) -> Non
             undo.callback(_restore, manager.magics[kind], name, magic, replaced)
     manager.register(magics)
     undo.callback(manager.registry.pop, type(magics).__name__, None)
-    undo.callback(_remove, shell.configurables, magics)
-
-
-def _append(undo: ExitStack, items: list[Any], item: object) -> None:
-    items.append(item)
-    undo.callback(_remove, items, item)
-
-
-def _remove(items: list[Any], item: object) -> None:
-    if item in items:
-        items.remove(item)
+    undo.callback(lambda: magics in shell.configurables and shell.configurables.remove(magics))
 
 
 def _restore(table: dict[str, Any], name: str, ours: Callable[..., Any], replaced: object) -> None:

@@ -14,11 +14,9 @@ from nbcancel._util import (
     Participant,
     Recovery,
     Stage,
-    call_and_log,
     parse_duration,
     parse_timeout,
 )
-from nbcancel.devices import reset_hooks
 from nbcancel.devices.session import Session
 from nbcancel.kernel import hidden
 from nbcancel.kernel.cells import CellSteps
@@ -72,7 +70,7 @@ class NbCancel(Configurable, Participant):
             setattr(self, name, value)
 
 
-class Notebook(Participant):
+class Notebook:
     """The state of one loading of the extension."""
 
     def __init__(self, shell: InteractiveShell, stops: StopListener) -> None:
@@ -90,7 +88,7 @@ class Notebook(Participant):
         if self._session is None or self._session.closed:
             self._session = Session()
             self._session.add_listener(self._on_change)
-            self._session.reset_hooks.append(lambda: hidden.release(self.shell))
+            self._session.on_reset.append(lambda: hidden.release(self.shell))
             self._apply_settings()
         return self._session
 
@@ -102,21 +100,6 @@ class Notebook(Participant):
         if (step := self.cells.current_step) is None:
             raise UsageError(f"{magic} must be in a cell of its own, after %load_ext nbcancel")
         return step
-
-    def before_recovery(self, recovery: Recovery) -> None:
-        if not recovery.restarts:
-            return
-        own_hooks = [key for key in reset_hooks.registered if isinstance(key, tuple)]
-        recovery.carried["hooks"] = [name for module, name in own_hooks if module == "__main__"]
-        # Local workers end with this interpreter, but a cluster would wait for its lease.
-        for name in [] if recovery.from_snapshot else list(self.session().devices_by_name):
-            if name not in ("kernel", "cpu") and ":" not in name:
-                call_and_log(self.session().disconnect, name)
-
-    def after_recovery(self, recovery: Recovery) -> None:
-        for name in recovery.carried.get("hooks", ()):
-            if callable(hook := self.shell.user_ns.get(name)):
-                reset_hooks.on_reset(hook)
 
     def _apply_settings(self) -> None:
         if session := self._session:

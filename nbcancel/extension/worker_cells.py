@@ -156,11 +156,10 @@ class WorkerCells(Participant):
                 print(f"nbcancel: {note}", file=sys.stderr)
 
     def _run_in_foreground(self, device: Device, body: str, cell: Step) -> CellJob:
-        from nbcancel.devices.client.foreground import run_and_wait  # late, to load faster
 
         checkpoint()
         cell_job = CellJob(self._shell, body, device.name, background=False)
-        run_and_wait(device, cell_job.job_for(cell))
+        device.start(cell_job.job_for(cell))
         for note in cell_job.apply():
             cell.note(note)
         error = cell_job.error()

@@ -18,8 +18,7 @@ from typing import Any
 
 from ipykernel.iostream import OutStream
 
-from nbcancel._util import debug
-from nbcancel._util.rate_limit import RateLimit
+from nbcancel._util import RateLimit, debug
 from nbcancel.cancel import frames
 from nbcancel.steps import current_step
 

@@ -18,7 +18,7 @@ from typing import Any
 import comm
 import ipywidgets
 
-from nbcancel._util.rate_limit import RateLimit
+from nbcancel._util import RateLimit
 from nbcancel.kernel.clicks import ClickRouter
 
 _ID_BYTES = 16384

@@ -22,7 +22,7 @@ class ShownSession(Protocol):
     def run(self, fn: Callable[[], Any], /, *, timeout: float) -> Any: ...
     def reset_losses(self, *names: str) -> list[str]: ...
     def reset_devices(self, *names: str) -> object: ...
-    def _worker_devices(self, names: tuple[str, ...]) -> list[Any]: ...
+    def worker_devices(self, names: tuple[str, ...]) -> list[Any]: ...
 
 
 class ResetTarget(Protocol):
@@ -67,7 +67,7 @@ class Resets:
         """Reset, but first ask if that would lose more than the user has ``accepted``."""
         session = self._host.session_to_show()
         values = session.reset_losses(*names)
-        at_work = {step for device in session._worker_devices(names) for step in device.steps()}
+        at_work = {step for device in session.worker_devices(names) for step in device.steps()}
         steps = [s.title for s in session.unfinished_steps() if s.is_background and s in at_work]
         if not accepted.issuperset(values + steps):
             costs = {"lose": values, "cancel": steps}

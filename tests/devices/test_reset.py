@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import nbcancel
-from nbcancel.devices import reset_hooks
+from nbcancel.devices.reset_hooks import reset_hooks
 from tests.devices import work
 from tests.devices.support import pid_in, run_script, status
 from tests.harness.waiting import wait_until
@@ -128,7 +128,7 @@ def test_hooks_clean_up_and_start_up_and_one_that_fails_stops_nothing(session):
         seen.append(session.run(os.getpid, device="cpu"))
 
     nbcancel.on_reset(lambda: seen.append("plain"))
-    session.reset_hooks.append(lambda: seen.append("hidden references"))
+    session.on_reset.append(lambda: seen.append("hidden references"))
     old = session.run(os.getpid, device="cpu")
     report = session.reset_devices()
     assert seen == [old, "plain", "hidden references", *status(session).pids]
@@ -155,7 +155,7 @@ def test_a_reset_does_not_wait_for_a_step_that_began_during_it(session, tmp_path
         late.start()
         wait_until(started.exists)
 
-    session.reset_hooks.append(begin_late_step)
+    session.on_reset.append(begin_late_step)
     assert session.reset_devices("cpu").problems == []
     assert late.is_alive()
     release.touch()

@@ -18,8 +18,7 @@ import subprocess
 import threading
 
 from nbcancel._util import Participant, Recovery, Stage, debug, participants
-from nbcancel.adapters.ownership import Exemption, exemption
-from nbcancel.cancel import unowned
+from nbcancel.cancel import Exemption, exemption, unowned
 
 # The outer shell exits at once: a cell that waits for all its children must not wait for this.
 _GUARDIAN = """# nbcancel guardian

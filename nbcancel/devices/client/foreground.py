@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import signal
-import threading
 from typing import Any
 
+from nbcancel._util import on_main_thread
 from nbcancel.cancel import SessionClosed
-from nbcancel.steps import Device, Job, Step
+from nbcancel.steps import Job, Step
 
 from .dispatch import Dispatch
 from .mapping import MapRun
@@ -15,12 +15,6 @@ from .worker_device import WorkerDevice
 
 # The public functions try to make an enum of the handler, which takes longer than the rest of this.
 _signals: Any = getattr(signal, "_signal", signal)
-
-
-def run_and_wait(device: Device, job: Job) -> None:
-    """Start a foreground job, serve what it asks, and return once it has been finished."""
-    job.foreground = True
-    device.start(job)
 
 
 def start_job(device: WorkerDevice, job: Job) -> None:
@@ -51,8 +45,7 @@ class CtrlCStops:
 
     def __enter__(self) -> None:
         self._is_installed = (
-            _signals.getsignal(_signals.SIGINT) is signal.default_int_handler
-            and threading.get_ident() == threading.main_thread().ident
+            _signals.getsignal(_signals.SIGINT) is signal.default_int_handler and on_main_thread()
         )
         if self._is_installed:
             _signals.signal(_signals.SIGINT, self._on_press)

@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from nbcancel._util import platform
+from nbcancel._util import RateLimit, platform
 from nbcancel.devices.wire.channel import closed_in_forks
 from nbcancel.steps import Stream
 
@@ -48,7 +48,7 @@ class OutputReader:
         self.pipes: list[io.FileIO] = []
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
         self._lock = threading.RLock()
-        self._paid_until = 0.0
+        self._limit = RateLimit(_BYTES_PER_SECOND, _BURST_BYTES)
         self._poll = select.poll() if platform.LINUX else None
 
     def open_pipe(self) -> int:
@@ -76,10 +76,9 @@ class OutputReader:
                     stream: Stream = "stderr" if index else "stdout"
                     self._write(stream, self._decoders[index].decode(pipe.read(size)))
             if total:
-                now = time.monotonic()
-                burst = _BURST_BYTES / _BYTES_PER_SECOND
-                self._paid_until = max(self._paid_until, now - burst) + total / _BYTES_PER_SECOND
-                self.resume_at = max(self._paid_until, now + _BATCH_SECONDS * (total < 1 << 15))
+                self._limit.charge(total)
+                pause = max(self._limit.delay, _BATCH_SECONDS * (total < 1 << 15))
+                self.resume_at = time.monotonic() + pause
         return total > 0
 
     def after_recovery(self) -> None:

@@ -14,7 +14,6 @@ import psutil
 import pytest
 
 import nbcancel
-from nbcancel.devices.client.foreground import run_and_wait
 from nbcancel.devices.worker.job_loop import caller
 from nbcancel.steps.device import Job
 from nbcancel.steps.step import Step
@@ -193,7 +192,7 @@ def test_a_raw_job_talks_to_its_waiting_thread_in_order_with_its_output(session,
 
     step = session.open_step(Step, "chat", "cpu", None, foreground=True)
     job = Job(step, chat, (), step.conclude, True, raw=True, on_message=on_message)
-    run_and_wait(session.find_device("cpu"), job)
+    session.find_device("cpu").start(job)
     assert step.result() == "answer"
     assert capsys.readouterr().out.split() == ["one", "two", "three", "fail", "question"]
     assert threads == {threading.current_thread()}
