@@ -16,6 +16,8 @@ from __future__ import annotations
 
 import sys as _sys
 
+from ._version import __version__ as __version__
+
 TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 if TYPE_CHECKING:
     from typing import Any as _Any
@@ -23,8 +25,6 @@ if TYPE_CHECKING:
     from ._api import *  # noqa: F403
     from .devices.session import Session
 del TYPE_CHECKING
-
-__version__ = "0.1.0"
 
 __all__ = [  # noqa: F405
     "Adapter", "CancellationManager", "Cancelled", "DeadlineExceeded", "DeviceLost", "PartialRun",

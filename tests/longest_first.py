@@ -2,19 +2,21 @@
 
 LONG = [
     "tests/adapters/stdlib/test_like_stock.py",
-    "tests/state/",
+    "tests/variables/state/",
     "tests/notebooks/",
-    "tests/remote/",
+    "tests/devices/remote/",
     "tests/browser/",
     "tests/stress/",
-    "tests/rescue/",
-    "tests/variables/test_like_a_plain_cell.py",
-    "tests/variables/test_residents.py",
-    "tests/adapters/libraries/test_tensorflow.py",
+    "tests/recovery/",
+    "tests/variables/changes/",
+    "tests/variables/handles/",
+    "tests/adapters/tensorflow/",
     "tests/devices/test_reset.py",
-    "tests/adapters/stdlib/test_libraries.py",
+    "tests/adapters/test_ownership.py",
     "tests/packaging/",
     "tests/extension/",
+    "tests/kernel/",
+    "tests/widgets/",
     "tests/devices/",
 ]
 

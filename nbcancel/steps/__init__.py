@@ -1,11 +1,11 @@
 """Steps, the session that owns them, and the interface of the devices that run them."""
 
 from .activity import Activity, Inquiry
+from .base_session import BaseSession
 from .device import Device, DeviceStatus, Holder, Job
 from .kernel_device import FORCE_ADVICE, run_here
 from .outlet import Outlet, Stream
 from .partial_run import PartialRun
-from .session import BaseSession
 from .step import Step, current_step
 
 __all__ = [

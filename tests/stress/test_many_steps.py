@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import nbcancel
-from nbcancel.steps import session as core_session
+from nbcancel.steps import base_session as core_session
 from tests.harness.waiting import wait_until
 from tests.stress.vitals import MIB, resident_bytes
 

@@ -42,7 +42,7 @@ def unowned(why: Exemption = Exemption.APART) -> Iterator[None]:
         _exemption.reset(token)
 
 
-class _ChildWork(ChildWork):
+class _StoppableWork(ChildWork):
     """``ChildWork``, joined to the threads and the stopper that are built on it."""
 
     def scope_of_this_thread(self) -> Scope | None:
@@ -89,7 +89,7 @@ def ensure(scope: Scope) -> ChildWork:
     """The scope's child work, made now if it has started nothing."""
     with guard.lock:
         if (work := started_by(scope)) is None:
-            work = scope.children = _ChildWork(scope, scope.manager)
+            work = scope.children = _StoppableWork(scope, scope.manager)
             scope.manager.watch(work.wake_stopper)
         return work
 

@@ -29,8 +29,8 @@ from typing import Any
 
 import psutil
 
-from nbcancel import __version__
 from nbcancel._util import debug, format_duration, spawn
+from nbcancel._version import __version__
 from nbcancel.cancel import summarize
 from nbcancel.devices.wire.channel import SocketChannel
 

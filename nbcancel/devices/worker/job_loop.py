@@ -244,8 +244,7 @@ def _exit_code(error: BaseException | None) -> int:
 
 def _exit() -> NoReturn:
     """Save what an interpreter's exit would save, without the seconds that it can take."""
-    with contextlib.suppress(BaseException):
-        getattr(atexit, "_run_exitfuncs", lambda: None)()
+    call_and_log(getattr(atexit, "_run_exitfuncs", do_nothing))
     for item in gc.get_objects():
         with suppress_and_log():
             if issubclass(type(item), io.IOBase):
