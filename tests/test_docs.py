@@ -54,3 +54,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_files_that_internals_names_exist():
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs" / "internals.md").read_text())
+    assert len(named) > 40
+    assert [path for path in named if not (ROOT / "nbcancel" / path).exists()] == []

@@ -13,7 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbcancel import variables
 from nbcancel.cancel import call_interruptibly
 from nbcancel.devices.cells import messages
-from nbcancel.kernel.outputs import CellOutlet
+from nbcancel.kernel.output.cell_outlet import CellOutlet
 from nbcancel.steps import Holder, Job, Step
 from nbcancel.variables import Place
 

@@ -18,7 +18,7 @@ from nbcancel.adapters import runtimes
 from nbcancel.adapters.processes import child_process_group
 from nbcancel.devices.session import Session
 from nbcancel.kernel.clicks import ClickRouter
-from nbcancel.kernel.insides import Unsupported
+from nbcancel.kernel.private_names import Unsupported
 from nbcancel.kernel.stops import StopListener
 from nbcancel.recovery import reports
 from nbcancel.variables import tracker

@@ -18,7 +18,7 @@ from nbcancel._util import (
     parse_timeout,
 )
 from nbcancel.devices.session import Session
-from nbcancel.kernel import hidden
+from nbcancel.kernel import hidden_references
 from nbcancel.kernel.cells import CellSteps
 from nbcancel.kernel.stops import StopListener
 from nbcancel.steps import Step
@@ -88,7 +88,7 @@ class Notebook:
         if self._session is None or self._session.closed:
             self._session = Session()
             self._session.add_listener(self._on_change)
-            self._session.on_reset.append(lambda: hidden.release(self.shell))
+            self._session.on_reset.append(lambda: hidden_references.release(self.shell))
             self._apply_settings()
         return self._session
 

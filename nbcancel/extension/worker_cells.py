@@ -19,7 +19,7 @@ from IPython.core.error import UsageError
 from nbcancel._util import Participant, Recovery, debug, describe_error, on_main_thread
 from nbcancel.cancel import Cancelled, cancellation, checkpoint
 from nbcancel.steps import Device, Holder, Job, Step
-from nbcancel.variables import Place, settings, state, tracker
+from nbcancel.variables import Place, identify, notebook_settings, tracker
 
 from . import transformers
 from .arguments import read_timeout
@@ -40,7 +40,7 @@ class _Setup:
 
     def own_places(self) -> list[Place]:
         """Those that the user has not set since, so that each worker's own replay may decide."""
-        return [place for place, _ in self.places.items() & state.identify(self.places).items()]
+        return [place for place, _ in self.places.items() & identify(self.places).items()]
 
     def note_bound(self, names: Iterable[str], namespace: dict[str, Any]) -> None:
         self.bound.update({name: id(namespace[name]) for name in names if name in namespace})
@@ -123,7 +123,7 @@ class WorkerCells(Participant):
             cells.run_between_cells("bring in results", self.bring_in_results, seconds)
         else:
             self.bring_in_results()
-        settings.remember_this_thread()
+        notebook_settings.remember_this_thread()
 
     def before_archive(self) -> None:
         self.bring_in_results()
@@ -208,7 +208,7 @@ class WorkerCells(Participant):
             )
             return self._background_job(cell_job, step, setup)
 
-        names, setup.bound, setup.places = setup.bound, {}, state.identify(setup.places)
+        names, setup.bound, setup.places = setup.bound, {}, identify(setup.places)
         setup.note_bound(names, self._shell.user_ns)
         self._setups[device.name, key] = setup
         device.add_setup(key, replay, ran_on=worker)

@@ -17,7 +17,7 @@ from ipykernel.kernelapp import IPKernelApp
 from nbcancel._util import Participant, Patches, debug, describe_error
 from nbcancel.cancel import tasks
 
-from . import insides
+from . import private_names
 
 RawRequest = list[bytes]
 
@@ -35,7 +35,7 @@ class KernelApp(Participant):
     def __init__(self, kernel: Any) -> None:
         app, major = getattr(kernel, "parent", None), _VERSION.split(".")[0]
         if not isinstance(app, IPKernelApp) or app.trio_loop or major not in ("6", "7"):
-            raise insides.Unsupported(f"this kind of kernel (ipykernel {_VERSION})")
+            raise private_names.Unsupported(f"this kind of kernel (ipykernel {_VERSION})")
         self.stock: Any = app
         self.kernel = kernel
         self.shell: Any = app.shell
@@ -48,7 +48,7 @@ class KernelApp(Participant):
         for role, target in (("app", app), ("kernel", kernel), *streams):
             for name in _NEEDED[role].split():
                 if not hasattr(target, name):
-                    raise insides.Unsupported(f"this ipykernel, whose {role} has no {name}")
+                    raise private_names.Unsupported(f"this ipykernel, whose {role} has no {name}")
 
     @staticmethod
     @functools.cache
@@ -132,7 +132,7 @@ class KernelApp(Participant):
 
     def waiting_requests(self) -> list[RawRequest]:
         """Those that the main thread has taken from its socket but not served yet, oldest first."""
-        if not insides.reads_shell_on_a_thread(self.kernel):
+        if not private_names.reads_shell_on_a_thread(self.kernel):
             found = [args[0] for _, _, args in list(self.kernel.msg_queue._queue) if args]
         else:
             pending = asyncio.all_tasks(self.kernel.io_loop.asyncio_loop)
@@ -142,7 +142,7 @@ class KernelApp(Participant):
 
     def unread_requests(self) -> Iterator[RawRequest]:
         """Take what waits in the main thread's socket. That thread must never read it again."""
-        if insides.reads_shell_on_a_thread(self.kernel):
+        if private_names.reads_shell_on_a_thread(self.kernel):
             manager = self.kernel.shell_channel_thread.manager
             inbox = manager.get_shell_channel_to_subshell_pair(None).to_socket
         else:
@@ -153,7 +153,7 @@ class KernelApp(Participant):
 
     def enqueue(self, request: RawRequest) -> None:
         kernel, frames = self.kernel, [zmq.Frame(part) for part in request]
-        if insides.reads_shell_on_a_thread(kernel):
+        if private_names.reads_shell_on_a_thread(kernel):
             kernel.shell_stream.io_loop.add_callback(kernel.shell_channel_thread_main, frames)
         else:
             kernel.schedule_dispatch(kernel.dispatch_shell, frames)

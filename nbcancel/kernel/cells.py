@@ -24,8 +24,8 @@ from nbcancel._util import Patches, on_main_thread
 from nbcancel.cancel import BlockScope, Cancelled, describe_reason, frames, tasks
 from nbcancel.steps import FORCE_ADVICE, BaseSession, Step, current_step
 
-from .outputs import CellOutlet
-from .pacing import Pace
+from .output.cell_outlet import CellOutlet
+from .output.pacing import Pace
 from .stops import StopListener
 
 _T = TypeVar("_T")

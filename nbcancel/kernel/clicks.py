@@ -37,8 +37,8 @@ from nbcancel._util import (
 )
 from nbcancel.cancel import deliveries
 
-from . import insides
-from .reloads import Handler, Message, Reloads
+from . import private_names
+from .page_reloads import Handler, Message, Reloads
 
 _Frames = list[zmq.Frame]
 _LARGEST_CLICK = 1024
@@ -62,11 +62,11 @@ class ClickRouter(Participant):
 
     def start(self) -> None:
         """Begin, on the main thread. Raises ``Unsupported``, and changes nothing, if it cannot."""
-        stream = insides.shell_stream(self._kernel)
-        if insides.reads_shell_on_a_thread(self._kernel):
+        stream = private_names.shell_stream(self._kernel)
+        if private_names.reads_shell_on_a_thread(self._kernel):
             self._undo = self._filter(stream)
         else:
-            insides.check_swappable(self._kernel, stream)
+            private_names.check_swappable(self._kernel, stream)
             self._pump = _Pump(stream, self._take, self._read_promptly)
             self._undo = self._pump.stop
         self._thread = spawn("clicks", self._handle_clicks)
@@ -92,8 +92,8 @@ class ClickRouter(Participant):
         done = threading.Event()
         if self._pump:
             self._pump.catch_up(done)
-        elif insides.reads_shell_on_a_thread(self._kernel):
-            stream = insides.shell_stream(self._kernel)
+        elif private_names.reads_shell_on_a_thread(self._kernel):
+            stream = private_names.shell_stream(self._kernel)
 
             async def flush() -> None:
                 stream.flush()
@@ -117,24 +117,24 @@ class ClickRouter(Participant):
 
     def answer_for(self, widget_module: object) -> None:
         """Have a reloaded page get the state of all widgets, even while a cell runs."""
-        with contextlib.suppress(insides.Unsupported):
+        with contextlib.suppress(private_names.Unsupported):
             self._reloads = Reloads(self._kernel, widget_module)
 
     def remove(self, comm_id: str) -> None:
         self._handlers.pop(comm_id, None)
 
     def _filter(self, stream: ZMQStream) -> Callable[[], None]:
-        forward = insides.receive_callback(stream)
+        forward = private_names.receive_callback(stream)
 
         def receive(frames: _Frames) -> Any:
             return None if self._take(frames, stream) else forward(frames)
 
         patches = Patches()
-        insides.wrap_reading(stream, patches, self._read_promptly)
+        private_names.wrap_reading(stream, patches, self._read_promptly)
 
         def undo() -> None:
             patches.undo()
-            if insides.receive_callback(stream) is receive:
+            if private_names.receive_callback(stream) is receive:
                 stream.on_recv(forward, copy=False)
 
         stream.io_loop.add_callback(stream.on_recv, receive, copy=False)
@@ -201,7 +201,7 @@ class _Pump:
         self._context = zmq.Context()
         self._kernel_end, self._our_end = self._pair("shell")
         self._stopper, self._stop_signal = self._pair("stop")
-        insides.swap_socket(stream, self._kernel_end)
+        private_names.swap_socket(stream, self._kernel_end)
         self._thread = spawn("shell", self._run)
         atexit.register(self.stop)  # runs before the kernel closes the socket
 
@@ -214,7 +214,7 @@ class _Pump:
         self._stream.flush()
         while self._our_end.poll(0):
             self._front_end.send_multipart(self._our_end.recv_multipart(copy=False), copy=False)
-        insides.swap_socket(self._stream, self._front_end)
+        private_names.swap_socket(self._stream, self._front_end)
         self._context.destroy(linger=0)
 
     def catch_up(self, done: threading.Event) -> None:

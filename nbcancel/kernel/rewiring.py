@@ -25,7 +25,7 @@ from zmq.utils import garbage
 
 from nbcancel._util import Patches
 
-from . import insides
+from . import private_names
 from .application import KernelApp
 
 
@@ -49,7 +49,7 @@ def rewire(app: KernelApp) -> None:
 
 
 def _reply_stream(kernel: Any) -> Any:
-    if insides.reads_shell_on_a_thread(kernel):
+    if private_names.reads_shell_on_a_thread(kernel):
         return kernel.shell_channel_thread.manager.get_subshell_to_shell_channel_socket(None)
     return kernel.shell_stream
 
@@ -148,7 +148,7 @@ def _renew_queue(owner: Any, name: str, retired: list[object]) -> None:
 
 def _serve_again(app: KernelApp) -> None:
     kernel = app.kernel
-    if insides.reads_shell_on_a_thread(kernel):
+    if private_names.reads_shell_on_a_thread(kernel):
         app.start_quietly()
         return
     # ipykernel 6's loop over its queue is further up this very stack, and goes on.

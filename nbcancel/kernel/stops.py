@@ -38,7 +38,7 @@ from nbcancel._util import (
 from nbcancel.cancel import PRESS_SECONDS, Expired, Level, Presses, Scope, deliveries, frames
 from nbcancel.steps import Step
 
-from . import insides, watchdog
+from . import private_names, watchdog
 
 _HANDLER_RAN = 255
 _PROBE = 253
@@ -55,7 +55,7 @@ class StopListener(Participant):
     def __init__(self, kernel: Any) -> None:
         #: Called on a thread of ours for each ``probe``, which proves that the GIL is free.
         self.on_probe: Callable[[], object] = lambda: None
-        self._kernel: Any = kernel if insides.has_signal_hooks(kernel) else None
+        self._kernel: Any = kernel if private_names.has_signal_hooks(kernel) else None
         self._patches = Patches()
         self._lock = threading.RLock()
         self._handler = self._on_sigint
@@ -79,7 +79,7 @@ class StopListener(Participant):
         self._thread = spawn("stops", self._watch)
         if self._kernel:
             self._patches.replace(self._kernel, "pre_handler_hook", self._before_request)
-            insides.keep_sigint_handler_while_awaiting(self._kernel, self._patches)
+            private_names.keep_sigint_handler_while_awaiting(self._kernel, self._patches)
 
     def stop(self) -> None:
         self._patches.undo()
@@ -152,7 +152,7 @@ class StopListener(Participant):
     def _before_request(self) -> None:
         if self._listening and on_main_thread():
             request = self._kernel.get_parent("shell").get("header", {}).get("msg_type", "")
-            insides.restore_after_request(self._kernel, self._take_signals(request))
+            private_names.restore_after_request(self._kernel, self._take_signals(request))
 
     def _take_signals(self, request: str) -> Any:
         with self._lock:

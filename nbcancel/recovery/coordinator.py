@@ -27,7 +27,7 @@ from nbcancel.cancel import (
 )
 from nbcancel.kernel.application import KernelApp
 from nbcancel.kernel.clicks import ClickRouter
-from nbcancel.kernel.insides import Unsupported
+from nbcancel.kernel.private_names import Unsupported
 from nbcancel.kernel.stops import StopListener
 from nbcancel.steps import Step
 

@@ -13,29 +13,25 @@ Each folder imports only from those below it:
 """
 
 from .handles.residents import reachable_from
-from .modules import origins
-from .modules import used_names as usage
+from .modules import origins, used_names
 from .modules.main_module import worker_module
 from .pickling.packing import HoldsRuntime, Packer, Pickled, Unpacker
 from .pickling.reducers import tensors
 from .pickling.reducers.sides import Receiver
 from .settings import randomness
 from .settings.detection.tracking import tracker
-from .settings.randomness import Streams
-from .settings.store import Place, settings
+from .settings.randomness import RandomStreams
+from .settings.store import Place, notebook_settings
 from .state.process_state import process
+from .state.selection import identify
 from .transfer.calls import pack_call, pack_result, unpack_call, unpack_result
 from .transfer.exceptions import pack_error, unpack_error
 from .transfer.kernel_side import KernelSide
 from .transfer.worker_side import WorkerSide
 
-capture_process_state, keep_own_process_state = process.capture, process.keep_own
-reply_again = WorkerSide.reply_again
-
 __all__ = [
-    "HoldsRuntime", "KernelSide", "Packer", "Pickled", "Place", "Receiver", "Streams", "Unpacker",
-    "WorkerSide", "capture_process_state", "keep_own_process_state", "origins", "pack_call",
-    "pack_error", "pack_result", "process", "randomness", "reachable_from", "reply_again",
-    "settings", "tensors", "tracker", "unpack_call", "unpack_error", "unpack_result", "usage",
-    "worker_module",
+    "HoldsRuntime", "KernelSide", "Packer", "Pickled", "Place", "RandomStreams", "Receiver",
+    "Unpacker", "WorkerSide", "identify", "notebook_settings", "origins", "pack_call", "pack_error",
+    "pack_result", "process", "randomness", "reachable_from", "tensors", "tracker", "unpack_call",
+    "unpack_error", "unpack_result", "used_names", "worker_module",
 ]  # fmt: skip

@@ -11,13 +11,13 @@ import threading
 import time
 from typing import Any
 
-from nbcancel.kernel.output_area import OutputArea
+from nbcancel.kernel.output.output_area import OutputArea
 from nbcancel.steps import Step
 
 from . import markup
 from .canvas import Canvas
 from .rows import Row, Rows
-from .running import RunningSteps
+from .shown_steps import RunningSteps
 
 # A cell that keeps clearing its output would make the line blink.
 _CALM_SECONDS = 2.0

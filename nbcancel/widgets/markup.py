@@ -11,7 +11,7 @@ from nbcancel._util import format_bytes, format_duration, list_names
 from nbcancel.steps import Activity, DeviceStatus, Step
 
 from .canvas import sendable
-from .running import ShownStep
+from .shown_steps import ShownStep
 
 # Each state has a shape and a word, so that colour is never the only sign.
 _SHAPES = {

@@ -15,7 +15,7 @@ from . import markup
 from .canvas import Canvas
 from .resets import Notice, Resets, ResetTarget
 from .rows import Row, RowButton, Rows
-from .running import RunningSteps
+from .shown_steps import RunningSteps
 
 _MOST_RUNNING = 10
 _MOST_ENDED = 6

@@ -15,16 +15,16 @@ from typing import Any
 import ipywidgets
 
 from nbcancel._util import Participant, Recovery, Stage, clock, participants, report_failure, spawn
-from nbcancel.kernel import shared_registry
+from nbcancel.kernel import widget_table
 from nbcancel.kernel.clicks import ClickRouter
-from nbcancel.kernel.output_area import OutputArea, OutputWatch, empty_our_display
+from nbcancel.kernel.output.output_area import OutputArea, OutputWatch, empty_our_display
 from nbcancel.steps import Step
 
 from .auto_panel import AutoPanel
 from .canvas import Canvas
 from .panel import Panel
 from .resets import Notice, ResetTarget
-from .running import RunningSteps
+from .shown_steps import RunningSteps
 
 _AUTO_PANEL_SECONDS = 1.0
 _FRAME_SECONDS = 0.1
@@ -45,7 +45,7 @@ class Views(Participant):
         self._target = target
         self._canvas = Canvas(router)
         self._watch = OutputWatch(kernel)
-        self._patches = shared_registry.guard(ipywidgets.Widget)
+        self._patches = widget_table.guard(ipywidgets.Widget)
         self._auto: AutoPanel | None = None
         self._complaints: set[type] = set()
         self._begin_afresh()

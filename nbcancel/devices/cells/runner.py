@@ -27,7 +27,7 @@ from nbcancel.cancel import (
     transparent,
 )
 from nbcancel.devices.worker.job_loop import caller
-from nbcancel.variables import randomness, reachable_from, reply_again, tensors
+from nbcancel.variables import randomness, reachable_from, tensors
 
 from .messages import CellReply, CellRequest, Prompt, VariableQuestion
 from .shell import WorkerShell
@@ -61,7 +61,7 @@ def run(request: CellRequest) -> CellReply:
     if not request.wants_variables:
         incoming.keep_state()
         return CellReply(None, packed_error)
-    reply = incoming.reply(value, None)
+    reply = incoming.reply(value)
     shell.last_cell = request.variables.token, reply.bound, packed_error
     return CellReply(reply, packed_error)
 
@@ -75,7 +75,7 @@ def reply_without_large_values() -> CellReply | None:
     large = [name for name in names if _is_large(namespace.get(name))]
     if not large:
         return None
-    reply = reply_again(token, [(name, _NO_ROOM) for name in large])
+    reply = variables.WorkerSide.reply_again(token, [(name, _NO_ROOM) for name in large])
     return CellReply(reply, error, tuple(large))
 
 

@@ -17,7 +17,7 @@ from nbcancel._util import debug, describe_error, list_names, spawn
 from nbcancel.cancel import DeviceLost, Level, describe_reason, summarize
 from nbcancel.devices.wire.protocol import do_nothing
 from nbcancel.steps import Holder, Job, Step, partial_run
-from nbcancel.variables import Streams
+from nbcancel.variables import RandomStreams
 
 from .job_journal import JournalEntry
 from .pool import Lane, Ticket
@@ -29,7 +29,7 @@ class Dispatch:
     """Packs a job, and runs it. A map's chunks give their ``width`` and share ``streams``."""
 
     def __init__(
-        self, device: WorkerDevice, job: Job, width: int = 0, streams: Streams | None = None
+        self, device: WorkerDevice, job: Job, width: int = 0, streams: RandomStreams | None = None
     ) -> None:
         self._device = device
         self._pool = device.pool
@@ -43,7 +43,7 @@ class Dispatch:
             self._call = job.fn, job.args
         else:
             if not (streams or job.foreground or job.needs_home):
-                streams = Streams()
+                streams = RandomStreams()
             self._call, needed = _pack(job, device.name, streams)
             if holder and needed and needed is not holder:
                 raise ValueError(f"{job.step.title} needs values that live in different workers")
@@ -282,7 +282,7 @@ class Dispatch:
         return Ending(error=DeviceLost(f"{worker.lost}. {after}"))
 
 
-def _pack(job: Job, device: str, streams: Streams | None) -> tuple[Any, Holder | None]:
+def _pack(job: Job, device: str, streams: RandomStreams | None) -> tuple[Any, Holder | None]:
     args = job.args if job.items is None else tuple(job.items)
     try:
         return variables.pack_call(job.fn, args, streams=streams, device=device)

@@ -16,7 +16,7 @@ from nbcancel._util import on_main_thread, spawn
 from nbcancel.cancel import Deadline, join
 from nbcancel.devices.wire.protocol import StepProxy, describe_step
 from nbcancel.steps import Job
-from nbcancel.variables import randomness, settings, tracker
+from nbcancel.variables import notebook_settings, randomness, tracker
 
 from .dispatch import Dispatch
 from .worker_device import WorkerDevice
@@ -36,7 +36,7 @@ class MapRun:
         self._lock = threading.Lock()
         # Chunks are packed in order, or the random numbers would depend on which lane is quicker.
         self._packing = threading.Lock()
-        self._streams = randomness.Streams()
+        self._streams = randomness.RandomStreams()
         self._block = randomness.block_size(len(self._items))
         self._next = self._done = 0
         self._error: BaseException | None = None
@@ -49,7 +49,7 @@ class MapRun:
         step.progress = 0, len(self._items)
         step.mark_started()
         if tracker.is_on and on_main_thread():
-            settings.remember_this_thread()  # for the other lanes
+            notebook_settings.remember_this_thread()  # for the other lanes
         lanes = [spawn("map", self._work) for _ in range(self._width - 1)]
         try:
             self._work()

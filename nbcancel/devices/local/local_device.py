@@ -7,7 +7,7 @@ import sys
 from nbcancel._util import Recovery, format_bytes
 from nbcancel.cancel import SessionClosed
 from nbcancel.devices import gpus, resources
-from nbcancel.devices.client.foreground import start_job
+from nbcancel.devices.client.job_start import start_job
 from nbcancel.devices.client.worker_client import Worker
 from nbcancel.devices.client.worker_device import WorkerDevice
 from nbcancel.devices.spawn.launcher import Launcher

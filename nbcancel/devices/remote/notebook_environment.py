@@ -42,7 +42,7 @@ def capture_environment(at_connect: Mapping[str, str]) -> NotebookEnvironment:
 
 def follow_environment(wanted: NotebookEnvironment) -> None:
     """Apply it in the worker, before its first job and after each change."""
-    variables.keep_own_process_state()
+    variables.process.keep_own()
     if wanted.folder:
         with contextlib.suppress(OSError):
             os.chdir(wanted.folder)

@@ -151,7 +151,7 @@ class _JobRun:
                 if request.each and seeds:
                     job.items = randomness.SeededItems(args, seeds, *request.each)
                 elif seeds:
-                    seeds.sow()
+                    seeds.apply()
                 if seeds:
                     randomness.independence.lose()
                 elif not raw:

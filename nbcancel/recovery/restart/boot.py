@@ -24,7 +24,7 @@ from nbcancel.recovery import reports
 from nbcancel.recovery.connections import Connections
 from nbcancel.recovery.restore.pools import ResourceTrackers
 from nbcancel.recovery.snapshot import native
-from nbcancel.variables import settings
+from nbcancel.variables import notebook_settings
 from nbcancel.variables.archive import Loader
 
 from .leave import BootState
@@ -96,7 +96,7 @@ class _Boot:
             print(state.report, file=sys.stderr)
             return self._fail(state.error)
         stop = self._unpack()
-        settings.restore_this_thread()  # the unpacking may have had a context of its own
+        notebook_settings.restore_this_thread()  # the unpacking may have had a context of its own
         if kwargs.get("silent") and not answering:  # a front end's own query, which nobody reads
             return await self._do_execute(*args, **kwargs)
         self._patches.undo()
@@ -129,7 +129,7 @@ class _Boot:
         cells = CellSteps.of(self._shell)
         step, _ = cells.run_between_cells("load the variables", self._load, seconds)
         participants.after_recovery(self._state.recovery, Stage.NOTEBOOK)
-        settings.remember_this_thread()
+        notebook_settings.remember_this_thread()
         if (folder := self._state.deleted_folder) is not None:
             os.fchdir(folder)  # or a relative path would lead to some other folder's file
             os.close(folder)

@@ -19,7 +19,7 @@ from typing import IO, NoReturn
 from nbcancel._util import Recovery, debug, describe_error, memory, participants
 from nbcancel.cancel import Cancelled, DeadlineExceeded, Expired, summarize
 from nbcancel.kernel.application import KernelApp, RawRequest
-from nbcancel.kernel.hidden import is_ipythons_own
+from nbcancel.kernel.hidden_references import is_ipythons_own
 from nbcancel.recovery import reports
 from nbcancel.recovery.connections import Connections
 from nbcancel.recovery.reports import CannotRestart

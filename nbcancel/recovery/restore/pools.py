@@ -28,7 +28,7 @@ from nbcancel.cancel import DeviceLost, call_interruptibly, frames, interrupts
 from nbcancel.recovery import reports
 from nbcancel.recovery.snapshot.forking import users_threads
 
-from .objects import of_kind, pool_kinds, to_mend
+from .live_objects import of_kind, pool_kinds, to_mend
 
 _WHY = "did not survive the forced stop of a cell"
 _TRACKERS = (

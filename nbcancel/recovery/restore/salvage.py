@@ -18,7 +18,7 @@ import xxhash
 
 from nbcancel._util import debug, describe_error, memory, suppress_and_log
 from nbcancel.recovery.time_limit import run_with_timeout
-from nbcancel.variables import Packer, Pickled, Receiver, Unpacker, usage
+from nbcancel.variables import Packer, Pickled, Receiver, Unpacker, used_names
 
 _SECONDS = 0.9
 # Roughly how fast bytes get to the snapshot, to tell beforehand what will not make it.
@@ -48,14 +48,14 @@ class CellBaseline:
             if name not in hidden and not name.startswith("__")
         }
         names = set(filter(self.is_rebound, values))
-        used = usage.of_source(source)
+        used = used_names.of_source(source)
         self._attributes = {part for name in used.imports for part in name.split(".")}
         mentioned, seen = [*used.names(), *used.binds], set()
         while mentioned:
             if (name := mentioned.pop()) in values and name not in seen:
                 seen.add(name)
                 if type(values[name]) is FunctionType:
-                    mentioned += usage.of_function(values[name].__code__).names()
+                    mentioned += used_names.of_function(values[name].__code__).names()
         return sorted(names | seen, key=lambda name: _rough_size(values[name]))
 
     def existed(self, name: str) -> bool:

@@ -23,7 +23,7 @@ from nbcancel.recovery.snapshot import descriptors
 from nbcancel.recovery.time_limit import run_with_timeout
 
 from .history import History
-from .objects import SHELVES, imported, instances, of_kind, to_mend
+from .live_objects import SHELVES, imported, instances, of_kind, to_mend
 
 _LOCK_SECONDS = 0.25
 _COMPRESSORS = {"gzip": "GzipFile", "bz2": "BZ2File", "lzma": "LZMAFile"}

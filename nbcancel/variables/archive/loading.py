@@ -16,7 +16,7 @@ from nbcancel.variables.pickling import time_limits
 from nbcancel.variables.pickling.packing import Pickled, Unpacker, collector_paused
 from nbcancel.variables.pickling.reducers.sides import Receiver
 from nbcancel.variables.settings.detection.tracking import tracker
-from nbcancel.variables.settings.store import Name, Place, loggable, settings
+from nbcancel.variables.settings.store import Name, Place, loggable, notebook_settings
 from nbcancel.variables.state.selection import install_modules, must_wait_for_variables
 
 from .contents import Header, NotLoaded, ValueGroup
@@ -46,31 +46,31 @@ class Loader:
     def with_state(self) -> Iterator[None]:
         """Load the groups inside this. Settings hold from its start, and are renewed at its end."""
         header = self.header
-        report, settings.on_failure = settings.on_failure, self.notes.append
+        report, notebook_settings.on_failure = notebook_settings.on_failure, self.notes.append
         try:
             linecache.cache.update(header.sources)
             header.process.restore()
             tracker.imported_already = header.state.packages
-            settings.write(header.state.table)
+            notebook_settings.write(header.state.table)
             try:
                 self.notes += install_modules(header.state) or ()
             except BaseException as error:
                 self.troubles["some of your modules"] = f"not imported: {summarize(error)}"
                 time_limits.hurry()
             header.process.restore()
-            settings.write(header.state.table)
+            notebook_settings.write(header.state.table)
             for place, value in header.atoms.items():
-                settings.put(place, value)
+                notebook_settings.put(place, value)
             yield
             submodules = (
                 name for name in header.submodules if origins.is_library(origins.package_of(name))
             )
             import_quietly(submodules)
-            settings.write(header.state.table)  # loading may have drawn random numbers
+            notebook_settings.write(header.state.table)  # loading may have drawn random numbers
             for place, value in self._held_back.items():
-                settings.put(place, value)
+                notebook_settings.put(place, value)
         finally:
-            settings.on_failure, self.notes[:] = report, dict.fromkeys(self.notes)
+            notebook_settings.on_failure, self.notes[:] = report, dict.fromkeys(self.notes)
 
     def load(self, group: ValueGroup) -> None:
         """Bind its names. If that is stopped, bind handles that can do it later."""
@@ -113,7 +113,7 @@ class Loader:
                     elif must_wait_for_variables(name):
                         self._held_back[name] = value
                     else:
-                        settings.put(name, value)
+                        notebook_settings.put(name, value)
         except BaseException as error:
             debug("%s did not load: %s", loggable(remaining), describe_error(error))
             was_stopped = isinstance(error, KeyboardInterrupt | TimeoutError)

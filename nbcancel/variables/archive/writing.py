@@ -23,7 +23,7 @@ from nbcancel.variables.pickling.reducers import functions
 from nbcancel.variables.pickling.reducers.sides import RECEIVER
 from nbcancel.variables.settings.detection.tracking import tracker
 from nbcancel.variables.settings.libraries.library import Reach
-from nbcancel.variables.settings.store import Name, Place, loggable, settings, show
+from nbcancel.variables.settings.store import Name, Place, loggable, notebook_settings, show
 from nbcancel.variables.state.process_state import ProcessState
 from nbcancel.variables.state.selection import Selection
 
@@ -51,7 +51,7 @@ def pack(
     Raises ``MemoryError`` with a name: a shortage can be mended, so it must not cost a value.
     """
     tracker.find_settings(namespace)
-    selection = Selection(settings.read(Reach.RESTART, in_cell=in_cell))
+    selection = Selection(notebook_settings.read(Reach.RESTART, in_cell=in_cell))
     selection.add_modules(user_modules.names())
     header = Header(
         ProcessState.current(),

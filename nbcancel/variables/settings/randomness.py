@@ -21,7 +21,7 @@ from nbcancel.adapters.imports import is_imported
 
 from .libraries import LIBRARIES
 from .libraries.seeds import STATE, derive
-from .store import Group, Place, settings
+from .store import Group, Place, notebook_settings
 
 #: A map is seeded anew this often at most, which costs too much to do for millions of items.
 _MOST_BLOCKS = 1024
@@ -82,21 +82,23 @@ class Seeds(NamedTuple):
     of_libraries: dict[Group, int | None]
     generators: list[tuple[Any, int]]
 
-    def sow(self, block: int = 0, *, starts_job: bool = True) -> None:
+    def apply(self, block: int = 0, *, starts_job: bool = True) -> None:
         """In the worker. A library that the notebook has no state for gets a random seed."""
         for group, library in _GLOBAL.items():
             if group in self.of_libraries:
                 seed = self.of_libraries[group]
-                settings.put(Place(*group, STATE), seed and derive(seed, block), is_frozen=True)
+                notebook_settings.put(
+                    Place(*group, STATE), seed and derive(seed, block), is_frozen=True
+                )
             elif starts_job and is_imported(library.module):
                 is_optional = library.module in ("tensorflow", "keras")  # they can be unseeded
                 seed = None if is_optional else random.SystemRandom().getrandbits(63)
-                settings.put(Place(*group, STATE), seed)
+                notebook_settings.put(Place(*group, STATE), seed)
         for generator, seed in self.generators:
             _reseed(generator, derive(seed, block))
 
 
-class Streams:
+class RandomStreams:
     """Hands out the seeds for one background step or one map, in the notebook."""
 
     def __init__(self) -> None:
@@ -104,7 +106,7 @@ class Streams:
         for group, library in _GLOBAL.items():
             if library.spawn and is_imported(library.module):
                 self._of_libraries[group] = library.spawn(sys.modules[library.module])
-            elif waiting := settings.waiting.table.get(group, {}).get(STATE):
+            elif waiting := notebook_settings.waiting.table.get(group, {}).get(STATE):
                 self._of_libraries[group] = derive(*_count_use(waiting))
         self._given: dict[int, tuple[Any, int]] = {}
 
@@ -140,8 +142,8 @@ class Independence:
         if self._is_due:
             self._is_due = False
             for group in _GLOBAL:
-                settings.waiting.table.pop(group, None)
-            Seeds({}, []).sow()
+                notebook_settings.waiting.table.pop(group, None)
+            Seeds({}, []).apply()
 
 
 independence = Independence()
@@ -162,5 +164,5 @@ class SeededItems(list[Any]):
     def __iter__(self) -> Iterator[Any]:
         for index, item in enumerate(super().__iter__(), self._first):
             if index % self._size == 0:
-                self._seeds.sow(1 + index // self._size, starts_job=index == self._first)
+                self._seeds.apply(1 + index // self._size, starts_job=index == self._first)
             yield item

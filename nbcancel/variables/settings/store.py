@@ -292,4 +292,4 @@ def _add(
             table[key] = frozen
 
 
-settings = Settings()
+notebook_settings = Settings()

@@ -9,7 +9,3 @@ The receiver puts them in place in this order, before it loads any variable:
 
 Of the last, a patch or a formatter is held back until the variables that it may use are there.
 """
-
-from .selection import identify
-
-__all__ = ["identify"]

@@ -15,7 +15,7 @@ from nbcancel.variables.modules.used_names import Usage
 from nbcancel.variables.settings.libraries import LIBRARIES
 from nbcancel.variables.settings.libraries.library import Reach
 from nbcancel.variables.settings.libraries.python import autoreload_is_on
-from nbcancel.variables.settings.store import Place, Reading, Table, settings
+from nbcancel.variables.settings.store import Place, Reading, Table, notebook_settings
 
 # With these, code can reach a module that it does not name.
 _REACH_ANY_MODULE = {"import_module", "__import__", "modules", "load", "loads", "read_pickle"}
@@ -122,7 +122,7 @@ def _is_left(is_left: Callable[[Place], bool], module: str, path: Path) -> bool:
 
 def identify(places: Iterable[Place]) -> dict[Place, Any]:
     """For each place, something that differs once it has another value."""
-    now, found = settings.read(Reach.NEAR), {}
+    now, found = notebook_settings.read(Reach.NEAR), {}
     for place in places:
         value = place.read() if is_module_state(place) else now.get(place)
         is_object = is_module_state(place) or place in now.objects

@@ -14,7 +14,7 @@ from nbcancel.variables.pickling.digests import digest_of
 from nbcancel.variables.pickling.packing import Packer, why_not
 from nbcancel.variables.settings.detection.tracking import tracker
 from nbcancel.variables.settings.libraries.library import Reach
-from nbcancel.variables.settings.store import Place, Reading, settings
+from nbcancel.variables.settings.store import Place, Reading, notebook_settings
 
 from .process_state import process
 from .selection import PlainState, Selection
@@ -79,7 +79,7 @@ class StateSender:
         tracker.find_settings(self._namespace, () if is_bare else None)
         # Threads of ours pack the chunks of a map, and the replays of setup cells.
         in_cell = not isinstance(threading.current_thread(), HelperThread)
-        self.reading = settings.read(
+        self.reading = notebook_settings.read(
             self._reach, seeds=self._seeds, in_cell=in_cell, of=BARE if is_bare else ()
         )
         self._is_bare, self.selection = is_bare, Selection(self.reading)

@@ -23,7 +23,7 @@ from nbcancel.variables.objects import ATOMS
 from nbcancel.variables.settings.detection.tracking import tracker
 from nbcancel.variables.settings.libraries import LIBRARIES, seeds
 from nbcancel.variables.settings.libraries.library import Reach
-from nbcancel.variables.settings.store import Place, Reading, Table, settings
+from nbcancel.variables.settings.store import Place, Reading, Table, notebook_settings
 
 from .process_state import process
 from .selection import Selection, install_modules, is_module_state, must_wait_for_variables
@@ -73,14 +73,16 @@ class WorkerState:
         tracker.imported_already, tracker.on_import = wanted.packages, None
         if not is_bare:
             later = {g: dict(keys) for g, keys in wanted.table.items() if g[0] not in sys.modules}
-            settings.waiting = Reading({group: keys for group, keys in later.items() if group[1]})
+            notebook_settings.waiting = Reading(
+                {group: keys for group, keys in later.items() if group[1]}
+            )
         for place, was in list(self._kept.items()):
             if self._is_sent(place) and self._in_notebook(place) != was:
                 del self._kept[place]
         for place, (value, is_frozen) in list(self._originals.items()):
             is_written = place.key in wanted.table.get(place.group, ())
             if self._is_sent(place) and not is_written and place not in self._kept:
-                settings.put(place, value, is_frozen=is_frozen)
+                notebook_settings.put(place, value, is_frozen=is_frozen)
                 del self._originals[place]
         self._write_table()
         self.add(sent)
@@ -98,7 +100,7 @@ class WorkerState:
             self._for_calls = given
         else:
             self._identities, self._wanted = sent.identities, Reading(table)
-            settings.write(self._wanted.changes_since(Reading(last.table)).table)
+            notebook_settings.write(self._wanted.changes_since(Reading(last.table)).table)
             same = {name for name, source in sources.items() if last.sources.get(name) == source}
             self._is_left = lambda place: (
                 (place.module in same or place in objects)
@@ -125,7 +127,7 @@ class WorkerState:
             process.apply_again()
             self._write_table()
             for note in notes:
-                settings.on_failure(note)
+                notebook_settings.on_failure(note)
 
     def put(self, place: Place, value: Any) -> None:
         if self._is_left(place):
@@ -139,7 +141,7 @@ class WorkerState:
         if not is_module_state(place):
             self._remember([place.module])  # loading may have imported it
             self._note_original(place, self._before)
-        settings.put(place, value)
+        notebook_settings.put(place, value)
 
     def put_the_rest(self) -> None:
         """Write the places that had to wait for the variables."""
@@ -162,7 +164,7 @@ class WorkerState:
             self._write_table()
         elif not self._scope:  # loading may have drawn random numbers
             self._write_table({"random", "numpy.random", "torch", "tensorflow", "keras"})
-        if changed := {*settings.followed, *(place.module for place in self._identities)}:
+        if changed := {*notebook_settings.followed, *(place.module for place in self._identities)}:
             self._remember(changed & {*self._scope} if self._scope else changed)
         tracker.on_import = self._remember
 
@@ -175,7 +177,7 @@ class WorkerState:
         """
         tracker.on_import = None
         tracker.find_settings(namespace, () if self._scope else packages)
-        changes = settings.read(self._reach, of=self._scope).changes_since(self._before)
+        changes = notebook_settings.read(self._reach, of=self._scope).changes_since(self._before)
         for group in list(changes.table):
             if group[1] and LIBRARIES[group[1]].spawn and not seeds:
                 del changes.table[group]
@@ -223,7 +225,7 @@ class WorkerState:
         if modules:
             self._remember(modules)
         else:
-            self._before = settings.read(self._reach, of=self._scope)
+            self._before = notebook_settings.read(self._reach, of=self._scope)
             self._module_count = len(sys.modules)
         table = {
             g: keys for g, keys in self._wanted.table.items() if not modules or g[0] in modules
@@ -232,7 +234,7 @@ class WorkerState:
         for place, value in self._before.differences(table):
             if place not in self._kept:
                 self._note_original(place, self._before)
-                settings.put(place, value, is_frozen=True)
+                notebook_settings.put(place, value, is_frozen=True)
                 written.add(place.module)
         self._remember(written)
 
@@ -254,7 +256,7 @@ class WorkerState:
         """What these modules hold now is not the job's doing."""
         if not modules:
             return
-        now, before = settings.read(self._reach, of=modules), self._before
+        now, before = notebook_settings.read(self._reach, of=modules), self._before
         before.table |= now.table
         before.objects = {p: v for p, v in before.objects.items() if p.module not in modules}
         before.objects |= now.objects

@@ -30,7 +30,7 @@ from nbcancel.variables.pickling.packing import (
 from nbcancel.variables.pickling.reducers import functions
 from nbcancel.variables.pickling.reducers.sides import Receiver
 from nbcancel.variables.settings.detection.tracking import tracker
-from nbcancel.variables.settings.randomness import Seeds, Streams
+from nbcancel.variables.settings.randomness import RandomStreams, Seeds
 from nbcancel.variables.state.process_state import process
 from nbcancel.variables.state.state_sender import SentState, StateSender
 from nbcancel.variables.state.worker_state import worker_state
@@ -44,7 +44,7 @@ def pack_call(
     fn: Callable[..., Any],
     args: tuple[Any, ...],
     *,
-    streams: Streams | None = None,
+    streams: RandomStreams | None = None,
     device: str | None = None,
 ) -> tuple[Any, Holder | None]:
     """Pack a call. Also returns the worker that it must run in, if it uses a resident there.
@@ -164,7 +164,7 @@ def _name_the_culprit(fn: Any, args: Any, error: Exception, device: str | None) 
 
 
 def unpack_call(packed: Any) -> tuple[Callable[..., Any], tuple[Any, ...], Seeds | None]:
-    """The function, its arguments, and the seeds that the caller must sow."""
+    """The function, its arguments, and the seeds that the caller must apply."""
     state, sent, seeds, call = packed
     process.apply(state)
     return _unpack(sent, *call) if seeds == _IN_THE_PICKLE else (*_unpack_simple(*call), seeds)

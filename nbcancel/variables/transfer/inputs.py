@@ -19,7 +19,7 @@ from nbcancel.variables.pickling import twins
 from nbcancel.variables.pickling.packing import Packer, Pickled, why_not
 from nbcancel.variables.pickling.placeholders import Placeholder
 from nbcancel.variables.pickling.regions import Region, RegionIndex
-from nbcancel.variables.settings.randomness import Streams
+from nbcancel.variables.settings.randomness import RandomStreams
 from nbcancel.variables.settings.store import Name
 from nbcancel.variables.state.state_sender import StateSender, uses_no_module
 
@@ -72,7 +72,7 @@ class Inputs:
         self._hidden = hidden
         is_bare = uses_no_module(self._modules_read(usage), usage)
         self.sender = StateSender(namespace, device, seeds=not background, is_bare=is_bare)
-        self.streams = Streams() if background else None
+        self.streams = RandomStreams() if background else None
         self._twins: dict[int, Any] = {}
         self._deferred: dict[str, Any] | None = {} if defers_bulk else None
         self._bulk: Packer | None = None

@@ -27,7 +27,7 @@ from nbcancel.variables.pickling.reducers.sides import Receiver
 from nbcancel.variables.pickling.regions import Region, differing_runs, swap
 from nbcancel.variables.pickling.twins import NotPlain, of_unpacker
 from nbcancel.variables.settings.libraries.library import Reach
-from nbcancel.variables.settings.store import Name, Place, Reading, loggable, settings
+from nbcancel.variables.settings.store import Name, Place, Reading, loggable, notebook_settings
 from nbcancel.variables.state.process_state import process
 from nbcancel.variables.state.selection import install_modules
 from nbcancel.variables.state.worker_state import WantedState
@@ -203,7 +203,7 @@ class KernelSide:
         places = [*theirs.places(), *(place for place in reply.places if place.library)]
         if not (self._conflicts and places):
             return set()
-        now = settings.read(Reach.NEAR)
+        now = notebook_settings.read(Reach.NEAR)
         ours = now.changes_since(then)
         both = {*ours.places(), *ours.objects}.intersection(places)
         # A library that has been imported since has changed nothing by that.
@@ -216,21 +216,23 @@ class KernelSide:
             group: {key: value for key, value in keys.items() if Place(*group, key) not in skipped}
             for group, keys in reply.state.table.items()
         }
-        before = settings.read(Reach.RESTART) if table or reply.state.modules else Reading()
+        before = (
+            notebook_settings.read(Reach.RESTART) if table or reply.state.modules else Reading()
+        )
         # The worker's copy of a module that was not sent for this step is not the notebook's.
         sent = self._inputs.sender.selection.modules.keys()
         own = {m.code.name for m in reply.state.modules if m.code.name in sys.modules} - sent
         new = [module for module in reply.state.modules if module.code.name not in own]
         skipped.update(place for place in reply.places if place.module in own)
         try:
-            settings.write(table)
+            notebook_settings.write(table)
             notes = install_modules(reply.state._replace(modules=new))
             if notes is not None:
-                settings.write(before.table)
-                settings.write(table)
+                notebook_settings.write(before.table)
+                notebook_settings.write(table)
             yield notes or []
         except BaseException:
-            settings.write(before.table)
+            notebook_settings.write(before.table)
             raise
 
     def _link(self, token: str, loaded: _LoadedReply, holder: Holder) -> None:
@@ -335,7 +337,7 @@ class KernelSide:
             if name in spared:
                 continue
             if isinstance(name, Place):
-                settings.put(name, value)
+                notebook_settings.put(name, value)
             else:
                 namespace[name] = value
         for name in reply.deleted:

@@ -122,7 +122,7 @@ class WorkerSide:
             worker_state.start_cell(scanning.scan(source), self._namespace)
         if self._request.is_background:
             seeds = unpacker.load()
-            seeds.sow()
+            seeds.apply()
             unwatched |= {id(generator) for generator, _ in seeds.generators}
         found = twins.of_unpacker(unpacker, packed.twins)
         self._staying |= {id(found[n]): found[n] for n in packed.borrowed if n in found}
@@ -174,7 +174,7 @@ class WorkerSide:
         raise AttributeError(f"module '__main__' has no attribute {name!r}")
 
     @collector_paused
-    def reply(self, value: Any, error: BaseException | None = None) -> Reply:
+    def reply(self, value: Any) -> Reply:
         """Find what the cell changed, and pack that with its ``value``."""
         if self._namespace.get("__getattr__") == self._look_up:
             del self._namespace["__getattr__"]

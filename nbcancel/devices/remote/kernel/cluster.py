@@ -15,7 +15,7 @@ from typing import Any
 from nbcancel import variables
 from nbcancel._util import Participant, Recovery, clock, debug, format_duration, participants, spawn
 from nbcancel.cancel import DeviceLost, Level, call_interruptibly
-from nbcancel.devices.client.foreground import start_job
+from nbcancel.devices.client.job_start import start_job
 from nbcancel.devices.client.worker_client import Ending, Worker
 from nbcancel.devices.client.worker_device import WorkerDevice
 from nbcancel.devices.remote.notebook_environment import capture_environment, follow_environment
@@ -225,7 +225,7 @@ class RemoteWorker(Worker):
             self.owner.cluster.count_as_told(self.process.context.connection)
 
     def exchange(self, job: Job, call: Any, threads: int | None, entry: Any = None) -> Ending:
-        state = variables.capture_process_state()[0]  # the same object while nothing changes
+        state = variables.process.capture()[0]  # the same object while nothing changes
         if state is not self._followed:
             self._followed = state
             self.post(follow_environment, capture_environment(self.owner.cluster.environment))

@@ -18,7 +18,7 @@ from nbcancel.variables.modules.loaded import note_source, user_modules
 from nbcancel.variables.modules.versions import Versions
 from nbcancel.variables.settings.libraries import LIBRARIES, logs, scientific
 from nbcancel.variables.settings.libraries.library import Reach
-from nbcancel.variables.settings.store import Place, Reading, settings, show
+from nbcancel.variables.settings.store import Place, Reading, notebook_settings, show
 
 from . import assigned
 from .verdicts import Verdict
@@ -82,7 +82,7 @@ class Tracker:
         sys.meta_path.insert(0, self._observer)
 
     def stop(self) -> None:
-        user_modules.is_on, settings.waiting = False, Reading()
+        user_modules.is_on, notebook_settings.waiting = False, Reading()
         with contextlib.suppress(ValueError):
             sys.meta_path.remove(self._observer)
 
@@ -110,7 +110,7 @@ class Tracker:
         for scan, scope in ((self.cells_scan(), namespace), *scopes):
             assigned.note_references(scan)
             for target in assigned.targets(scan, scope):
-                settings.follow(*target)
+                notebook_settings.follow(*target)
         for chain in self._cells.called:
             where = assigned.locate(chain, self._cells, namespace)
             if where and (why := scientific.UNREADABLE.get((where.module, where.path))):
@@ -120,19 +120,19 @@ class Tracker:
         )
 
     def _notice(self, packages: Iterable[str]) -> None:
-        packages, followed = set(packages), settings.followed
+        packages, followed = set(packages), notebook_settings.followed
         self._catch_up(packages)
         for where, old, new, verdict in self._watcher.changes(packages):
             place = Place(where.module, "", where.path)
             if verdict is Verdict.SETTING:
-                settings.follow(*where)
+                notebook_settings.follow(*where)
                 self.defaults.setdefault(place, old)
             elif verdict is Verdict.UNCLEAR and where.path not in followed.get(where.module, ()):
                 self.not_kept[str(place)] = f"was {show(new)}, now {show(old)}"
 
     def _packages_in_use(self) -> set[str]:
         scans = [self.cells_scan(), *(each.scan for each in user_modules.all())]
-        names = {*settings.followed, *(name for scan in scans for name in scan.modules)}
+        names = {*notebook_settings.followed, *(name for scan in scans for name in scan.modules)}
         return set(map(origins.package_of, names))
 
     def _catch_up(self, packages: set[str]) -> None:
@@ -163,7 +163,7 @@ class Tracker:
         if not imports.packages:
             imports.handlers = logs.handlers()
             is_repeat = name in self.imported_already and name not in sys.stdlib_module_names
-            imports.before = settings.read(Reach.RESTART) if is_repeat else None
+            imports.before = notebook_settings.read(Reach.RESTART) if is_repeat else None
         if (package := origins.package_of(name)) not in imports.packages and package != name:
             self._notice({package} - self._unobserved.keys())  # up to here, not the import's doing
         imports.packages.append(package)
@@ -180,14 +180,14 @@ class Tracker:
                     self.versions.note(name, file)
                     self._watcher.remember(name)
             if names:
-                settings.catch_up(names)
+                notebook_settings.catch_up(names)
                 if self.on_import:
                     self.on_import(names)
         if not imports.packages:
             logs.made_by_libraries.update(logs.handlers() - imports.handlers)
             if before := imports.before:
                 imports.before = None
-                settings.write(before.table)
+                notebook_settings.write(before.table)
 
 
 tracker = Tracker()

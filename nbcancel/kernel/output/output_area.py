@@ -9,7 +9,7 @@ from typing import Any
 
 from nbcancel._util import Patches, call_and_log, debug, describe_error
 
-from .outputs import publish
+from .cell_outlet import publish
 
 _OUTPUTS = {"stream", "display_data", "execute_result", "error"}
 _LONGEST_BAR = 2000

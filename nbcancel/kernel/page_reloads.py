@@ -14,8 +14,8 @@ import comm
 
 from nbcancel.cancel import deliveries
 
-from . import insides, shared_registry
-from .outputs import publish
+from . import private_names, widget_table
+from .output.cell_outlet import publish
 
 Message = dict[str, Any]
 Handler = Callable[[Message], object]
@@ -28,8 +28,10 @@ class Reloads:
 
     def __init__(self, kernel: Any, widget_module: Any) -> None:
         self._kernel = kernel
-        send_states, self._widgets, self._split_buffers = insides.widget_internals(widget_module)
-        self._send_states = shared_registry.retried(send_states)
+        send_states, self._widgets, self._split_buffers = private_names.widget_internals(
+            widget_module
+        )
+        self._send_states = widget_table.retried(send_states)
         self._control_comm = self._page = ""
 
     def handler_for(self, header: Message, content: Message) -> Handler | None:

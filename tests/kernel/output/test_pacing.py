@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from nbcancel.kernel import pacing
+from nbcancel.kernel.output import pacing
 from tests.harness.shared import shared_kernel
 from tests.stress import vitals
 
