@@ -10,8 +10,7 @@ from tests.harness.waiting import wait_until
 from tests.stress import vitals
 
 MEASURE = """dict(
-    descriptors=(me := __import__('psutil').Process()).num_fds(),
-    threads=me.num_threads(),
+    threads=(me := __import__('psutil').Process()).num_threads(),
     depth=len(__import__('traceback').extract_stack()),
     resident=me.memory_info().rss,
 )"""
@@ -27,6 +26,8 @@ def twenty(tmp_path_factory):
             roll_back(kernel, "saved = bytes(5_000_000)")
             kernel.run("import ctypes; ctypes.CDLL(None).malloc_trim(0);")  # free memory is no pile
             samples.append(SimpleNamespace(**kernel.value(MEASURE)))
+            if len(samples) == 6:
+                samples[-1].descriptors = vitals.measure(kernel).descriptors
         yield SimpleNamespace(kernel=kernel, early=samples[5], last=samples[-1])
 
 
@@ -35,7 +36,8 @@ def test_twenty_forces_leave_only_the_waiter_and_the_kernel(twenty):
 
 
 def test_twenty_forces_pile_up_no_descriptors(twenty):
-    assert twenty.last.descriptors <= twenty.early.descriptors + 4
+    kernel, early = twenty.kernel, twenty.early.descriptors
+    kernel.wait_until(lambda: vitals.measure(kernel).descriptors <= early, "a flat count")
 
 
 def test_twenty_forces_pile_up_no_threads(twenty):

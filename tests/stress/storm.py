@@ -46,13 +46,6 @@ _MIB_AN_ACTION = 0.01
 _MIB_A_RESUME = 1.5
 # Late imports, the allocator, and the session's list of steps as it fills.
 _MIB_OF_NOISE = 22
-# Each of ours gets a socket from ipykernel when it first sends something.
-_LASTING_THREADS = 5
-# A resume keeps the numbers of cut-off descriptors taken, and now and then nobody owns one.
-_DEAD_DESCRIPTORS = 8
-# pyzmq starts these at the first large message, and a resume cannot close their descriptors.
-_ZMQ_THREADS, _ZMQ_DESCRIPTORS = 3, 8
-_ZMQ_HAS_STARTED = "__import__('zmq.utils.garbage').utils.garbage.gc.is_alive()"
 
 
 class Storm:
@@ -63,7 +56,6 @@ class Storm:
         self._random = random.Random(seed)
         self._workloads = workloads
         self._deck = []
-        self._zmq_has_started = False
         self._actions = 0
         self._doing = "starting"
         self._recent = []
@@ -105,12 +97,8 @@ class Storm:
     def check_vitals(self, before):
         """Return them once they are no higher than ``before``, but for what is known to stay."""
         self._come_to_rest()
-        has_started = self._value(_ZMQ_HAS_STARTED)
-        starts = has_started + self.tally["resumes after a large message"]
-        dead = min(self.tally["resumes"], _DEAD_DESCRIPTORS)
         allowed = before._replace(
-            threads=before.threads + 2 + _ZMQ_THREADS * has_started,  # asyncio's pool, the clock
-            descriptors=before.descriptors + _LASTING_THREADS + _ZMQ_DESCRIPTORS * starts + dead,
+            threads=before.threads + 2,  # asyncio's pool, the clock
             resident_mib=before.resident_mib
             + _MIB_OF_NOISE
             + _MIB_AN_ACTION * self._actions
@@ -279,7 +267,7 @@ class Storm:
             if action in ("Stop", "double click on Stop", "timeout"):
                 self._check_bystander(bystander)
         self._run(_END_LEFTOVERS)
-        count, torn, pid, zmq_has_started = self._value(f"*audit(), {_ZMQ_HAS_STARTED}")
+        count, torn, pid = self._value("audit()")
         is_sure = cell.status == "ok" and not workload.before
         assert count - self._count in ({workload.adds} if is_sure else {0, workload.adds})
         if torn:  # only Force stop, or a third Stop, breaks a shield
@@ -290,9 +278,8 @@ class Storm:
             may_force = workload.needs == "force" or action == "Cancel" or "timeout" in cell.code
             assert may_force or self._presses > 1, "a cancel cost the process"
             self.tally["resumes"] += 1
-            self.tally["resumes after a large message"] += self._zmq_has_started
         self.tally["workers killed"] += "by ending its cpu worker" in cell.text
-        self._count, self._pid, self._zmq_has_started = count, pid, zmq_has_started
+        self._count, self._pid = count, pid
 
     def _check_bystander(self, marker):
         steps = "[s for s in nbcancel.get_session().steps if s.name == 'bystander']"

@@ -3,6 +3,7 @@
 import ast
 import collections
 import contextlib
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -18,11 +19,13 @@ await get_ipython().kernel.iopub_thread._event_pipe_gc()
 gc.collect()
 ctypes.CDLL(None).malloc_trim(0)
 """
+_THREADS_SOCKETS = "[s.FD for s in get_ipython().kernel.iopub_thread._event_pipes.copy().values()]"
 
 
 class Vitals(NamedTuple):
     processes: int
     threads: int
+    #: Without the one socket of each living thread that has printed, as threads are counted.
     descriptors: int
     shared_maps: int
     resident_mib: float
@@ -57,13 +60,13 @@ def all_processes(kernel):
 
 def measure(kernel):
     # A silent cell takes no snapshot.
-    pid = value_of(kernel.run(_TIDY, silent=True, **asking("__import__('os').getpid()")))
-    process = psutil.Process(pid)
+    question = asking(f"__import__('os').getpid(), {_THREADS_SOCKETS}")
+    pid, threads_sockets = value_of(kernel.run(_TIDY, silent=True, **question))
     maps = Path(f"/proc/{pid}/maps").read_text()
     return Vitals(
         len(all_processes(kernel)),
-        process.num_threads(),
-        process.num_fds(),
+        psutil.Process(pid).num_threads(),
+        len(set(map(int, os.listdir(f"/proc/{pid}/fd"))) - set(threads_sockets)),
         len(re.findall(r"^\S+ rw.s ", maps, re.M)),
         round(resident_bytes(pid) / MIB, 1),
     )
