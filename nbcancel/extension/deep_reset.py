@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from IPython.core.error import StdinNotImplementedError, UsageError
 
+from nbcancel._util import debug
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import Cancelled, Deadline, checkpoint, context, frames
 from nbcancel.devices.reset import ResetReport, begin_hooks
@@ -40,6 +41,7 @@ class DeepReset:
             raise UsageError(f"nothing was reset, as {why}") from None
 
     def go(self, remainder: str = "", deadline: Deadline | None = None) -> NoReturn:
+        debug("a deep reset goes ahead, for the runtimes %s", self._runtimes)
         state, report = self.restart.state, ResetReport()
         state.remainder, state.deadline = remainder, deadline.when if deadline else None
         begin_hooks(report)  # their second halves would start things in an interpreter that ends
