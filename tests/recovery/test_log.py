@@ -126,6 +126,10 @@ def test_a_force_with_no_snapshot_tells_why_it_restarts_and_what_it_loses(log):
     )
 
 
+def test_a_deep_reset_tells_that_it_is_why_the_kernel_restarts(log):
+    log.deep_reset.said(log.deep_reset.old_pid, "deep reset", "restarting")
+
+
 def test_a_deep_reset_tells_what_it_loses(log):
     it = log.deep_reset
     it.said(it.old_pid, r"unsaved.* ValueError", r"restarting; lost .*'unsaved'")
