@@ -6,7 +6,7 @@ from tests.harness.kernel import Kernel
 from tests.stress import vitals
 
 # The first ones fill the session's list of steps, which is bounded.
-FIRST_CELLS, MORE_CELLS, RESUMES = 1200, 2400, 20
+FIRST_CELLS, MORE_CELLS, ROLLBACKS = 1200, 2400, 20
 
 
 def work(kernel, numbers):
@@ -40,4 +40,4 @@ if __name__ == "__main__":
             if load:
                 kernel.run("%config NbCancel.grace = 0.1")
                 before = force(kernel, 3)
-                print(f"{(force(kernel, RESUMES) - before) / RESUMES:.2f} MiB more a resume")
+                print(f"{(force(kernel, ROLLBACKS) - before) / ROLLBACKS:.2f} MiB more a rollback")

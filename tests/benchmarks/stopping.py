@@ -120,11 +120,11 @@ def rescue():
         kernel.run(TWO_GB)
         for name, code in (("held", HOLDS_THE_GIL), ("free", FREES_THE_GIL)):
             forces = [time_stop(kernel, code, 2) for _ in range(7)]
-            report(f"second Stop to reply, resume with 2 GB, GIL {name}", forces)
+            report(f"second Stop to reply, rollback with 2 GB, GIL {name}", forces)
     with kernel_of("no snapshot") as kernel:
         kernel.run("import numpy as np; small = np.ones(1000)")
         report(
-            "second Stop to reply, carry", [time_stop(kernel, FREES_THE_GIL, 2) for _ in range(5)]
+            "second Stop to reply, restart", [time_stop(kernel, FREES_THE_GIL, 2) for _ in range(5)]
         )
 
 

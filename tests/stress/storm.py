@@ -43,7 +43,7 @@ for step in nbcancel.get_session().steps:
 """
 # IPython keeps each cell's text, output and traceback.
 _MIB_AN_ACTION = 0.01
-_MIB_A_RESUME = 1.5
+_MIB_A_ROLLBACK = 1.5
 # Late imports, the allocator, and the session's list of steps as it fills.
 _MIB_OF_NOISE = 22
 
@@ -89,7 +89,7 @@ class Storm:
         self.kernel.run("%%step\nfresh = big + 1")
         self.kernel.run("%%timeout 1h\nawait asyncio.to_thread(subprocess.run, 'true')")
         stuck = self.kernel.start_stuck("sum(range(10**13))", stop_on_error=False)
-        self._insist(self.kernel.stop, stuck, 0.7)  # the first resume leaves a waiter behind
+        self._insist(self.kernel.stop, stuck, 0.7)  # the first rollback leaves a waiter behind
         self._pid = self._value("os.getpid()")
         self._come_to_rest()
         return vitals.measure(self.kernel)
@@ -102,7 +102,7 @@ class Storm:
             resident_mib=before.resident_mib
             + _MIB_OF_NOISE
             + _MIB_AN_ACTION * self._actions
-            + _MIB_A_RESUME * self.tally["resumes"],
+            + _MIB_A_ROLLBACK * self.tally["rollbacks"],
         )
         end = time.monotonic() + PATIENCE
         while grown := (now := vitals.measure(self.kernel)).beyond(allowed):
@@ -277,7 +277,7 @@ class Storm:
             # A timeout forces if another thread holds the GIL when the short grace runs out.
             may_force = workload.needs == "force" or action == "Cancel" or "timeout" in cell.code
             assert may_force or self._presses > 1, "a cancel cost the process"
-            self.tally["resumes"] += 1
+            self.tally["rollbacks"] += 1
         self.tally["workers killed"] += "by ending its cpu worker" in cell.text
         self._count, self._pid = count, pid
 
