@@ -1,9 +1,10 @@
-"""Finders that tell when somebody else imports a module."""
+"""Finders that tell when somebody else imports a module, and imports that are put off."""
 
 from __future__ import annotations
 
+import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,16 @@ def is_imported(name: str) -> bool:
     """Whether the module is there and whole: another thread may be halfway through it."""
     module = sys.modules.get(name)
     return module is not None and not getattr(getattr(module, "__spec__", None), _IS_RUNNING, False)
+
+
+class LateModule:
+    """Stands for a module, which is imported when one of its names is first used."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module(self._name), name)
 
 
 @transparent
@@ -51,9 +62,7 @@ class ImportObserver:
         self._observed = Observed
 
     @transparent
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         spec = _ask_later_finders(self, name, path, target)
         if type(spec) is ModuleSpec:
             self._on_found(spec)
@@ -78,9 +87,7 @@ class ImportWatcher:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name not in self._waiting:
             return None
         spec = _ask_later_finders(self, name, path, target)

@@ -16,24 +16,12 @@ from nbcancel._util import suppress_and_log
 from nbcancel.cancel import ChildWork, current_work, exemption, frames
 
 USER, LIBRARY, RELAY, HELPER, LOOP, OURS = "user library relay helper loop ours".split()  # noqa: SIM905
+Names = Iterable[str]
 
 # Their threads and processes serve later cells too, and are not worth a word to the user.
-HELPERS = (
-    "IPython",
-    "asyncio",
-    "concurrent",
-    "debugpy",
-    "distributed",
-    "fsspec",
-    "ipykernel",
-    "joblib",
-    "loky",
-    "multiprocessing",
-    "torch.utils.data",
-    "tornado",
-    "tqdm",
-    "zmq",
-)
+_KERNEL = ("IPython", "asyncio", "debugpy", "ipykernel", "tornado", "zmq")
+_POOLS = ("concurrent", "distributed", "joblib", "loky", "multiprocessing", "torch.utils.data")
+HELPERS = (*_KERNEL, *_POOLS, "fsspec", "tqdm")
 
 
 class OwnerRules(dict[str, str]):
@@ -44,12 +32,7 @@ class OwnerRules(dict[str, str]):
     """
 
     def __init__(
-        self,
-        relays: Iterable[str],
-        *,
-        helpers: Iterable[str] = HELPERS,
-        for_user: Iterable[str] = (),
-        loop: str = HELPER,
+        self, relays: Names, *, helpers: Names = HELPERS, for_user: Names = (), loop: str = HELPER
     ) -> None:
         self._roles = {
             **dict.fromkeys(helpers, HELPER),

@@ -11,19 +11,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
+from nbcancel import cancel
 from nbcancel._util import Patches, debug, describe_error
-from nbcancel.cancel import (
-    AdapterSwitch,
-    CancellationManager,
-    Exemption,
-    OnCancel,
-    context,
-    current_work,
-    exemption,
-    summarize,
-    transparent,
-    unowned,
-)
+from nbcancel.cancel import CancellationManager, context
 
 from .imports import ImportWatcher
 
@@ -78,7 +68,7 @@ class Adapter:
 
         Unlike ``context()``, it is not cancelled inside a shield, nor for clean-up code.
         """
-        return None if exemption() else cast("CancellationManager | None", context.owner())
+        return None if cancel.exemption() else cast("CancellationManager | None", context.owner())
 
     @staticmethod
     def on_cancel(fn: Callable[[], object]) -> None:
@@ -89,13 +79,13 @@ class Adapter:
         """
         if not callable(fn):
             raise TypeError(f"on_cancel needs a callable, but got {fn!r}: pass f, not f()")
-        if not exemption() and (owner := current_work()):
-            owner.add(OnCancel(fn))
+        if not cancel.exemption() and (owner := cancel.current_work()):
+            owner.add(cancel.OnCancel(fn))
 
     @staticmethod
     def unowned() -> AbstractContextManager[None]:
         """A block whose new threads, tasks and processes belong to no step."""
-        return unowned(Exemption.SPARED)
+        return cancel.unowned(cancel.Exemption.SPARED)
 
 
 def patches_of(adapter: Adapter) -> Patches:
@@ -108,14 +98,14 @@ def hook(adapter: Adapter, target: object, name: str) -> Callable[[_F], _F]:
     """Decorates the wrapper that replaces ``target.name``, as interruptible as its caller."""
 
     def replace(wrapper: _F) -> _F:
-        functools.update_wrapper(transparent(wrapper), getattr(target, name))
+        functools.update_wrapper(cancel.transparent(wrapper), getattr(target, name))
         adapter.patch(target, name, wrapper)
         return wrapper
 
     return replace
 
 
-class AdapterRegistry(AdapterSwitch):
+class AdapterRegistry(cancel.AdapterSwitch):
     """The adapters of this process. They are on from ``acquire`` to the matching ``release``."""
 
     def __init__(self) -> None:
@@ -133,8 +123,8 @@ class AdapterRegistry(AdapterSwitch):
     def add(self, adapter: Adapter) -> None:
         with self._lock:
             self._registered.append(adapter)
-            active = self._users > 0
-        if active:
+            is_on = self.is_on
+        if is_on:
             self._install_after_import(adapter.module, adapter)
 
     def acquire(self) -> None:
@@ -160,7 +150,7 @@ class AdapterRegistry(AdapterSwitch):
         debug("%s: %s", problem, describe_error(error))
         if key not in self._warned:
             self._warned.add(key)
-            text = f"nbcancel: {problem} ({summarize(error)}). The rest still works."
+            text = f"nbcancel: {problem} ({cancel.summarize(error)}). The rest still works."
             warnings.warn(text, RuntimeWarning, stacklevel=2)
 
     def _from_entry_points(self) -> list[Adapter]:

@@ -59,9 +59,8 @@ class TensorFlow(Runtime):
     def is_live(self) -> bool:
         eager = sys.modules.get("tensorflow.python.eager.context")
         context = getattr(eager, "context_safe", lambda: None)()
-        return bool(getattr(context, "_initialized", False)) or self._has_made_a_session()
-
-    def _has_made_a_session(self) -> bool:
+        if getattr(context, "_initialized", False):
+            return True
         client = sys.modules.get("tensorflow.python.client.session")
         counter = getattr(client, "_python_session_create_counter", None)
         return counter is not None and counter.get_cell().value() > 0
@@ -70,9 +69,8 @@ class TensorFlow(Runtime):
         tf = sys.modules.get("tensorflow")
         if tf is None or isinstance(value, tuple | list | dict | enum.Enum | BaseException):
             return False
-        return not isinstance(value, tf.DType | tf.TensorShape | tf.TypeSpec) and not hasattr(
-            value, "SerializeToString"
-        )
+        is_description = isinstance(value, tf.DType | tf.TensorShape | tf.TypeSpec)
+        return not is_description and not hasattr(value, "SerializeToString")
 
     def to_host(self, value: Any) -> Any:
         tf = sys.modules["tensorflow"]
@@ -126,8 +124,7 @@ class Jax(Runtime):
         return bool(getattr(bridge, "backends_are_initialized", lambda: False)())
 
     def holds(self, value: object) -> bool:
-        jax = sys.modules.get("jax")
-        if jax is None:
+        if (jax := sys.modules.get("jax")) is None:
             return False
         placed = (jax.Array, jax.Device, jax.sharding.Sharding, jax.sharding.Mesh)
         # A jitted function could travel, but would be compiled anew in every step.

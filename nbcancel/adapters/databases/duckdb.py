@@ -39,7 +39,8 @@ class DuckDBAdapter(EmbeddedDatabaseAdapter):
         if duckdb.__version__.startswith(("0.", "1.")):  # whose connections gc cannot find
             self._record_results(duckdb, "connect")
             self._record_results(duckdb.DuckDBPyConnection, "cursor")
-        self.replace_errors(duckdb.Error, _ate_cancel)
+        signs = "Python exception", "Cancelled"  # of a cancel that was raised in a callback
+        self.replace_errors(duckdb.Error, lambda message: all(sign in message for sign in signs))
         patches_of(self).append(deliveries.before_raising, self._before_raising)
         super().install()
 
@@ -99,16 +100,17 @@ class DuckDBAdapter(EmbeddedDatabaseAdapter):
         named = [space.get(name) for space in (frame.f_locals, frame.f_globals) for name in names]
         made = list(self._made.values())
         only = made if len(made) == 1 else []
-        guesses = _connections_among(named) or [*only, duckdb.default_connection()]
-        for connection in guesses:
+        for connection in _connections_among(named) or [*only, duckdb.default_connection()]:
             if not _is_shared(connection, call):
                 _interrupt(connection)
 
     def _connection_of(self, call: BlockedCall) -> Any:
-        likely = call.calls(self._methods) or call.may_call(_EXECUTES)
+        # A bound method's id says nothing, but the frame's code must mention its name.
+        likely = call.calls(self._methods) or not _EXECUTES.isdisjoint(call.frame.f_code.co_names)
+        made = filter(None, (ref() for ref in self._made.valuerefs()))
         found = (
             _used_by_python_layer(call.frame)
-            or call.among(filter(None, (ref() for ref in self._made.valuerefs())))
+            or [connection for connection in made if id(connection) in call.addresses]
             or call.find(_connections_among, likely=likely)
         )
         if not found and call.calls(self._functions):
@@ -121,17 +123,10 @@ def _interrupt(connection: Any) -> None:
         connection.interrupt()
 
 
-def _ate_cancel(message: str) -> bool:
-    return "Python exception" in message and "Cancelled" in message
-
-
 def _connections_among(objects: list[object]) -> list[object]:
-    holders = [
-        found
-        for found in objects
-        if type(found) is duckdb.DuckDBPyRelation or type(found).__name__.endswith("method")
-    ]
-    candidates = [*objects, *call_arguments.held_by(holders)]
+    relations = [each for each in objects if type(each) is duckdb.DuckDBPyRelation]
+    methods = [each for each in objects if type(each).__name__.endswith("method")]
+    candidates = [*objects, *call_arguments.held_by(relations + methods)]
     return [found for found in candidates if type(found) is duckdb.DuckDBPyConnection]
 
 
@@ -146,11 +141,10 @@ def _used_by_python_layer(top: FrameType) -> list[object]:
 
 
 def _is_shared(connection: object, call: BlockedCall) -> bool:
-    return call.is_shared(connection, _connections_among) or any(
-        found is connection
-        for top in call.uncancelled_frames()
-        for found in _used_by_python_layer(top)
-    )
+    if call.is_shared(connection, _connections_among):
+        return True
+    others = map(_used_by_python_layer, call.uncancelled_frames())
+    return any(found is connection for used in others for found in used)
 
 
 def _repair(connection: Any) -> None:

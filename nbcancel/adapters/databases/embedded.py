@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from nbcancel.adapters.native_calls import blocked_calls
+from nbcancel.adapters.native_calls.blocked_calls import owed_here, swallowed_here
 from nbcancel.cancel import Scope
 
 _is_quiet = ContextVar("nbcancel_quiet", default=False)
@@ -37,9 +38,7 @@ class EmbeddedDatabaseAdapter(blocked_calls.BlockedCallAdapter):
                 if repair := self.repairs.pop(here, None):
                     with quietly():
                         repair(message)
-            if cancelled := blocked_calls.owed_here() or (
-                ate_cancel(message) and blocked_calls.swallowed_here()
-            ):
+            if cancelled := owed_here() or (ate_cancel(message) and swallowed_here()):
                 raise cancelled
 
         self.patch(kind, "__init__", __init__)

@@ -16,12 +16,8 @@ import psycopg
 from psycopg.pq import ExecStatus, TransactionStatus
 
 from nbcancel._util import spawn
-from nbcancel.adapters.native_calls.blocked_calls import (
-    BlockedCall,
-    BlockedCallAdapter,
-    note,
-    owed_here,
-)
+from nbcancel.adapters.native_calls import blocked_calls
+from nbcancel.adapters.native_calls.blocked_calls import BlockedCall, note, owed_here
 from nbcancel.cancel import context, transparent
 
 _SERVER_SECONDS = 5.0
@@ -29,7 +25,7 @@ _COPYING_IN = (ExecStatus.COPY_IN, ExecStatus.COPY_BOTH)
 _wraps = functools.partial(functools.wraps, assigned=("__name__", "__doc__"))
 
 
-class PsycopgAdapter(BlockedCallAdapter):
+class PsycopgAdapter(blocked_calls.BlockedCallAdapter):
     """Hooks ``wait``, in which every query blocks, and ``execute``, to notice savepoints."""
 
     def install(self) -> None:

@@ -34,10 +34,9 @@ def _keep_connection(context: Any) -> None:
         return
     if connection.closed or connection.invalidated:
         return
-    driver = connection.dialect.driver
-    if driver == "psycopg":
+    is_in_order = connection.dialect.driver in _ALWAYS_IN_ORDER
+    if connection.dialect.driver == "psycopg":
         status = connection.connection.driver_connection.info.transaction_status
-        if status.name not in ("ACTIVE", "UNKNOWN"):
-            context.is_disconnect = False
-    elif driver in _ALWAYS_IN_ORDER:
+        is_in_order = status.name not in ("ACTIVE", "UNKNOWN")
+    if is_in_order:
         context.is_disconnect = False

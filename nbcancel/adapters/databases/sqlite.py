@@ -28,12 +28,9 @@ _WRITE = re.compile(r"\b(alter|create|delete|drop|insert|replace|update)\b", re.
 
 _KINDS = (sqlite3.Connection, sqlite3.Cursor)
 _WRAPPERS = (BuiltinMethodType, enumerate, filter, functools.partial, map, zip)
-_METHODS = {
-    id(method)
-    for kind in _KINDS
-    for name, method in vars(kind).items()
-    if name.startswith(("execute", "fetch", "commit"))
-}
+_BLOCKING = ("execute", "fetch", "commit")
+_ATTRIBUTES = [item for kind in _KINDS for item in vars(kind).items()]
+_METHODS = {id(method) for name, method in _ATTRIBUTES if name.startswith(_BLOCKING)}
 
 
 class SqliteAdapter(EmbeddedDatabaseAdapter):
@@ -76,14 +73,11 @@ def _may_lose_transaction(connection: sqlite3.Connection, arguments: Iterable[ob
 
 def _sqlite_objects(objects: list[object]) -> list[object]:
     """Connections and cursors, also inside bound methods and iterators such as ``enumerate``."""
-    found: list[object] = []
     for _ in range(4):
-        found += [each for each in objects if issubclass(type(each), _KINDS)]
-        wrappers = [each for each in objects if _is_wrapper(each)]
-        objects = gc.get_referents(*wrappers)
-        if found:
-            break
-    return found
+        if found := [each for each in objects if issubclass(type(each), _KINDS)]:
+            return found
+        objects = gc.get_referents(*filter(_is_wrapper, objects))
+    return []
 
 
 def _is_wrapper(value: object) -> bool:

@@ -22,14 +22,10 @@ class DaskAdapter(Adapter):
         @hook(self, distributed.Future, "__init__")
         def __init__(future: Any, /, *args: Any, **kwargs: Any) -> None:
             plain_init(future, *args, **kwargs)
-            _record(future)
-
-
-def _record(future: Any) -> None:
-    # The client's own thread inherits the step's context, but makes futures for others' tasks.
-    is_submitted_here = future.client is not None and scope_here() and not exemption()
-    if is_submitted_here and (owner := current_work()):
-        owner.obtain(_Submitted, _Submitted).add(future)
+            # The client's own thread inherits the step's context, but makes futures for others.
+            is_submitted_here = future.client is not None and scope_here() and not exemption()
+            if is_submitted_here and (owner := current_work()):
+                owner.obtain(_Submitted, _Submitted).add(future)
 
 
 class _Submitted(Member):

@@ -48,4 +48,4 @@ class _Results(Member):
 
 
 class _Abort(Exception):
-    pass
+    """Thrown into a generator of results, to have joblib abort its tasks."""

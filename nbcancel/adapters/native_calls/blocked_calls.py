@@ -19,17 +19,10 @@ from collections.abc import Callable, Collection, Iterable
 from types import CodeType, FrameType
 from typing import Any
 
+from nbcancel import cancel
 from nbcancel._util import ForkSafeLock, call_and_log, debug, spawn
 from nbcancel.adapters.registry import Adapter
-from nbcancel.cancel import (
-    Cancelled,
-    Scope,
-    cancellation,
-    deliveries,
-    frames,
-    interrupts,
-    scope_here,
-)
+from nbcancel.cancel import Cancelled, Scope, deliveries, frames, interrupts
 from nbcancel.steps import current_step
 
 # Searching all of memory for an argument is slow, so unknown calls get a while to end first.
@@ -88,14 +81,6 @@ class BlockedCall:
     def calls(self, callees: Collection[int]) -> bool:
         """Whether the call is to one of the functions with these ids."""
         return not self.addresses.isdisjoint(callees)
-
-    def among(self, objects: Iterable[object]) -> list[object]:
-        """Those of ``objects`` that the call was given."""
-        return [found for found in objects if id(found) in self.addresses]
-
-    def may_call(self, names: set[str]) -> bool:
-        """Whether the frame's code mentions one of these: a bound method's id says nothing."""
-        return not names.isdisjoint(self.frame.f_code.co_names)
 
     def find(self, pick: Callable[[list[object]], list[object]], *, likely: bool) -> list[object]:
         """``pick`` of the arguments. Memory is searched only if the quick ways find nothing."""
@@ -216,12 +201,8 @@ class _BlockedCallWatcher(ForkSafeLock):
                 return False
             scopes = list(self._owed)
         # Nested scopes are owed together, and their thread needs interrupting once.
-        covered = {
-            outer
-            for owed in scopes
-            for outer in owed.enclosing()
-            if outer is not owed and outer.task is owed.task
-        }
+        nested = [(owed, outer) for owed in scopes for outer in owed.enclosing()]
+        covered = {outer for owed, outer in nested if outer is not owed and outer.task is owed.task}
         for owed in scopes:
             call = self._owed[owed]
             if owed in covered:
@@ -274,21 +255,21 @@ class BlockedCallAdapter(Adapter):
 
 def scopes_here() -> list[Scope]:
     """The open scopes that this very thread or task runs in, innermost first."""
-    here = scope_here()
+    here = cancel.scope_here()
     return list(here.enclosing()) if here else []
 
 
 def owed_here() -> Cancelled | None:
     """The ``Cancelled`` that this thread is owed. It counts as delivered: raise it."""
     owed = [here for here in scopes_here() if here.is_owed]
-    return cancellation(owed[0].manager) if owed else None
+    return cancel.cancellation(owed[0].manager) if owed else None
 
 
 def swallowed_here(since: float | None = None) -> Cancelled | None:
     """``Cancelled`` anew, if it was raised just now, in a callback whose errors a library eats."""
     since = time.monotonic() - _JUST_NOW if since is None else since
     told = [here for here in scopes_here() if here.last_raised > since]
-    return cancellation(told[0].manager) if told else None
+    return cancel.cancellation(told[0].manager) if told else None
 
 
 def note(text: str) -> None:

@@ -18,19 +18,13 @@ import itertools
 import sys
 from collections.abc import Collection, Iterable
 from types import CodeType, FrameType
+from typing import Any
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _TAG_BITS = 0b11
 _LONGEST_HEADER = 14
-_NO_NEXT = {
-    "JUMP_BACKWARD",
-    "JUMP_BACKWARD_NO_INTERRUPT",
-    "JUMP_FORWARD",
-    "RAISE_VARARGS",
-    "RERAISE",
-    "RETURN_CONST",
-    "RETURN_VALUE",
-}
+_ALWAYS_JUMPS = {"JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP_FORWARD"}
+_NO_NEXT = {*_ALWAYS_JUMPS, "RAISE_VARARGS", "RERAISE", "RETURN_CONST", "RETURN_VALUE"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
@@ -55,21 +49,16 @@ def among(objects: Iterable[object], wanted: Collection[int]) -> dict[int, objec
 
 def named(frame: FrameType, wanted: Collection[int]) -> dict[int, object]:
     """The wanted objects that the frame's code has a name for, or that those directly hold."""
-    scope, outer = frame.f_locals, frame.f_globals
-    code = frame.f_code
+    code, spaces = frame.f_code, (frame.f_locals, frame.f_globals, frame.f_builtins)
     names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars, *code.co_names)
-    values = [space.get(name) for space in (scope, outer, frame.f_builtins) for name in names]
+    values = [space.get(name) for space in spaces for name in names]
     return among([*values, *code.co_consts, *held_by(values)], wanted)
 
 
-def held_by(objects: Iterable[object]) -> list[object]:
+def held_by(objects: Iterable[Any]) -> list[object]:
     """What the objects refer to, without running their code or walking big containers."""
     containers = (list, tuple, dict, set)
-    small = [
-        found
-        for found in objects
-        if type(found) not in containers or len(found) <= 100  # type: ignore[arg-type]
-    ]
+    small = [each for each in objects if type(each) not in containers or len(each) <= 100]
     return gc.get_referents(*small)
 
 

@@ -8,6 +8,7 @@ because ids are used again. psutil is imported late, as only a cancel should pay
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -15,16 +16,78 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from nbcancel._util import debug, platform, spawn
+from nbcancel._util import ForkSafeLock, debug, platform, spawn
+from nbcancel.adapters.imports import LateModule
 from nbcancel.cancel import ChildWork, Member, Round
 
-from .process_marks import marks
+if platform.LINUX:
+    import resource
 
 if TYPE_CHECKING:
     import psutil
+else:
+    psutil = LateModule("psutil")
 
+NO_MARK = 0
+_RLIMIT_LOCKS = 10
 _CLOCK_SLACK = 1.0
 _KILL_SECONDS = 2.0
+
+
+class ProcessMarks(ForkSafeLock):
+    """Marks new processes, so that their orphaned descendants can be found later.
+
+    The mark is the soft limit on file locks: Linux has not enforced it since 2.4.25, and every
+    descendant inherits it, through ``setsid``, a double fork and an emptied environment alike. It
+    is set on this process between ``begin`` and ``end``. If starts overlap that need different
+    marks, a child may get the wrong one, so those marks are never used.
+    """
+
+    def __init__(self) -> None:
+        self._serials = itertools.count(1)
+        self._ambiguous: set[int] = set()
+        self._stock_limits = (0, 0)
+        super().__init__()
+
+    def after_fork(self, is_snapshot: bool) -> None:
+        super().after_fork(is_snapshot)
+        self._starting: list[int] = []
+
+    def new(self) -> int:
+        return 1 << 62 | os.getpid() << 36 | next(self._serials) if platform.LINUX else NO_MARK
+
+    def begin(self, mark: int) -> None:
+        """Call before starting a process, even one that is to have no mark."""
+        if not platform.LINUX:
+            return
+        with self.lock:
+            if not self._starting:
+                self._stock_limits = resource.getrlimit(_RLIMIT_LOCKS)
+            elif set(self._starting) != {mark}:
+                self._ambiguous.update(self._starting, [mark])
+            self._starting.append(mark)
+            if mark and self._stock_limits[1] == resource.RLIM_INFINITY:
+                resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
+
+    def end(self, mark: int) -> None:
+        with self.lock:
+            if mark in self._starting:  # not in a forked child, which keeps its mark
+                self._starting.remove(mark)
+                if not self._starting and (mark or self._ambiguous):
+                    resource.setrlimit(_RLIMIT_LOCKS, self._stock_limits)
+
+    def find(self, wanted: set[int]) -> list[int]:
+        """The ids of the other processes that have one of these marks."""
+        found, wanted = [], wanted - self._ambiguous - {NO_MARK}
+        for name in os.listdir("/proc") if wanted else ():
+            if name.isdigit() and int(name) != os.getpid():
+                with contextlib.suppress(OSError):
+                    if resource.prlimit(int(name), _RLIMIT_LOCKS)[0] in wanted:
+                        found.append(int(name))
+        return found
+
+
+marks = ProcessMarks()
 
 
 def _now() -> float:
@@ -34,8 +97,6 @@ def _now() -> float:
 
 
 def _start_time(process: psutil.Process) -> float:
-    import psutil
-
     return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
 
 
@@ -74,7 +135,7 @@ class ChildProcesses(Member):
         return [_describe(process) for process in self._find()]
 
     def stop(self, now: Round) -> bool:
-        self._living = [process for process in self._living if _is_alive(process)]
+        self._living = [process for process in self._living if is_alive(process)]
         recorded = len(self._children)
         if now.overdue or not self._living or recorded != self._children_seen:
             self._children_seen = recorded
@@ -91,8 +152,6 @@ class ChildProcesses(Member):
 
     def _find(self) -> list[psutil.Process]:
         """Parents come before their children, so that no shell goes on to its next command."""
-        import psutil
-
         found = dict.fromkeys(self._living)
         for pid, recorded_at in self._children.copy().items():
             with contextlib.suppress(psutil.Error):
@@ -104,15 +163,13 @@ class ChildProcesses(Member):
                 process = psutil.Process(pid)
                 if process.ppid() != os.getpid():  # native code may have started that one
                     found[process] = None
-        living = [process for process in found if _is_alive(process)]
+        living = [process for process in found if is_alive(process)]
         children = _children_by_parent(living)
         for process in living:
             living += children.pop(process.pid, set()) - found.keys()
-        return [process for process in living if _is_alive(process)]
+        return [process for process in living if is_alive(process)]
 
     def _ask(self) -> None:
-        import psutil
-
         for process in self._living:
             if process not in self._asked:
                 self._asked.add(process)
@@ -125,8 +182,6 @@ class ChildProcesses(Member):
 
     def _terminate_orphans(self) -> None:
         """A shell's background jobs ignore SIGINT, and have nobody left to pass the word on."""
-        import psutil
-
         parents = {os.getpid(), *(process.pid for process in self._living)}
         for process in set(self._living) - self._terminated if platform.LINUX else ():
             with contextlib.suppress(psutil.Error, OSError):
@@ -153,8 +208,6 @@ class ChildProcesses(Member):
 
 def claim(work: ChildWork, awaited: object) -> str | None:
     """Take over a process of an earlier step."""
-    import psutil
-
     pid = pid_of(awaited)
     if pid is None or getattr(awaited, "returncode", None) is not None or not is_running(awaited):
         return None
@@ -183,17 +236,13 @@ def pid_of(handle: Any) -> int | None:
 
 def is_running(handle: object) -> bool:
     """Whether a ``Popen`` or a ``Process`` still runs. Unlike they, this never reaps it."""
-    import psutil
-
     with contextlib.suppress(psutil.Error):
-        return (pid := pid_of(handle)) is not None and _is_alive(psutil.Process(pid))
+        return (pid := pid_of(handle)) is not None and is_alive(psutil.Process(pid))
     return False
 
 
 def _children_by_parent(roots: list[psutil.Process]) -> dict[int, set[psutil.Process]]:
     """For all descendants of ``roots``. Each ``children()`` reads the whole process table."""
-    import psutil
-
     descendants = set(psutil.Process().children(recursive=True) if roots else ())
     for orphan in roots:
         if orphan not in descendants:
@@ -208,25 +257,19 @@ def _children_by_parent(roots: list[psutil.Process]) -> dict[int, set[psutil.Pro
 
 def kill_all(processes: Iterable[Any]) -> None:
     """Kill each psutil or multiprocessing ``Process``."""
-    import psutil
-
     for process in processes:
         with contextlib.suppress(psutil.Error):
             debug("killing process %s", process.pid)
             process.kill()
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    import psutil
-
+def is_alive(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
 def _describe(process: psutil.Process) -> str:
-    import psutil
-
     with contextlib.suppress(psutil.Error):
         return f"process {process.pid} ({process.name()})"
     return f"process {process.pid}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import os
 import subprocess
 import sys
@@ -18,30 +19,14 @@ from nbcancel.adapters.registry import Adapter, hook, patches_of
 from nbcancel.cancel import call_interruptibly, deliveries, owned, transparent
 
 from . import child_process_group, child_processes
-from .process_marks import NO_MARK, marks
+from .child_processes import NO_MARK, marks
 
+_STARTERS = ("anyio", "asyncio", "os", "pexpect", "psutil", "pty", "ptyprocess", "subprocess")
+_MULTIPROCESSING = ("context", "popen_fork", "popen_spawn_posix", "process", "util")
+_IPYTHON_UTILS = [f"IPython.utils._process_{kind}" for kind in ("common", "posix", "win32")]
 _rules = OwnerRules(
-    relays=[
-        "anyio",
-        "asyncio",
-        "multiprocessing.context",
-        "multiprocessing.popen_fork",
-        "multiprocessing.popen_spawn_posix",
-        "multiprocessing.process",
-        "multiprocessing.util",
-        "os",
-        "pexpect",
-        "psutil",
-        "pty",
-        "ptyprocess",
-        "subprocess",
-    ],
-    for_user=[
-        "IPython.core.interactiveshell",
-        "IPython.utils._process_common",
-        "IPython.utils._process_posix",
-        "IPython.utils._process_win32",
-    ],
+    relays=[*_STARTERS, *(f"multiprocessing.{module}" for module in _MULTIPROCESSING)],
+    for_user=["IPython.core.interactiveshell", *_IPYTHON_UTILS],
     loop=USER,
 )
 
@@ -160,10 +145,7 @@ def _fork_hook(stock: Callable[[], int]) -> Callable[[], int]:
 
 
 def _forkpty_hook(stock: Callable[[], tuple[int, int]]) -> Callable[[], Any]:
-    def forkpty() -> Any:
-        return _start(sys._getframe(1), stock, lambda result: result[0])
-
-    return forkpty
+    return lambda: _start(sys._getframe(1), stock, lambda result: result[0])
 
 
 def _posix_spawn_hook(stock: Callable[..., int]) -> Callable[..., Any]:
@@ -183,22 +165,17 @@ def _system_hook(stock: Callable[[Any], int]) -> Callable[[Any], int]:
     """C's ``system`` cannot be woken, tells no pid, and ignores SIGINT in its caller meanwhile."""
     spawn = inspect.unwrap(os.posix_spawn)
 
-    def start_shell(caller: FrameType, command: bytes) -> int:
-        group = child_process_group.group()
-        options = {"setpgroup": group} if group else {}
-        arguments = [b"sh", b"-c", command]
-        # Only 3.13 can pass on what `os.putenv` has set, as C's `system` does.
-        environment: Any = None if sys.version_info >= (3, 13) else _c_environment()
-        return int(_start(caller, lambda: spawn("/bin/sh", arguments, environment, **options)))
-
     def system(command: Any) -> int:
         caller = sys._getframe(1)
-        if not (child_process_group.group() or _rules.owner_of(caller)):
+        if not ((group := child_process_group.group()) or _rules.owner_of(caller)):
             return stock(command)
         encoded = os.fsencode(command)
         sys.audit("os.system", encoded)
+        arguments, options = [b"sh", b"-c", encoded], {"setpgroup": group} if group else {}
         try:
-            pid = start_shell(caller, encoded)
+            # Only 3.13 can pass on what `os.putenv` has set, as C's `system` does.
+            environment: Any = None if sys.version_info >= (3, 13) else _c_environment()
+            pid = _start(caller, lambda: spawn("/bin/sh", arguments, environment, **options))
         except OSError:
             return 127 << 8
         try:
@@ -216,23 +193,11 @@ def _c_environment() -> dict[bytes, bytes]:
     import ctypes
 
     try:
-        entries = ctypes.POINTER(ctypes.c_char_p).in_dll(_libc(), "environ")
+        entries: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
     except ValueError:
         return dict(os.environb)
-    environment, index = {}, 0
-    while (entry := entries[index]) is not None:
-        name, _, value = entry.partition(b"=")
-        if name:
-            environment[name] = value
-        index += 1
-    return environment
-
-
-@functools.cache
-def _libc() -> Any:
-    import ctypes
-
-    return ctypes.CDLL(None)
+    lines = itertools.takewhile(lambda line: line is not None, entries)
+    return {name: value for name, _, value in (line.partition(b"=") for line in lines) if name}
 
 
 class MultiprocessingAdapter(Adapter):

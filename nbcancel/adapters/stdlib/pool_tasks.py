@@ -22,7 +22,6 @@ import signal
 import struct
 import sys
 import tempfile
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -30,7 +29,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from nbcancel._util import ForkSafeLock, platform
+from nbcancel._util import ForkSafeLock, on_main_thread, platform
 from nbcancel.adapters.ownership import pool_rules
 from nbcancel.adapters.processes.child_processes import is_running, kill_all
 from nbcancel.adapters.registry import Adapter, hook
@@ -173,7 +172,7 @@ class _TaskRunner:
                 self.words = memoryview(mmap.mmap(file.fileno(), _ANNOUNCEMENT.size)).cast("q")
         except OSError:  # the parent has gone, and its folder with it
             self.words = memoryview(bytearray(_ANNOUNCEMENT.size)).cast("q")
-        if _SIGNAL and threading.current_thread() is threading.main_thread():
+        if _SIGNAL and on_main_thread():
             self._replaced = signal.signal(_SIGNAL, self._on_signal)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:

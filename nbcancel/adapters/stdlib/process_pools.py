@@ -35,11 +35,9 @@ class ProcessPoolAdapter(Adapter):
             if work is None or not callable(fn):
                 return stock_submit(self, fn, *args, **kwargs)
             batch = work.obtain(weakref.ref(self), _ExecutorTasks)
-            task_id = next(batch.task_ids)
+            task = pool_tasks.run_task, batch.address, next(batch.task_ids), fn
             try:
-                return stock_submit(
-                    self, pool_tasks.run_task, batch.address, task_id, fn, *args, **kwargs
-                )
+                return stock_submit(self, *task, *args, **kwargs)
             finally:
                 batch.attach(self)
 
@@ -53,9 +51,7 @@ class LokyAdapter(ProcessPoolAdapter):
 class _ExecutorTasks(pool_tasks.TaskBatch):
     """Works through the executor's manager thread, which outlives ``shutdown``."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._manager: weakref.ref[Any] | None = None
+    _manager: weakref.ref[Any] | None = None
 
     def attach(self, executor: Any) -> None:
         if self._manager is None:
@@ -63,10 +59,8 @@ class _ExecutorTasks(pool_tasks.TaskBatch):
             if all(hasattr(manager, name) for name in ("processes", "pending_work_items")):
                 self._manager = weakref.ref(manager)
                 self._is_stock = isinstance(executor, concurrent.futures.ProcessPoolExecutor)
-                self._worker_options: list[Any] = [
-                    getattr(executor, name, None)
-                    for name in ("_mp_context", "_initializer", "_initargs")
-                ]
+                names = "_mp_context", "_initializer", "_initargs"
+                self._worker_options: list[Any] = [getattr(executor, name, None) for name in names]
 
     def is_finished(self) -> bool:
         return self._manager is not None and not self._items()
@@ -97,10 +91,8 @@ class _ExecutorTasks(pool_tasks.TaskBatch):
         stock = sys.modules["concurrent.futures.process"]
         (work_id, item), (context, initializer, initargs) = found[0], self._worker_options
         queues = (manager.call_queue, manager.result_queue)
-        successor = context.Process(
-            target=stock._process_worker,
-            args=(*queues, initializer, initargs, manager.max_tasks_per_child),
-        )
+        arguments = (*queues, initializer, initargs, manager.max_tasks_per_child)
+        successor = context.Process(target=stock._process_worker, args=arguments)
         successor.start()
         manager.processes[successor.pid] = successor
         del manager.processes[worker.pid]

@@ -9,18 +9,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from nbcancel import cancel
 from nbcancel.adapters.ownership import USER, OwnerRules, hide_own_frame
 from nbcancel.adapters.registry import Adapter
-from nbcancel.cancel import (
-    Cancelled,
-    ChildWork,
-    context,
-    deliver_to,
-    known_work,
-    owned,
-    run_owned,
-    scope_here,
-)
+from nbcancel.cancel import ChildWork, context, deliver_to, known_work, owned, run_owned
 
 _rules = OwnerRules(relays=["multiprocessing.dummy"])
 _set = object.__setattr__
@@ -39,7 +31,8 @@ class ThreadAdapter(Adapter):
             work = known_work.get(context.current())
             if work is None or _rules.get(caller.f_code.co_filename) is not USER:
                 deliver_to(caller)  # a loop of starts is never found outside this frame
-                work = _rules.owner_of(caller, _target_of(self))
+                target = getattr(self, "_target", None) or getattr(self, "function", None)
+                work = _rules.owner_of(caller, target or self.run)
             if work is None or self in owned.threads:
                 return start_thread(self)
             run = self.run
@@ -55,7 +48,7 @@ class ThreadAdapter(Adapter):
                 raise
 
         def unraisablehook(dropped: Any) -> None:
-            scope = scope_here() if isinstance(dropped.exc_value, Cancelled) else None
+            scope = cancel.scope_here() if isinstance(dropped.exc_value, cancel.Cancelled) else None
             if scope and scope.is_cancelled:
                 scope.deliver_again()  # a finalizer or a gc callback has eaten it
             else:
@@ -63,10 +56,6 @@ class ThreadAdapter(Adapter):
 
         self.patch(threading.Thread, "start", start)
         self.patch(sys, "unraisablehook", unraisablehook)
-
-
-def _target_of(thread: threading.Thread) -> object:
-    return getattr(thread, "_target", None) or getattr(thread, "function", None) or thread.run
 
 
 def _restore_run(thread: threading.Thread, own_run: object) -> None:

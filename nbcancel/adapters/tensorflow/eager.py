@@ -32,27 +32,12 @@ _GET_NEXT = "IteratorGetNext"
 RESETS = {"DeserializeIterator", "MakeIterator", "MultiDeviceIteratorInit"}
 _HARMLESS = {"DeleteIterator", "DeleteMultiDeviceIterator", "SerializeIterator"}
 # Ops that can wait or loop for ever. The fast path, which other ops keep, takes no manager.
-_BLOCKING = {
-    _GET_NEXT,
-    "CollectiveAllToAllV2",
-    "CollectiveBcastRecvV2",
-    "CollectiveBcastSendV2",
-    "CollectiveGatherV2",
-    "CollectiveReduceV2",
-    "DatasetToSingleElement",
-    "DatasetToTFRecord",
-    "IteratorGetNextAsOptional",
-    "IteratorGetNextSync",
-    "MultiDeviceIteratorGetNextFromShard",
-    "QueueDequeueManyV2",
-    "QueueDequeueUpToV2",
-    "QueueDequeueV2",
-    "QueueEnqueueManyV2",
-    "QueueEnqueueV2",
-    "ReduceDataset",
-    "SaveDataset",
-}
-_DIVERTED = _BLOCKING | RESETS
+_READS = {"IteratorGetNextAsOptional", "IteratorGetNextSync", "MultiDeviceIteratorGetNextFromShard"}
+_DATASETS = {"DatasetToSingleElement", "DatasetToTFRecord", "ReduceDataset", "SaveDataset"}
+_COLLECTIVES = ("AllToAll", "BcastRecv", "BcastSend", "Gather", "Reduce")
+_QUEUE_OPS = ("Dequeue", "DequeueMany", "DequeueUpTo", "Enqueue", "EnqueueMany")
+_WAITS = {f"Collective{op}V2" for op in _COLLECTIVES} | {f"Queue{op}V2" for op in _QUEUE_OPS}
+_DIVERTED = {_GET_NEXT, *_READS, *_DATASETS, *_WAITS, *RESETS}
 
 
 @dataclass(slots=True)
@@ -153,9 +138,6 @@ class EagerHooks:
 
 def cancelled_here(since: float) -> BaseException:
     """What to raise from a call that was cut short."""
-    # The last is for a thread that put up a shield in the instant of the cancel.
-    return (
-        owed_here()
-        or swallowed_here(since)
-        or tf.errors.CancelledError(None, None, "the call was cancelled")
-    )
+    cancelled = owed_here() or swallowed_here(since)
+    # There is none for a thread that put up a shield in the instant of the cancel.
+    return cancelled or tf.errors.CancelledError(None, None, "the call was cancelled")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -19,9 +20,7 @@ _LIBRARIES = ("libtensorflow_cc.*", "python/_pywrap_tensorflow_internal.*")
 def _module(path: str, *names: str) -> Any:
     module = importlib.import_module(f"tensorflow.python.{path}")
     for name in names:
-        found = module
-        for part in name.split("."):
-            found = getattr(found, part)
+        operator.attrgetter(name)(module)
     return module
 
 
@@ -95,11 +94,9 @@ class SessionApi:
         return bytes(self._bindings.TF_GetBuffer(buffer))
 
     def extend(self, session: Any, graph_def: bytes) -> None:
-        wrapper = session._session
-        if type(type(wrapper)).__name__ != "pybind11_type" or "TF_Session" not in str(
-            type(wrapper)
-        ):
-            raise RuntimeError(f"a session is now a {type(wrapper)}")
+        kind = type(wrapper := session._session)
+        if type(kind).__name__ != "pybind11_type" or "TF_Session" not in str(kind):
+            raise RuntimeError(f"a session is now a {kind}")
         # A pybind11 object starts with the pointer that it wraps. TF_ExtendGraph is declared for an
         # older kind of session, but both kinds start with the only member that it uses.
         pointer = ctypes.c_void_p.from_address(id(wrapper) + object.__basicsize__)
@@ -121,7 +118,9 @@ def _load_c_api() -> ctypes.CDLL:
         "TF_Message": (ctypes.c_char_p, [pointer]),
         "TF_DeleteStatus": (None, [pointer]),
     }
-    for path in _library_paths():
+    root = Path(sys.modules["tensorflow"].__file__ or "").parent
+    paths = [path for pattern in _LIBRARIES for path in sorted(root.glob(pattern))]
+    for path in (path for path in paths if path.suffix != ".pyi"):
         api = ctypes.CDLL(str(path))
         if all(hasattr(api, name) for name in signatures):
             for name, (result, arguments) in signatures.items():
@@ -129,9 +128,3 @@ def _load_c_api() -> ctypes.CDLL:
                 getattr(api, name).argtypes = arguments
             return api
     raise AttributeError("TensorFlow's libraries have no TF_ExtendGraph")
-
-
-def _library_paths() -> Iterable[Path]:
-    root = Path(sys.modules["tensorflow"].__file__ or "").parent
-    for pattern in _LIBRARIES:
-        yield from (path for path in sorted(root.glob(pattern)) if path.suffix != ".pyi")
