@@ -7,7 +7,7 @@ import ctypes
 import gc
 import os
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +20,10 @@ from . import resources
 from .client.worker_device import WorkerDevice
 from .reset_hooks import reset_hooks
 
+_Releases = Sequence[Callable[[], object]]
 
-@dataclass
+
+@dataclass(repr=False)
 class ResetReport:
     """What a reset did. ``str()`` gives it in words."""
 
@@ -51,16 +53,11 @@ class ResetReport:
             )
         return "\n".join(lines + self.problems)
 
-    def __repr__(self) -> str:
-        return str(self)
+    __repr__ = __str__
 
 
 def reset(
-    session: BaseSession,
-    devices: list[WorkerDevice],
-    releases: list[Callable[[], None]],
-    *,
-    start_all: bool,
+    session: BaseSession, devices: list[WorkerDevice], releases: _Releases, *, start_all: bool
 ) -> ResetReport:
     """Reset the devices that have been used, or all if ``start_all``. ``releases`` free memory."""
     devices = [d for d in devices if start_all or d.has_started or d.pool.workers or d.setups]
@@ -75,8 +72,8 @@ def reset(
         report.lost += [n for device in devices for n in device.held() if n not in report.lost]
         for device in devices:
             report.bytes_freed += device.reset()
-        own: list[Callable[[], object]] = [gc.collect, free_caches, _return_free_memory]
-        for release in [*releases, *own]:
+        own: _Releases = [gc.collect, free_caches, _return_free_memory]
+        for release in (*releases, *own):
             _try(report, release, release)
         report.bytes_freed += max(0, before - resources.resident_bytes([os.getpid()]))
         report.not_reset = list(live_runtimes())
@@ -94,9 +91,8 @@ def reset(
 
 def begin_hooks(report: ResetReport) -> list[tuple[object, Any]]:
     """Run each ``on_reset`` hook up to its ``yield``. Returns each with what is left of it."""
-    return [
-        (hook, _try(report, hook, _begin, hook)) for hook in list(reset_hooks.registered.values())
-    ]
+    hooks = list(reset_hooks.registered.values())
+    return [(hook, _try(report, hook, _begin, hook)) for hook in hooks]
 
 
 def _stop_steps(session: BaseSession, devices: list[WorkerDevice], report: ResetReport) -> None:
@@ -108,9 +104,8 @@ def _stop_steps(session: BaseSession, devices: list[WorkerDevice], report: Reset
 
     def pass_on() -> None:  # a Stop of the reset itself need not wait for the grace
         for step in steps:
-            step.request_stop(
-                Level(min(owner.level + 1, Level.BREAK_SHIELD)) if owner else Level.NONE, ""
-            )
+            level = Level(min(owner.level + 1, Level.BREAK_SHIELD)) if owner else Level.NONE
+            step.request_stop(level, "")
 
     with contextlib.ExitStack() as stack:
         # Those that wait go first, or they would start in the places of those that run.

@@ -11,12 +11,6 @@ from pathlib import Path
 import psutil
 
 
-def is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def resident_bytes(pids: Iterable[int]) -> int:
     """What these processes hold. It is quick, but a page that they share counts for each."""
     total = 0

@@ -125,9 +125,8 @@ class Session(BaseSession):
             return self.devices_by_name[name]
         wants_gpu = str(name).lower().startswith(("gpu", "cuda"))
         hint = f" (no GPU was found; {self._why_no_gpu})" if wants_gpu and self._why_no_gpu else ""
-        raise ValueError(
-            f"unknown device {name!r}; choose from: {', '.join(self.devices_by_name)}{hint}"
-        )
+        known = ", ".join(self.devices_by_name)
+        raise ValueError(f"unknown device {name!r}; choose from: {known}{hint}")
 
     def _add_cpu(self) -> None:
         if "cpu" not in self.devices_by_name:

@@ -9,7 +9,6 @@ import gc
 import getpass
 import linecache
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -17,15 +16,7 @@ from IPython.core.interactiveshell import ExecutionResult
 
 from nbcancel import variables
 from nbcancel._util import Patches
-from nbcancel.cancel import (
-    BlockScope,
-    CancellationManager,
-    call_interruptibly,
-    checkpoint,
-    context,
-    frames,
-    transparent,
-)
+from nbcancel.cancel import BlockScope, CancellationManager, checkpoint, context, frames
 from nbcancel.devices.worker.job_loop import caller
 from nbcancel.variables import randomness, reachable_from, tensors
 
@@ -97,13 +88,18 @@ def _execute(shell: WorkerShell, request: CellRequest) -> tuple[object, BaseExce
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     result = ExecutionResult(None)
     shell.cell_awaits = shell.should_run_async(source, transformed_cell=source)
-    with _prompts_go_to_the_kernel(), shell.builtin_trap, shell.display_trap:
+    prompts = Patches()
+    prompts.replace(builtins, "input", _input)
+    prompts.replace(getpass, "getpass", _getpass)
+    with contextlib.ExitStack() as stack:
+        stack.callback(prompts.undo)
+        stack.enter_context(shell.builtin_trap)
+        stack.enter_context(shell.display_trap)
         shell.follow_matplotlib()
         _trigger(shell, "pre_execute")
         tree: Any = shell.compile.ast_parse(source, filename)
-        running = shell.run_ast_nodes(
-            tree.body, filename, request.interactivity, shell.compile, result
-        )
+        mode = request.interactivity
+        running = shell.run_ast_nodes(tree.body, filename, mode, shell.compile, result)
         with contextlib.suppress(StopIteration):
             running.send(None)  # it never suspends: the shell has its own loop for `await`
         shell.follow_matplotlib()
@@ -116,7 +112,7 @@ def _execute(shell: WorkerShell, request: CellRequest) -> tuple[object, BaseExce
 def _trigger(shell: WorkerShell, event: str) -> None:
     for hook in list(shell.events.callbacks[event]):
         try:
-            call_interruptibly(hook)
+            frames.call_interruptibly(hook)
         except BaseException as error:
             shell.error = shell.error or error
 
@@ -127,23 +123,12 @@ def _explained(error: BaseException) -> BaseException:
     return error
 
 
-@contextlib.contextmanager
-def _prompts_go_to_the_kernel() -> Iterator[None]:
-    patches = Patches()
-    patches.replace(builtins, "input", _input)
-    patches.replace(getpass, "getpass", _getpass)
-    try:
-        yield
-    finally:
-        patches.undo()
-
-
-@transparent
+@frames.transparent
 def _input(prompt: object = "", /) -> Any:
     return _answer(caller.ask(Prompt(str(prompt), secret=False)))
 
 
-@transparent
+@frames.transparent
 def _getpass(prompt: str = "Password: ", stream: object = None) -> Any:
     return _answer(caller.ask(Prompt(prompt, secret=True)))
 

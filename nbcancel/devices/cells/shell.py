@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import sys
-from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -67,6 +65,8 @@ class _ResultHook(DisplayHook):
 
 
 class WorkerShell(InteractiveShell):
+    """Runs a cell's statements, and keeps its value and error for the runner to send."""
+
     last_value: object = None
     error: BaseException | None = None
     #: Of the last cell: its token, the names that it bound, and its packed error.
@@ -77,12 +77,8 @@ class WorkerShell(InteractiveShell):
     @classmethod
     def around(cls, module: ModuleType) -> WorkerShell:
         config = Config({"HistoryManager": {"enabled": False}})
-        shell: WorkerShell = cls.instance(
-            user_module=module,
-            config=config,
-            display_pub_class=_Publisher,
-            displayhook_class=_ResultHook,
-        )
+        classes = {"display_pub_class": _Publisher, "displayhook_class": _ResultHook}
+        shell: WorkerShell = cls.instance(user_module=module, config=config, **classes)
         for kind, names in _KERNEL_ONLY_MAGICS.items():
             for name in names:
                 shell.register_magic_function(_refusal(kind, name), kind, name)
@@ -111,24 +107,21 @@ class WorkerShell(InteractiveShell):
                 self.loop.run_until_complete(self._await_statement(code_obj))
             else:
                 context.live().scope.raise_if_owed()  # type: ignore[union-attr]
-                with self._loop_counts_as_running():
-                    call_interruptibly(exec, code_obj, self.user_global_ns, self.user_ns)
+                self._run_statement(code_obj)
         except BaseException as error:
             self.error = error
             return True
         return self.error is not None
 
-    @contextlib.contextmanager
-    def _loop_counts_as_running(self) -> Iterator[None]:
-        """In a cell that awaits, the other statements may make tasks, as they do in a kernel."""
-        if not self.cell_awaits:
-            yield
-            return
-        asyncio._set_running_loop(self.loop)
+    def _run_statement(self, code: CodeType) -> None:
+        # In a cell that awaits, the other statements may make tasks, as they do in a kernel.
+        if awaits := self.cell_awaits:
+            asyncio._set_running_loop(self.loop)
         try:
-            yield
+            call_interruptibly(exec, code, self.user_global_ns, self.user_ns)
         finally:
-            asyncio._set_running_loop(None)
+            if awaits:
+                asyncio._set_running_loop(None)
 
     async def _await_statement(self, code: CodeType) -> None:
         outer = context.live().scope

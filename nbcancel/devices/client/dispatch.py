@@ -13,7 +13,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from nbcancel import variables
-from nbcancel._util import debug, describe_error, list_names, spawn
+from nbcancel._util import debug, describe_error, spawn
 from nbcancel.cancel import DeviceLost, Level, describe_reason, summarize
 from nbcancel.devices.wire.protocol import do_nothing
 from nbcancel.steps import Holder, Job, Step, partial_run
@@ -31,12 +31,10 @@ class Dispatch:
     def __init__(
         self, device: WorkerDevice, job: Job, width: int = 0, streams: RandomStreams | None = None
     ) -> None:
-        self._device = device
-        self._pool = device.pool
         self.job = job
         self._wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._has_thread = job.foreground
-        self._is_granted = False
+        self._is_granted = self._is_running_already = False
         self._call: Any
         holder = job.holder
         if job.raw:
@@ -50,23 +48,22 @@ class Dispatch:
             holder = holder or needed
         lane: Lane | Worker
         if holder is not None:
-            self._device = device = device.place(holder)
-            self._pool = device.pool
+            device = device.place(holder)
             if not isinstance(holder, Worker) or holder.device != device.name:
                 raise ValueError(
                     f"{job.step.title} runs on {device.name} but uses a value that lives on "
                     f"{holder.device}; run it there, or pass the value's .fetch()"
                 )
             lane = holder
-            other = self._pool.running.get(holder)
+            other = device.pool.running.get(holder)
             if job.foreground and other and other.thread == threading.get_ident():
                 raise RuntimeError(f"{job.step.title} needs the worker that its caller is using")
         elif job.needs_home:
             lane = Lane.HOME
         else:
             lane = Lane.MAP if width else Lane.FOREGROUND if job.foreground else Lane.BACKGROUND
+        self._device, self._pool = device, device.pool
         self._ticket = Ticket(lane, job.step, self._on_grant, width or 1, job.foreground)
-        self._is_running_already = False
         if not job.foreground:
             self.entry = JournalEntry()
 
@@ -141,8 +138,8 @@ class Dispatch:
             self._finish(Ending(error=error))
             if not isinstance(error, Exception):
                 raise
-            return
-        self._finish(ending)
+        else:
+            self._finish(ending)
 
     def _finish(self, ending: Ending) -> None:
         job = self.job
@@ -261,9 +258,7 @@ class Dispatch:
 
     def _explain_death(self, worker: Worker) -> Ending:
         step, process, name = self.job.step, worker.process, self._device.name
-        held = worker.losses
-        losses = f" Lost with the worker: {list_names(held)}." if held else ""
-        after = f"Your notebook's variables are unchanged.{losses}"
+        after = f"Your notebook's variables are unchanged.{worker.describe_losses()}"
         if worker.was_dismissed:  # it raced with a reset
             step.request_stop(Level.CANCEL, worker.lost)
             return Ending()

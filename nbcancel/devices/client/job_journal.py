@@ -28,10 +28,8 @@ MOST_BYTES = 256 << 20
 class ExchangeState(ctypes.Structure):
     """The live state of the exchange with one worker. ``shared`` makes one that forks can see."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in ("number", "job", "is_in_message", "is_shielded", "pid", "control_thread")
-    )
+    _NAMES = ("number", "job", "is_in_message", "is_shielded", "pid", "control_thread")
+    _fields_ = tuple((name, ctypes.c_int64) for name in _NAMES)
 
     @classmethod
     def shared(cls) -> ExchangeState:

@@ -75,6 +75,9 @@ class Worker:
         names = list(dict.fromkeys(self.residents.copy().values()))
         return names + [f"the partial run {step.title}" for step in self.waiting_steps()]
 
+    def describe_losses(self) -> str:
+        return f" Lost with the worker: {list_names(self.losses)}." if self.losses else ""
+
     def waiting_steps(self) -> list[Step]:
         return [step for step in self.suspended.copy() if not step.done()]
 

@@ -4,19 +4,10 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from nbcancel._util import (
-    Participant,
-    Recovery,
-    call_and_log,
-    debug,
-    list_names,
-    participants,
-    spawn,
-)
+from nbcancel._util import Participant, Recovery, call_and_log, debug, participants, spawn
 from nbcancel.cancel import DeviceLost, SessionClosed
 from nbcancel.devices.wire.protocol import Call, do_nothing
 from nbcancel.steps import BaseSession, Device, DeviceStatus, Holder, Job, Step
@@ -119,8 +110,8 @@ class WorkerDevice(Device, Participant):
         """Have the next step say that a worker died between jobs, if it had done any work."""
         if worker.was_dismissed:
             return
-        if held := worker.losses:
-            self._news.append(f"{worker.lost}. Lost with the worker: {list_names(held)}.")
+        if worker.losses:
+            self._news.append(f"{worker.lost}.{worker.describe_losses()}")
         elif worker.was_home and worker.jobs_done:
             self._news.append(f"{worker.lost}. It has been started afresh.")
 
@@ -132,17 +123,20 @@ class WorkerDevice(Device, Participant):
         self.record_death(worker, step)
 
     def watch(self, worker: Worker) -> Worker:
-        worker.process.watch(functools.partial(self._on_change, worker))
+        def on_change() -> None:
+            self.check(worker)
+            self.session.notify()
+
+        worker.process.watch(on_change)
         return worker
 
     def run_step(
         self, worker: Worker | None, name: str, call: Call, *, needs_home: bool = True
     ) -> Any:
         """Run one of nbcancel's own functions as a foreground step."""
-        session = self.session
-        step = session.open_step(Step, name, self.name, None, foreground=True)
+        step = self.session.open_step(Step, name, self.name, None, foreground=True)
         job = Job(step, *call, step.conclude, True, needs_home=needs_home, raw=True, holder=worker)
-        return session.run_to_end(self, job)
+        return self.session.run_to_end(self, job)
 
     def check(self, worker: Worker) -> None:
         """Deal with a worker that has died with nobody there to notice."""
@@ -198,10 +192,6 @@ class WorkerDevice(Device, Participant):
         for worker in self.pool.workers:
             worker.lost = why
         self._begin_afresh()
-
-    def _on_change(self, worker: Worker) -> None:
-        self.check(worker)
-        self.session.notify()
 
     def _dismiss_workers(self, reason: str) -> list[Worker]:
         """Take all workers out of the pool, under its lock. ``_stop_workers`` must follow."""

@@ -113,12 +113,10 @@ class WorkerProcess(abc.ABC):
             name = signal.Signals(-code).name
         except ValueError:
             name = f"signal {-code}"
-        cause = ""
+        cause = ", most likely by a crash in native code" if name in _CRASHES else ""
         if name == "SIGKILL":
             held = format_bytes(self.peak_bytes)
             cause = f", most likely because memory ran out (it held {held})"
-        elif name in _CRASHES:
-            cause = ", most likely by a crash in native code"
         return f"was killed by {name}", cause
 
     @abc.abstractmethod

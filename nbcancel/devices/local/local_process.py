@@ -97,10 +97,7 @@ class LocalProcess(WorkerProcess):
             for end in (self._woken, self._wake):
                 closed_in_forks.add(ours.enter_context(end))
             ours.callback(self._output.close)
-            pipes = []
-            for _ in range(2):
-                pipes.append(self._output.open_pipe())
-                theirs.callback(os.close, pipes[-1])
+            pipes = [self._output.open_pipe(theirs) for _ in range(2)]
             self.jobs, self._control = JobChannel(jobs), SocketChannel(control)
             launcher.launch(Endpoints(supervisor, their_jobs, their_control, *pipes))
             self._resources = ours.pop_all()
@@ -129,11 +126,8 @@ class LocalProcess(WorkerProcess):
 
     def after_recovery(self) -> bool:
         """Go on from the shared state, in a snapshot; ``watch`` must follow. False if it died."""
-        self.job_lock, self._guard, self._gone = (
-            threading.Lock(),
-            threading.RLock(),
-            threading.Event(),
-        )
+        self.job_lock, self._guard = threading.Lock(), threading.RLock()
+        self._gone = threading.Event()
         for part in (self.jobs, self._control, self._output):
             part.after_recovery()
         self.on_ready, self._is_sharing = None, False

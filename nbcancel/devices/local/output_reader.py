@@ -7,6 +7,7 @@ not fill and its Stop is not queued behind its output.
 from __future__ import annotations
 
 import codecs
+import contextlib
 import io
 import os
 import select
@@ -51,9 +52,10 @@ class OutputReader:
         self._limit = RateLimit(_BYTES_PER_SECOND, _BURST_BYTES)
         self._poll = select.poll() if platform.LINUX else None
 
-    def open_pipe(self) -> int:
-        """Call it for stdout and then for stderr. Returns the end to write to."""
+    def open_pipe(self, stack: contextlib.ExitStack) -> int:
+        """For stdout and then for stderr: returns the end to write to, which ``stack`` closes."""
         ours, theirs = os.pipe()
+        stack.callback(os.close, theirs)
         self.pipes.append(io.FileIO(ours))
         closed_in_forks.add(self.pipes[-1])
         if self._poll:

@@ -107,13 +107,6 @@ class WorkerAdoption:
             device.note_idle_death(worker)
         device.watch(worker)
 
-    def _gone_worker(self) -> Worker:
-        """Make a holder for a worker that started after the snapshot, and so has ended."""
-        device = self._device
-        worker = Worker(device.name, LocalProcess(), device.run_step)
-        worker.lost = f"a {device.name} worker ended {_WHEN}"
-        return worker
-
     def _settle(
         self, dispatch: Dispatch, events: dict[str, Any] | None, by_pid: dict[int, Worker]
     ) -> None:
@@ -128,7 +121,10 @@ class WorkerAdoption:
             return
         if events and "reply" in events:
             pid, data, buffers = events["reply"]
-            job.holder = worker = by_pid.get(pid) or self._gone_worker()
+            if not (worker := by_pid.get(pid)):  # it started after the snapshot, and so has ended
+                worker = Worker(self._device.name, LocalProcess(), self._device.run_step)
+                worker.lost = f"a {worker.device} worker ended {_WHEN}"
+            job.holder = worker
             ending = worker.decode(job, Packet(data, [memoryview(buffer) for buffer in buffers]))
         elif events and "ended" in events:
             reason, loss = events["ended"]

@@ -81,22 +81,18 @@ class ContextServer:
         self._ended = asyncio.Event()
 
     async def serve(self) -> None:
-        chores = (
-            self._read(),
-            self._outbox.send_to(self._comm),
-            self._expire(),
-            self._report_memory(),
-        )
+        sending = self._outbox.send_to(self._comm)
+        chores = self._read(), sending, self._expire(), self._report_memory()
         tasks = [asyncio.create_task(chore) for chore in chores]
         try:
             why = await self._why
         finally:
             for task in tasks:
                 task.cancel()
-            freed: asyncio.Future[int] = self._loop.create_future()
+            freed: asyncio.Queue[int] = asyncio.Queue()
             spawn("context", self._destroy, freed)
         try:
-            farewell = pickle.dumps((0, "freed", await freed))
+            farewell = pickle.dumps((0, "freed", await freed.get()))
             with contextlib.suppress(OSError):
                 await self._comm.write([farewell])
                 await self._comm.write(why)
@@ -113,7 +109,7 @@ class ContextServer:
             self._why.set_result(why)
             debug("ending a context: this Dask worker %s", why)
 
-    def _destroy(self, freed: asyncio.Future[int]) -> None:
+    def _destroy(self, freed: asyncio.Queue[int]) -> None:
         for worker in self._workers.values():
             worker.on_kill()
         for worker in self._workers.values():
@@ -121,13 +117,10 @@ class ContextServer:
         size = resources.bytes_freed_by_ending(self._launcher.pids())
         call_and_log(self._launcher.close)
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(
-                lambda: None if freed.done() else freed.set_result(size)
-            )
+            self._loop.call_soon_threadsafe(freed.put_nowait, size)
 
     async def _read(self) -> None:
         # Cancelling a read aborts the connection, which is still needed for the farewell.
-        reading = None
         try:
             while True:
                 reading = asyncio.ensure_future(self._comm.read())
@@ -195,6 +188,9 @@ class WorkerProxy(Outlet):
         self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._replies, self._output = Window(), Window()
         self._begun = self._fed = self._unread = self._memory = self._freed = 0
+        # These messages only pass through.
+        self.on_bytes, self.on_share = self._inbox.put, self.process.share
+        self.on_replies_read, self.on_output_read = self._replies.free, self._output.free
         self.process.watch(self._on_change)
         self._feeder = spawn("feeder", self._feed)
         spawn("pump", self._pump)
@@ -212,26 +208,14 @@ class WorkerProxy(Outlet):
         self._output.lift(False)
         self.process.begin(step)
 
-    def on_bytes(self, data: bytes) -> None:
-        self._inbox.put(data)
-
     def on_stop(self, number: int, level: Level, reason: str | None) -> None:
         if self._step and number == self._begun:
             self._output.lift()  # the thread that waits there is the one that would kill
             self._step.manager.escalate(level, reason)
 
-    def on_share(self, threads: int | None) -> None:
-        self.process.share(threads)
-
     def on_look(self, number: int, with_children: bool) -> None:
         if self._step:
             self._post("activity", number, self._step.activity(with_children))
-
-    def on_replies_read(self, size: int) -> None:
-        self._replies.free(size)
-
-    def on_output_read(self, size: int) -> None:
-        self._output.free(size)
 
     def on_kill(self) -> None:
         self._replies.lift()

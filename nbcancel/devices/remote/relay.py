@@ -36,14 +36,7 @@ from nbcancel.devices.wire.channel import SocketChannel
 
 from . import plugin_installer
 from .scheduler import reliable_stream
-from .scheduler.reliable_stream import (
-    RENEW_SECONDS,
-    Countdown,
-    ReliableStream,
-    beat_seconds,
-    lease_seconds,
-)
-from .target import Target
+from .scheduler.reliable_stream import Countdown, ReliableStream, beat_seconds, lease_seconds
 
 _CONNECT_SECONDS = 5
 _OPEN_SECONDS = 20
@@ -71,7 +64,7 @@ def serve(channel: SocketChannel, settings: tuple[Any, ...]) -> None:
     # The kernel reads nothing while its GIL is held, so sending needs a thread.
     sender = spawn("relay", channel.offer_all, outbox)
     try:
-        asyncio.run(_Relay(channel, outbox, *settings).run())
+        asyncio.run(_Relay(channel, outbox, settings).run())
     except ImportError as error:
         outbox.put(("lost", "setup", f"Dask cannot be imported ({error})"))
     except Exception as error:
@@ -86,35 +79,26 @@ class _Relay:
     """One lease's event loop. It tells the kernel what happens through ``outbox``."""
 
     def __init__(
-        self,
-        channel: SocketChannel,
-        outbox: queue.SimpleQueue[Any],
-        target: Target,
-        token: str,
-        kernel: int,
-        check: bool,
-        stale: list[str],
+        self, channel: SocketChannel, outbox: queue.SimpleQueue[Any], settings: tuple[Any, ...]
     ) -> None:
         import dask.config
         from distributed.security import Security
 
         from .scheduler import scheduler_plugin  # late, as it imports Dask
 
+        target, self._token, kernel, self._check, self._stale = settings
         config, security = pickle.loads(target.access)
         if config and kernel != psutil.Process().pid:
             dask.config.update(dask.config.config, {"distributed": config})
         self._security = security or Security()
         self._channel, self._outbox = channel, outbox
-        self._address, self._token, self._keep_alive = target.address, token, target.keep_alive
-        self._check, self._stale = check, stale
+        self._address, self._keep_alive = target.address, target.keep_alive
         self._kernel = psutil.Process(kernel)
         modules = {"reliable_stream": reliable_stream, "scheduler_plugin": scheduler_plugin}
         self._sources = {name: inspect.getsource(module) for name, module in modules.items()}
         digest = hashlib.sha256("".join(self._sources.values()).encode()).hexdigest()
-        self._operation, self._worker_operation = (
-            f"nbcancel_{digest[:16]}",
-            scheduler_plugin.WORKER_OPERATION,
-        )
+        self._operation = f"nbcancel_{digest[:16]}"
+        self._worker_operation = scheduler_plugin.WORKER_OPERATION
         self._routes: dict[int, str] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._asking: set[asyncio.Task[None]] = set()
@@ -153,6 +137,9 @@ class _Relay:
             self._outbox.put(("lost", kind, why))
         self._ended.set()
 
+    def _end_by_outage(self, what: str) -> None:
+        self._end("outage", f"the scheduler at {self._address} {what}")
+
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             with contextlib.suppress(OSError):
@@ -170,14 +157,29 @@ class _Relay:
 
     def _deliver(self, kind: str, *arguments: Any) -> None:
         if kind == "closing":
-            self._end("outage", f"the scheduler at {self._address} was shut down")
-            return
+            return self._end_by_outage("was shut down")
         if kind == "closed":
             self._routes.pop(arguments[0], None)
         self._outbox.put((kind, *arguments))
 
     async def _dial(self, seconds: float, address: str | None = None) -> Any:
-        return await _dial(address or self._address, seconds, self._connection_args)
+        from distributed.comm import connect, parse_address
+        from distributed.comm.registry import get_backend
+
+        address, arguments = address or self._address, self._connection_args
+        try:
+            # Dask's own limit omits the handshake.
+            async with asyncio.timeout(seconds + _PROBE_SECONDS):
+                return await connect(address, seconds, **arguments)
+        except OSError as error:
+            if not isinstance(error.__cause__, TimeoutError) or isinstance(error, TimeoutError):
+                raise
+            # Dask tries until no time is left, so its last error hides the earlier attempts'.
+            scheme, location = parse_address(address)
+            async with asyncio.timeout(_PROBE_SECONDS):
+                comm = await get_backend(scheme).get_connector().connect(location, **arguments)
+            comm.abort()
+            raise
 
     async def _ask(self, comm: Any, action: str, token: str = "", **arguments: Any) -> Any:
         request = {"op": self._operation, "action": action, "token": token or self._token}
@@ -194,11 +196,9 @@ class _Relay:
         try:
             reply = await asyncio.wait_for(self._open_lease(comm), _OPEN_SECONDS)
         except (OSError, TimeoutError) as error:
-            self._end("outage", f"the scheduler at {self._address} failed: {_explain(error)}")
-            return
+            return self._end_by_outage(f"failed: {_explain(error)}")
         if "problem" in reply:
-            self._end("setup", reply["problem"])
-            return
+            return self._end("setup", reply["problem"])
         self._scheduler = reply["scheduler"]
         debug("the lease has begun, with a keep-alive of %s s", self._keep_alive)
         self._is_in_kernel = tuple(reply["process"]) == (socket.gethostname(), self._kernel.pid)
@@ -213,21 +213,17 @@ class _Relay:
     async def _open_lease(self, comm: Any) -> dict[str, Any]:
         source = inspect.getsource(plugin_installer)
         parts = {"package": self._operation, "sources": self._sources}
-        reply = await _exchange(
-            comm, plugin_installer.request("run_function", source, "install_in_scheduler", **parts)
-        )
+        request = plugin_installer.request("run_function", source, "install_in_scheduler", **parts)
+        reply = await _exchange(comm, request)
         if not reply:
             return {"problem": f"{self._address} is not a scheduler; is it a Dask worker?"}
         if reply["status"] == "OK":
             for token in self._stale:
                 await self._ask(comm, "release", token)
-            python = "{}.{}".format(*sys.version_info)
-            installer = plugin_installer.request(
-                "run", source, "install_in_worker", version=__version__, python=python
-            )
-            reply = await self._ask(
-                comm, "open", keep_alive=self._keep_alive, installer=installer, check=self._check
-            )
+            versions = {"version": __version__, "python": "{}.{}".format(*sys.version_info)}
+            installer = plugin_installer.request("run", source, "install_in_worker", **versions)
+            terms = {"keep_alive": self._keep_alive, "installer": installer, "check": self._check}
+            reply = await self._ask(comm, "open", **terms)
         if "exception_text" in reply:
             return {"problem": f"the scheduler refused nbcancel: {reply['exception_text']}"}
         return dict(reply)
@@ -257,7 +253,7 @@ class _Relay:
                 else:
                     self._asking.add(self._begin(self._renew()))
                     self._set_silent(time.monotonic() > self._asked_at + _SILENT_SECONDS)
-            await asyncio.sleep(RENEW_SECONDS)
+            await asyncio.sleep(reliable_stream.RENEW_SECONDS)
 
     def _set_silent(self, is_silent: bool) -> None:
         if is_silent != self._is_silent:
@@ -276,7 +272,7 @@ class _Relay:
             if _is_refusal(error):
                 self._refused_at = self._refused_at or time.monotonic()
                 if time.monotonic() > self._refused_at + _REFUSED_SECONDS:
-                    self._end("outage", f"the scheduler at {self._address} has died")
+                    self._end_by_outage("has died")
             return
         for task in self._asking - {asyncio.current_task()}:
             task.cancel()
@@ -284,7 +280,7 @@ class _Relay:
             self._idle.abort()
         self._idle, self._asked_at, self._refused_at = comm, None, None
         if not reply or reply.get("scheduler") != self._scheduler:
-            self._end("outage", f"the scheduler at {self._address} has been restarted")
+            self._end_by_outage("has been restarted")
         elif not reply["holds"]:
             self._expire()
         else:
@@ -318,7 +314,7 @@ class _Relay:
         what = "could not reach the scheduler" if self._asked_at else "was not heard from"
         what = "was frozen" if self._was_frozen else what
         if self._refused_at:
-            self._end("outage", f"the scheduler at {self._address} has died")
+            self._end_by_outage("has died")
         elif self._keep_alive:
             length = format_duration(self._keep_alive)
             self._end("lease", f"the lease ran out: this process {what} for over {length}")
@@ -336,24 +332,6 @@ class _Relay:
                     await self._ask(comm, "release")
                     comm.abort()
         self._ended.set()
-
-
-async def _dial(address: str, seconds: float, arguments: dict[str, Any]) -> Any:
-    from distributed.comm import connect, parse_address
-    from distributed.comm.registry import get_backend
-
-    try:
-        async with asyncio.timeout(seconds + _PROBE_SECONDS):  # Dask's limit omits the handshake
-            return await connect(address, seconds, **arguments)
-    except OSError as error:
-        if not isinstance(error.__cause__, TimeoutError) or isinstance(error, TimeoutError):
-            raise
-        # Dask tries until no time is left, so its last error hides that of the earlier attempts.
-        scheme, location = parse_address(address)
-        async with asyncio.timeout(_PROBE_SECONDS):
-            comm = await get_backend(scheme).get_connector().connect(location, **arguments)
-        comm.abort()
-        raise
 
 
 async def _exchange(comm: Any, request: dict[str, Any]) -> Any:

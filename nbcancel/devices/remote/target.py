@@ -38,9 +38,8 @@ def read_target(where: Any, keep_alive: Duration | None) -> Target:
 
 def check_name(name: object) -> None:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise ValueError(
-            f"{name!r} cannot name a device: use a letter, then letters, digits or _.-"
-        )
+        rule = "use a letter, then letters, digits or _.-"
+        raise ValueError(f"{name!r} cannot name a device: {rule}")
     if name.lower() in _TAKEN:
         raise ValueError(f"the name {name!r} is kept for this machine's devices; choose another")
 
@@ -56,9 +55,8 @@ def _address_of(where: Any) -> str:
     """Of a ``Client``, or of a cluster object such as ``LocalCluster``."""
     if str(getattr(where, "status", "")).endswith(("closed", "closing")):
         raise ValueError(f"this {type(where).__name__} has been closed")
-    address = getattr(where, "scheduler_address", None) or getattr(
-        getattr(where, "scheduler", None), "address", None
-    )
+    address = getattr(where, "scheduler_address", None)
+    address = address or getattr(getattr(where, "scheduler", None), "address", None)
     if not isinstance(address, str):
         raise TypeError(f"connect needs an address or a running Dask Client, but got {where!r}")
     return address
@@ -77,16 +75,12 @@ def _checked(address: str) -> str:
             is_whole = False
         if not is_whole or re.search(r"[\s@]", full):
             raise ValueError(f"cannot read the address {address!r}; {_EXAMPLE}")
-    elif not _is_known(scheme):
-        raise ValueError(f"Dask knows no protocol {scheme!r}, in {address!r}; {_EXAMPLE}")
+    else:
+        from distributed.comm.registry import get_backend
+
+        try:
+            get_backend(scheme)
+        except ValueError:
+            problem = f"Dask knows no protocol {scheme!r}, in {address!r}"
+            raise ValueError(f"{problem}; {_EXAMPLE}") from None
     return address
-
-
-def _is_known(scheme: str) -> bool:
-    from distributed.comm.registry import get_backend
-
-    try:
-        get_backend(scheme)
-    except ValueError:
-        return False
-    return True

@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,7 +14,6 @@ from pathlib import Path
 from typing import IO, Any
 
 from nbcancel.cancel import unowned
-from nbcancel.devices.wire.protocol import Endpoints
 
 # nbcancel is loaded from where this copy is, without putting that folder on sys.path.
 _BOOT = """\
@@ -26,7 +24,7 @@ sys.modules["nbcancel"] = util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["nbcancel"])
 from nbcancel.devices.spawn.bootstrap import main; main()
 """
-_SOCKETS = 3  # how many of a worker's ends are sockets; pipes follow
+SOCKETS = 3  # how many of a worker's ends are sockets; pipes follow
 
 
 def start_interpreter(
@@ -42,8 +40,8 @@ def start_interpreter(
     if sys.platform == "win32":
         import msvcrt
 
-        pipes = map(msvcrt.get_osfhandle, descriptors[_SOCKETS:])
-        descriptors = [*descriptors[:_SOCKETS], *pipes]
+        pipes = map(msvcrt.get_osfhandle, descriptors[SOCKETS:])
+        descriptors = [*descriptors[:SOCKETS], *pipes]
         handles = [handle for handle in descriptors if handle >= 0]
         for handle in handles:
             os.set_handle_inheritable(handle, True)
@@ -69,14 +67,6 @@ def start_interpreter(
         )
 
 
-def close_inherited(ends: Endpoints) -> None:
-    for descriptor in ends[:_SOCKETS]:
-        if descriptor >= 0:
-            socket.close(descriptor)
-    for descriptor in ends[_SOCKETS:]:
-        os.close(descriptor)
-
-
 def open_log() -> IO[bytes]:
     """A file for an interpreter's stderr. A full disk is no reason not to start it."""
     try:
@@ -98,7 +88,7 @@ def main() -> None:
     if sys.platform == "win32":
         import msvcrt
 
-        descriptors[_SOCKETS:] = [msvcrt.open_osfhandle(h, 0) for h in descriptors[_SOCKETS:]]
+        descriptors[SOCKETS:] = [msvcrt.open_osfhandle(h, 0) for h in descriptors[SOCKETS:]]
     else:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
     importlib.import_module(f"nbcancel.devices.{role}").main(*descriptors)

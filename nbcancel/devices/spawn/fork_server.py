@@ -112,10 +112,8 @@ def _import_all(names: list[str]) -> str | None:
     own = imported_packages.modules()[1]
     for name in names:
         if name not in sys.modules:
-            with (
-                suppress_and_log(),
-                contextlib.suppress(SystemExit),
-            ):  # the worker will meet the same
+            # The worker will meet the same error.
+            with suppress_and_log(), contextlib.suppress(SystemExit):
                 importlib.import_module(name)
             if not _is_fit() or imported_packages.modules()[1] != own:
                 debug("importing %s starts a thread or a runtime, or loads the user's code", name)
@@ -126,7 +124,12 @@ def _import_all(names: list[str]) -> str | None:
 def _is_fit() -> bool:
     if _threads() and not live_runtimes() and threading.active_count() == 1:
         # OpenBLAS starts threads on import, but ends them before a fork.
-        _fork_and_wait()
+        if (pid := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(pid, 0)
+        for _ in range(20):  # a joined thread stays listed for an instant
+            if _threads():
+                time.sleep(0.005)
     return not _threads() and not live_runtimes()
 
 
@@ -136,15 +139,6 @@ def _threads() -> list[str]:
         with contextlib.suppress(OSError):
             names.append(procfs.read(f"/proc/self/task/{thread_id}/comm").strip())
     return [name for name in names if name not in _HARMLESS_THREADS]
-
-
-def _fork_and_wait() -> None:
-    if (pid := os.fork()) == 0:
-        os._exit(0)
-    os.waitpid(pid, 0)
-    for _ in range(20):  # a joined thread stays listed for an instant
-        if _threads():
-            time.sleep(0.005)
 
 
 def _die_with(connection: socket.socket) -> None:

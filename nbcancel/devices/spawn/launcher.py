@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 import psutil
 
 from nbcancel._util import debug, platform, spawn
-from nbcancel.devices.resources import is_alive
+from nbcancel.adapters.processes.child_processes import is_alive
 from nbcancel.devices.wire.channel import SocketChannel, blocking_pair, closed_in_forks
 from nbcancel.devices.wire.protocol import Endpoints
 from nbcancel.devices.worker import imported_packages
@@ -49,9 +49,8 @@ class _ForkServer:
         self.found_elsewhere: set[tuple[str, int]] = set()
 
     def path_now(self) -> list[str]:
-        return [
-            entry for entry in imported_packages.search_path() if entry not in self.added_to_path
-        ]
+        path = imported_packages.search_path()
+        return [entry for entry in path if entry not in self.added_to_path]
 
     def suits(self, environment: Mapping[str, str]) -> bool:
         if self.modules and (
@@ -75,7 +74,7 @@ class Launcher:
     """Starts workers, with ``overrides`` added to their environment. Any thread may use it."""
 
     def __init__(self, overrides: Mapping[str, str]) -> None:
-        self.overrides = dict(overrides)
+        self._overrides = dict(overrides)
         self._lock = threading.RLock()
         self._server: _ForkServer | None = None
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -85,8 +84,7 @@ class Launcher:
         self._unfit: set[str] = set()
         self._candidate: SocketChannel | None = None
         self._candidates_sockets: list[socket.socket] = []
-        self._closed = False
-        self.is_importing = False
+        self._closed = self.is_importing = False
         #: The modules that a worker last said it had.
         self.reported: list[str] = []
 
@@ -162,7 +160,7 @@ class Launcher:
             time.sleep(0.005)
 
     def _environment(self) -> dict[str, str]:
-        return {**os.environ, **self.overrides}
+        return {**os.environ, **self._overrides}
 
     def _start(self, role: str, descriptors: Sequence[int]) -> None:
         process = start_interpreter(role, descriptors, self._environment(), log=self._log)

@@ -26,10 +26,10 @@ from typing import NoReturn
 import psutil
 
 from nbcancel._util import debug
-from nbcancel.devices.resources import is_alive
+from nbcancel.adapters.processes.child_processes import is_alive
 from nbcancel.devices.wire.protocol import Endpoints
 
-from .bootstrap import close_inherited, start_interpreter
+from .bootstrap import SOCKETS, start_interpreter
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -75,7 +75,10 @@ def main(*descriptors: int) -> None:
     ends = Endpoints(*descriptors)
     caller, theirs = socket.socket(fileno=ends.supervisor), ends._replace(supervisor=-1)
     child = start_interpreter("worker.job_loop", theirs, os.environ, detach=False)
-    close_inherited(theirs)
+    for descriptor in ends[1:SOCKETS]:
+        socket.close(descriptor)
+    for descriptor in ends[SOCKETS:]:
+        os.close(descriptor)
     _report(caller, child.pid)
     worker = psutil.Process(child.pid)
     tree, peak, ordered = {worker}, 0, False
@@ -87,9 +90,7 @@ def main(*descriptors: int) -> None:
                 tree = {p for p in tree if is_alive(p)} | {*worker.children(recursive=True)}
                 peak = max(peak, worker.memory_info().rss)
     child.kill()
-    debug(
-        "ending the tree of worker %d, %s", child.pid, "as asked" if ordered else "which has died"
-    )
+    debug("ending the tree of worker %d, which has died: %s", child.pid, not ordered)
     code = child.wait()
     if sys.platform != "win32":
         for process in psutil.process_iter():
@@ -97,10 +98,8 @@ def main(*descriptors: int) -> None:
                 if process.pid != os.getpid() and os.getsid(process.pid) == os.getpid():
                     tree.add(process)
     began = time.monotonic()
-    while living := [process for process in tree if is_alive(process)]:
-        tree = {*living}
-        if not _kill(living, began):
-            break
+    while (tree := set(filter(is_alive, tree))) and _kill(list(tree), began):
+        pass
     _report(caller, code, peak)
 
 
@@ -125,12 +124,11 @@ def _wait_for_order_or_exit(caller: socket.socket, pid: int) -> None:
 
 def _reap() -> bool:
     """Collect ended children, and tell whether any others are left."""
-    try:
+    with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
-    except ChildProcessError:
-        return False
-    return True
+        return True
+    return False
 
 
 def _kill(processes: list[psutil.Process], began: float) -> bool:
@@ -138,7 +136,8 @@ def _kill(processes: list[psutil.Process], began: float) -> bool:
     refused = 0
     for process in processes:
         try:
-            if not (time.monotonic() - began < _TRACKER_SECONDS and _is_tracker(process)):
+            words = process.cmdline() if time.monotonic() - began < _TRACKER_SECONDS else []
+            if not any("resource_tracker import main" in word for word in words):
                 process.kill()
         except psutil.AccessDenied:
             debug("may not kill %d", process.pid)
@@ -147,10 +146,6 @@ def _kill(processes: list[psutil.Process], began: float) -> bool:
             pass
     time.sleep(0.002)
     return not processes or refused < len(processes)
-
-
-def _is_tracker(process: psutil.Process) -> bool:
-    return any("resource_tracker import main" in word for word in process.cmdline())
 
 
 def _report(caller: socket.socket, *numbers: int) -> None:

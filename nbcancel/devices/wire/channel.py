@@ -176,7 +176,9 @@ class Channel:
             data, *buffers = map(_allocate, sizes)
         except MemoryError:
             debug("no memory for a message of %d bytes", total)
-            self._skip(total)  # so that the connection, and the worker's values, outlive it
+            scrap = _allocate(_SMALL)
+            for done in range(0, total, _SMALL):  # so the connection and the worker's values stay
+                self._fill(scrap[: total - done])
             refusal = _Refusal(self.no_room.format(format_bytes(total)))
             return tag, Unreceived(*Packet.encode(refusal))
         for view in (data, *buffers):
@@ -193,11 +195,6 @@ class Channel:
         view = _allocate(size)
         self._fill(view)
         return view
-
-    def _skip(self, size: int) -> None:
-        scrap = _allocate(_SMALL)
-        for done in range(0, size, _SMALL):
-            self._fill(scrap[: size - done])
 
     def _fill(self, view: memoryview) -> None:
         self.transport.read_into(view)
@@ -246,13 +243,9 @@ class JobChannel(SocketChannel):
 
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(connection)
-        self._ahead = b""
         self._is_rapid = False
         self._crowded_until = 0.0
-        self._poll = None
-        if platform.LINUX:
-            self._poll = select.poll()
-            self._poll.register(connection, select.POLLIN)
+        self._start_reading()
 
     @property
     def can_wait(self) -> bool:
@@ -265,9 +258,12 @@ class JobChannel(SocketChannel):
 
     def after_recovery(self) -> None:
         super().after_recovery()
+        self._start_reading()  # the old poll may count as being in use, by a thread that is gone
+
+    def _start_reading(self) -> None:
         self._ahead = b""
-        if self._poll:  # the old one may count as being in use, by a thread that is gone
-            self._poll = select.poll()
+        self._poll = select.poll() if platform.LINUX else None
+        if self._poll:
             self._poll.register(self.socket, select.POLLIN)
 
     def receive_packet(self) -> tuple[int, Packet]:

@@ -17,16 +17,19 @@ import sys
 import threading
 import time
 from types import FrameType
+from typing import Any
 
-from nbcancel._util import call_and_log, debug, platform, procfs, spawn
+from threadpoolctl import ThreadpoolController
+
+from nbcancel._util import Participant, call_and_log, debug, participants, platform, procfs, spawn
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import Level, frames, owned, private_signal
+from nbcancel.devices.resources import usable_cores
 from nbcancel.devices.wire.channel import SocketChannel
 from nbcancel.devices.wire.protocol import PROBE, StepProxy
 from nbcancel.steps import activity
 
 from . import imported_packages
-from .thread_limit import ThreadLimit
 
 _TICK_SECONDS = 0.1
 # A cancelled thread that has run no Python for this long is in native code.
@@ -34,9 +37,11 @@ _MOMENT = 0.03
 _PROBE_SECONDS = 0.005
 # Sending back what a stopped cell changed may hold the GIL for a while, and is worth the wait.
 _WRAP_UP_SECONDS = 1.0
+_LIBRARIES = ("OMP", "OPENBLAS", "MKL", "BLIS")
+_LIMITS = (*(f"{library}_NUM_THREADS" for library in _LIBRARIES), "VECLIB_MAXIMUM_THREADS")
 
 
-class Control:
+class Control(Participant):
     """Starts the thread, whose ``_on_`` methods take the messages. Make it on the main thread."""
 
     def __init__(self, channel: SocketChannel) -> None:
@@ -49,13 +54,19 @@ class Control:
         self._limit = ThreadLimit()
         self._threads: int | None = None
         self._last_share: tuple[int, int | None] = (0, None)
-        self._is_limiting = False
-        self._python_ran = self._is_wrapping_up = False
-        self._has_native_work = False
+        self._is_limiting = self._python_ran = self._is_wrapping_up = self._has_native_work = False
         self._modules_seen = self._modules_told = len(sys.modules)
         signal.signal(PROBE, self._on_probe)
+        signal.signal(signal.SIGINT, _ignore_sigint)
+        if sys.platform != "win32":
+            signal.siginterrupt(signal.SIGINT, False)
+        participants.add(self)
         thread = spawn("control", self._run)
         channel.offer(("hello", thread.native_id))
+
+    def after_fork(self, is_snapshot: bool) -> None:
+        if signal.getsignal(signal.SIGINT) is _ignore_sigint:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def begin(self, step: StepProxy, threads: int | None) -> None:
         with self._lock:  # what is said about a job may overtake the job itself
@@ -158,6 +169,44 @@ class Control:
             self._is_limiting = True
             call_and_log(self._limit.set, self._threads)
             self._is_limiting = False
+
+
+class ThreadLimit:
+    """Keeps numerical libraries to a share of the cores."""
+
+    def __init__(self) -> None:
+        self._limit: int | None = None
+        self._modules = 0
+        self._pools: list[Any] = []
+
+    def set(self, limit: int | None) -> None:
+        """Call it on the main thread, as OpenMP keeps a limit for each thread. None lifts it.
+
+        Where the user has set a lower one in the environment, that holds.
+        """
+        if limit == self._limit:
+            return
+        self._limit = limit
+        chosen = {name: os.environ.get(name, "") for name in _LIMITS}
+        count = min([limit or usable_cores(), *(int(v) for v in chosen.values() if v.isdigit())])
+        count = max(1, count)
+        # For libraries that are loaded later. These stay out of os.environ, the notebook's own.
+        for name, value in chosen.items():
+            if limit or value:
+                os.putenv(name, str(count) if limit else value)
+            else:
+                os.unsetenv(name)
+        if self._modules != len(sys.modules):
+            self._pools = ThreadpoolController().lib_controllers
+            self._modules = len(sys.modules)
+        for pool in self._pools:
+            pool.set_num_threads(count)
+        if set_torch_threads := getattr(sys.modules.get("torch"), "set_num_threads", None):
+            set_torch_threads(count)
+
+
+def _ignore_sigint(*_: object) -> None:
+    """Some front ends send it to every descendant. Subprocesses would inherit ``SIG_IGN``."""
 
 
 def _is_native_work_left() -> bool:

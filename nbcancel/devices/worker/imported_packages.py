@@ -26,7 +26,7 @@ def last_changes() -> list[int]:
 
 
 def elsewhere(path: list[str], names: set[str]) -> set[tuple[str, int]]:
-    """What the other layers have under these top-level names. It differs once an import would."""
+    """What the user's folders have under these top-level names. It differs once an import would."""
     found = set()
     for folder in path:
         with contextlib.suppress(OSError):

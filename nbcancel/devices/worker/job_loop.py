@@ -16,35 +16,19 @@ import functools
 import gc
 import io
 import os
-import signal
 import socket
 import sys
 import threading
 from typing import Any, NoReturn
 
 from nbcancel import variables
-from nbcancel._util import (
-    Participant,
-    call_and_log,
-    debug,
-    describe_error,
-    participants,
-    suppress_and_log,
-)
+from nbcancel._util import call_and_log, debug, describe_error, suppress_and_log
 from nbcancel.adapters import registry
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import CancellationManager, describe_reason
+from nbcancel.devices.wire import protocol
 from nbcancel.devices.wire.channel import Channel, JobChannel, Packet, SocketChannel
-from nbcancel.devices.wire.protocol import (
-    ASK,
-    DONE,
-    NOTE,
-    Endpoints,
-    JobReply,
-    JobRequest,
-    StepProxy,
-    do_nothing,
-)
+from nbcancel.devices.wire.protocol import Endpoints, JobReply, JobRequest, StepProxy, do_nothing
 from nbcancel.steps import Job, run_here
 from nbcancel.variables import randomness, tracker
 
@@ -65,7 +49,7 @@ class Caller:
         with self.lock:
             if self.channel is None:
                 raise RuntimeError("the step has ended, so its caller cannot be asked")
-            self.channel.send(message, ASK)
+            self.channel.send(message, protocol.ASK)
             failed, answer = self.channel.receive()
         if failed:
             raise answer
@@ -100,7 +84,6 @@ def serve(ends: Endpoints) -> NoReturn:
     for pipe, standard in ((ends.stdout, 1), (ends.stderr, 2)):
         os.dup2(pipe, standard)
         os.close(pipe)
-    participants.add(_sigint := _IgnoredSigint())  # the name keeps it alive
     _reseed()
     jobs = JobChannel(_connect(ends.jobs))
     jobs.no_room = (
@@ -130,7 +113,7 @@ class _JobRun:
         self._jobs = jobs
         self._control = control
         self._step = StepProxy(CancellationManager(), control.channel.offer)
-        self._send_note = functools.partial(jobs.offer, tag=NOTE)
+        self._send_note = functools.partial(jobs.offer, tag=protocol.NOTE)
         self._pid = pid
         self._ending: tuple[Any, BaseException | None, bool] = (None, None, False)
 
@@ -171,7 +154,7 @@ class _JobRun:
         _flush()
         with caller.lock, contextlib.suppress(OSError):
             caller.channel = step.send_note = self._control.step = None
-            self._jobs.send_packet(reply, DONE)
+            self._jobs.send_packet(reply, protocol.DONE)
 
     def _finish(
         self, result: Any = None, error: BaseException | None = None, *, got_away: bool = False
@@ -199,25 +182,6 @@ def _connect(descriptor: int) -> socket.socket:
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
     return connection
-
-
-class _IgnoredSigint(Participant):
-    """Ignores SIGINT, which some front ends send to every descendant, in this process alone.
-
-    ``SIG_IGN`` would be inherited by subprocesses.
-    """
-
-    def __init__(self) -> None:
-        signal.signal(signal.SIGINT, self._ignore)
-        if sys.platform != "win32":
-            signal.siginterrupt(signal.SIGINT, False)
-
-    def after_fork(self, is_snapshot: bool) -> None:
-        if signal.getsignal(signal.SIGINT) == self._ignore:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    def _ignore(self, *_: object) -> None:
-        pass
 
 
 def _reseed() -> None:

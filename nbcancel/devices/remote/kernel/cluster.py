@@ -36,10 +36,8 @@ def disconnect(session: BaseSession, name: str, session_lock: threading.RLock) -
     with session_lock:
         cluster = _find(session, name)
         if cluster is None:
-            names = [key for key in list(session.devices_by_name) if _find(session, key)]
-            raise ValueError(
-                f"no cluster is connected as {name!r}; connected: {', '.join(names) or 'none'}"
-            )
+            names = ", ".join(key for key in list(session.devices_by_name) if _find(session, key))
+            raise ValueError(f"no cluster is connected as {name!r}; connected: {names or 'none'}")
         cluster.unregister()
     cluster.close(f"{name} was disconnected")
     session.notify()
@@ -162,10 +160,9 @@ class Cluster(Participant):
             if self.connection is old and not self.why_closed:
                 debug("connecting %s again", self.name)
                 stale = [old.token] * release_old
-                connection = Connection(self.target, self._on_change, stale, check=False)
-                self.connection = connection
+                self.connection = Connection(self.target, self._on_change, stale, check=False)
                 try:
-                    connection.start()
+                    self.connection.start()
                 except OSError:
                     self.connection = old
                     raise
@@ -187,8 +184,7 @@ class Cluster(Participant):
         numbered = [device for device in self.devices.values() if device.site]
         known = {device.site.name: device for device in numbered if device.site}
         for site in sites.values():
-            device = known.get(site.name)
-            if device and not device.sites():
+            if (device := known.get(site.name)) and not device.sites():
                 device.site = site
         placed = {device.site for device in numbered}
         vacant = (device for device in numbered if not device.sites())
@@ -343,7 +339,8 @@ class RemoteDevice(WorkerDevice):
         self.watch(worker := RemoteWorker(self))
         self._launch(worker)
         if not worker.process.context:
-            clock.call_later(JOIN_SECONDS, functools.partial(self._stop_waiting, worker.process))
+            why = f"no Dask worker has joined the cluster in {format_duration(JOIN_SECONDS)}"
+            clock.call_later(JOIN_SECONDS, functools.partial(worker.process.give_up_launch, why))
         return worker
 
     def _why_unusable(self) -> str | None:
@@ -357,7 +354,7 @@ class RemoteDevice(WorkerDevice):
     def _launch(self, worker: RemoteWorker) -> None:
         """Use the Dask worker that has the fewest of this device's spares for its size."""
         if why := self._why_unusable():
-            spawn("finish", worker.process.hear, "lost", why)
+            worker.process.give_up_launch(why)
         elif sites := [site for site in self.sites() if not site.problem]:
             load = collections.Counter(w.site for w in self._workers() if w is not self.pool.home)
             site = min(sites, key=lambda site: load[site] / site.cores)
@@ -365,11 +362,6 @@ class RemoteDevice(WorkerDevice):
             if site not in self._contexts:
                 self._contexts[site] = self.cluster.connection.open_context(site)
             worker.process.launch(self._contexts[site])
-
-    def _stop_waiting(self, process: RemoteProcess) -> None:
-        if not process.context:
-            why = f"no Dask worker has joined the cluster in {format_duration(JOIN_SECONDS)}"
-            spawn("finish", process.hear, "lost", why)
 
     def _wait_for_sites(self, step: Step) -> None:
         end = time.monotonic() + JOIN_SECONDS

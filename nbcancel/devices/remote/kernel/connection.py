@@ -80,9 +80,8 @@ class Connection:
             spawn("relay", serve, SocketChannel(theirs), self._settings)
         else:
             with theirs:
-                self._relay = start_interpreter(
-                    "remote.relay", [theirs.fileno()], os.environ, log=log
-                )
+                descriptors = [theirs.fileno()]
+                self._relay = start_interpreter("remote.relay", descriptors, os.environ, log=log)
             self._outbox.put((list(sys.path), self._settings))
         # A signal handler may cancel a step in the middle of a send, so sending has a thread.
         spawn("cluster", self._channel.offer_all, self._outbox)

@@ -38,6 +38,7 @@ class RemoteProcess(WorkerProcess):
         self.freed_bytes = self.memory_bytes = self._id = 0
         self._output_receipts = Receipts(lambda size: self._send("output_read", size))
         self._tunnel = _Tunnel(self._send)
+        self._on_bytes, self._on_requests_read = self._tunnel.inbox.put, self._tunnel.window.free
         self.jobs = Channel(self._tunnel)
         #: Why it went, if that was not its own doing.
         self._cut_off: str | None = None
@@ -47,6 +48,10 @@ class RemoteProcess(WorkerProcess):
         self._id = context.admit(self.hear)
         self.context = context
         self._send("launch")
+
+    def give_up_launch(self, why: str) -> None:
+        if not self.context:
+            spawn("finish", self.hear, "lost", why)
 
     def hear(self, kind: str, *arguments: Any) -> None:
         """Take a message from the far end, or ``lost`` with the reason."""
@@ -58,8 +63,7 @@ class RemoteProcess(WorkerProcess):
         return super().begin(step)
 
     def share(self, threads: int | None) -> None:
-        if self.context:
-            self._send("share", self.within_site(threads))
+        self._send("share", self.within_site(threads))
 
     def within_site(self, threads: int | None) -> int | None:
         """These threads, but no more than its Dask worker was given."""
@@ -112,12 +116,6 @@ class RemoteProcess(WorkerProcess):
 
     def _on_memory(self, size: int) -> None:
         self.memory_bytes = size
-
-    def _on_bytes(self, data: bytes) -> None:
-        self._tunnel.inbox.put(data)
-
-    def _on_requests_read(self, size: int) -> None:
-        self._tunnel.window.free(size)
 
     def _on_output(self, stream: Stream, text: str) -> None:
         super()._on_output(stream, text)

@@ -77,7 +77,11 @@ class LeasePlugin(SchedulerPlugin):  # type: ignore[misc]
             return await self._open(token, **arguments)
         lease = self.leases.get(token)
         if action == "attach":
-            await self._attach(comm, lease, **arguments)
+            if lease:
+                lease.stream.detach()
+                await comm.write(lease.stream.received)
+                await lease.stream.run(comm, arguments["received"])
+            comm.abort()
         elif lease and action == "renew":
             self.renewals += 1
             lease.countdown.renew(lease_seconds(lease.keep_alive))
@@ -94,21 +98,13 @@ class LeasePlugin(SchedulerPlugin):  # type: ignore[misc]
         lease.stream.put("listed", [self._describe(address) for address in self.scheduler.workers])
         return {"scheduler": self.scheduler.id, "process": (socket.gethostname(), os.getpid())}
 
-    async def _attach(self, comm: Any, lease: Lease | None, received: int) -> None:
-        if lease:
-            lease.stream.detach()
-            await comm.write(lease.stream.received)
-            await lease.stream.run(comm, received)
-        comm.abort()
-
     async def _find_problem(self, installer: dict[str, Any]) -> str:
         """Check each Dask worker. One that is too busy to answer is checked on first use."""
 
         async def check(address: str) -> str:
             with contextlib.suppress(OSError, TimeoutError):
-                comm, problem = await asyncio.wait_for(
-                    self.install_on(address, installer), _CHECK_SECONDS
-                )
+                installing = self.install_on(address, installer)
+                comm, problem = await asyncio.wait_for(installing, _CHECK_SECONDS)
                 await comm.close()
                 return problem and f"the Dask worker at {address} {problem}"
             return ""
@@ -143,9 +139,8 @@ class Lease:
         self.routes: dict[int, Route] = {}
         self.stream = ReliableStream(self._deliver)
         self.countdown = Countdown(lease_seconds(keep_alive))
-        self._tasks = (
-            [plugin.begin(self._expire()), plugin.begin(self._beat())] if keep_alive else []
-        )
+        chores = [self._expire(), self._beat()] if keep_alive else []
+        self._tasks = [plugin.begin(chore) for chore in chores]
 
     async def end(self) -> None:
         self.plugin.leases.pop(self.token, None)
