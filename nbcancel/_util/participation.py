@@ -57,6 +57,8 @@ class Recovery:
     objects: list[Any] | None = None
     #: On a rollback, the objects that ``after_recovery`` has found to be of no more use, by id.
     dead: dict[int, object] = field(default_factory=dict)
+    #: On a rollback, where to put the old process's sockets, which must never be collected.
+    retired: list[object] = field(default_factory=list)
     #: What to tell the user, if there is no cell to show it under.
     report: str = ""
     #: The stage that ``after_recovery`` is being called for.

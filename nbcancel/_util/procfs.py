@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import time
 from typing import Any
 
 from . import platform
@@ -45,6 +46,8 @@ def cpu_seconds(pid: int, thread_id: int) -> float:
     folder = f"/proc/{pid}/task/{thread_id}"
     if platform.LINUX:
         with contextlib.suppress(OSError):
+            if pid == os.getpid():  # exact, and keeps the GIL; the clock's id follows from its own
+                return time.clock_gettime(~thread_id << 3 | 6)
             return int(read(f"{folder}/schedstat").split()[0]) / 1e9
         with contextlib.suppress(OSError):  # sandboxes have only this one, which counts in 10 ms
             fields = read(f"{folder}/stat").rpartition(") ")[2].split()

@@ -42,8 +42,6 @@ from .page_reloads import Handler, Message, Reloads
 
 _Frames = list[zmq.Frame]
 _LARGEST_CLICK = 1024
-# The sockets of an earlier process must never be closed, or even collected, in this one.
-_retired: list[object] = []
 
 
 class ClickRouter(Participant):
@@ -83,7 +81,7 @@ class ClickRouter(Participant):
         """After a rollback, the kernel has new sockets and this router's threads are gone."""
         if self._undo and not recovery.restarts:
             atexit.unregister(self._undo)
-            _retired.append(self._undo)
+            recovery.retired.append(self._undo)
             self._clicks = queue.SimpleQueue()
             self.start()
 

@@ -76,7 +76,8 @@ class Successor:
 
     def _roll_back(self, cell: RunningCell, cut: list[Descriptor], state: HandoverState) -> None:
         step = cell.step
-        recovery = Recovery(False, step.id, step.title, from_snapshot=True)
+        recovery = Recovery(False, step.id, step.title, retired=self._app.retired)
+        recovery.from_snapshot = True
         self._files.cut = self._renew_plumbing(recovery, cut, state)
         participants.after_recovery(recovery, Stage.OBJECTS)
         participants.after_recovery(recovery, Stage.TIMERS)

@@ -20,8 +20,10 @@ from nbcancel._util import (
     Duration,
     Participant,
     Recovery,
+    Stage,
     call_and_log,
     clock,
+    debug,
     parse_duration,
     parse_timeout,
     participants,
@@ -60,6 +62,8 @@ class BaseSession(Participant):
 
     The methods after ``__repr__`` are for nbcancel itself.
     """
+
+    second_stage = Stage.PLUMBING  # the ids must go on before loading the variables takes one
 
     def __init__(
         self, timeout: Duration | None = None, *, grace: Duration = 2, shield_limit: Duration = 60
@@ -205,14 +209,15 @@ class BaseSession(Participant):
         if recovery.restarts:
             next_id = max(next(self._ids), recovery.carried.get("next_step", 0))
             recovery.carried["next_step"] = next_id
+            debug("the restart ends steps %s", list(self._active))
 
     def after_recovery(self, recovery: Recovery) -> None:
         if recovery.restarts:
             self._ids = itertools.count(max(next(self._ids), recovery.carried["next_step"]))
-            return
-        cause = f"ran on a thread, which did not survive the force of {recovery.step_title}"
-        for step in self._steps_on_threads(recovery):
-            step.lose(f"{step.title} {cause}")
+        elif recovery.stage is Stage.NOTEBOOK:
+            cause = f"ran on a thread, which did not survive the force of {recovery.step_title}"
+            for step in self._steps_on_threads(recovery):
+                step.lose(f"{step.title} {cause}")
 
     def _steps_on_threads(self, recovery: Recovery) -> list[Step]:
         return [

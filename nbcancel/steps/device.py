@@ -40,8 +40,8 @@ class Holder(Protocol):
 class Job:
     """One call that a device makes for a step. A partial run has one for each stage.
 
-    The device calls ``step._start()`` when the work begins, follows ``step.manager``, and calls
-    ``finish`` once the work has stopped, also if it never began.
+    The device calls ``step.mark_started()`` when the work begins, follows ``step.manager``, and
+    calls ``finish`` once the work has stopped, also if it never began.
     """
 
     step: Step

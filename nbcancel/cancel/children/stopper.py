@@ -150,8 +150,8 @@ class ChildStopper:
 
     def _leave_behind(self, idents: list[int]) -> None:
         self._left_behind.update(idents)
-        debug("leaving %d blocked thread(s) behind", len(idents))
         names = [f"{_thread_name(ident)} ({_whereabouts(ident)})" for ident in idents]
+        debug("leaving behind, as blocked: %s", names)
         self._note(
             f"left behind, blocked in a call that nothing can wake: {Round.some(names)}. "
             "Such a thread gets Cancelled when the call returns."

@@ -59,8 +59,12 @@ class UserThreads(Participant):
             return [f"the thread {each.name}" for each in users_threads() if _runs_notebook(each)]
         return reports.of_kind("the threads", [thread.name for thread in self._at_fork])
 
+    def before_recovery(self, recovery: Recovery) -> None:
+        debug("the recovery ends the threads %s", [thread.name for thread in users_threads()])
+
     def after_recovery(self, recovery: Recovery) -> None:
         if not recovery.restarts:
+            debug("lost the threads %s", [thread.name for thread in self._at_fork])
             recovery.dead.update((id(thread), thread) for thread in self._at_fork)
 
 
