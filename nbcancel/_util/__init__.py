@@ -1,5 +1,6 @@
 """Plumbing that knows nothing of cancels, steps or notebooks, on the standard library alone."""
 
+from . import clock
 from .durations import Duration, format_duration, parse_duration, parse_timeout
 from .formatting import format_bytes, list_names
 from .log import call_and_log, debug, describe_error, report_failure, suppress_and_log
@@ -7,11 +8,11 @@ from .participation import Participant, Recovery, Stage, participants
 from .patches import Patches
 from .rate_limit import RateLimit
 from .stuck import StuckWatch
-from .threads import ForkSafeLock, HelperThread, on_main_thread, spawn
+from .threads import ForkSafeLock, HelperThread, on_main_thread, spawn, switch_interval
 
 __all__ = [
     "Duration", "ForkSafeLock", "HelperThread", "Participant", "Patches", "RateLimit", "Recovery",
-    "Stage", "StuckWatch", "call_and_log", "debug", "describe_error", "format_bytes",
+    "Stage", "StuckWatch", "call_and_log", "clock", "debug", "describe_error", "format_bytes",
     "format_duration", "list_names", "on_main_thread", "parse_duration", "parse_timeout",
-    "participants", "report_failure", "spawn", "suppress_and_log",
+    "participants", "report_failure", "spawn", "suppress_and_log", "switch_interval",
 ]  # fmt: skip

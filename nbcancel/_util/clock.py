@@ -34,22 +34,17 @@ class _Clock(Participant):
     stage = Stage.TIMERS
 
     def __init__(self) -> None:
-        self.clear()
+        self._heap: list[tuple[float, int, Timer]] = []
+        self.after_fork(False)
         participants.add(self)
 
-    def clear(self) -> None:
+    def after_fork(self, is_snapshot: bool) -> None:
+        # A snapshot may become the kernel, whose deadlines still hold.
+        self._parked, self._heap = self._heap if is_snapshot else [], []
         self._changed = threading.Condition()
-        self._heap: list[tuple[float, int, Timer]] = []
-        self._parked: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
         self._sweep_at = 64
         self._thread: threading.Thread | None = None
-
-    def after_fork(self, is_snapshot: bool) -> None:
-        heap = self._heap
-        self.clear()
-        if is_snapshot:  # it may become the kernel, whose deadlines still hold
-            self._parked = heap
 
     def after_recovery(self, recovery: Recovery) -> None:
         parked, self._parked = self._parked, []

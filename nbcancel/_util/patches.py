@@ -8,11 +8,8 @@ from typing import Any
 _ABSENT = object()
 
 
-class Patches:
-    """Changes to other objects, to be undone together."""
-
-    def __init__(self) -> None:
-        self._undo = contextlib.ExitStack()
+class Patches(contextlib.ExitStack):
+    """Changes to other objects, to be undone together: by ``undo``, or as a ``with`` block ends."""
 
     def replace(self, target: Any, name: str, replacement: Any) -> None:
         """Set an attribute that ``target`` must already have, by itself or by inheritance."""
@@ -20,15 +17,15 @@ class Patches:
             raise AttributeError(f"{getattr(target, '__name__', target)} has no {name!r}")
         original = vars(target).get(name, _ABSENT)
         setattr(target, name, replacement)
-        self._undo.callback(_put_back, target, name, original, replacement)
+        self.callback(_put_back, target, name, original, replacement)
 
     def append(self, items: list[Any], item: object) -> None:
         items.append(item)
-        self._undo.callback(lambda: items.remove(item) if item in items else None)
+        self.callback(lambda: items.remove(item) if item in items else None)
 
     def undo(self) -> None:
         """Put back what is still ours. A hook that somebody has wrapped since stays in place."""
-        self._undo.close()
+        self.close()
 
 
 def _put_back(target: Any, name: str, original: Any, replacement: Any) -> None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import time
+from dataclasses import KW_ONLY, dataclass
 
 from . import procfs
 
 
+@dataclass(eq=False)
 class StuckWatch:
     """Watches a thread, of any process, that has been asked to run Python and has yet to do so.
 
@@ -16,31 +18,28 @@ class StuckWatch:
     whatever it does after ``at_most`` seconds. Call ``reset`` whenever it gives a sign of life.
     """
 
-    def __init__(
-        self,
-        pid: int,
-        thread_id: int,
-        *,
-        cpu: float = 0.08,
-        blocked: float = math.inf,
-        at_most: float = math.inf,
-    ) -> None:
-        self._thread = pid, thread_id
-        self._cpu, self._blocked, self._at_most = cpu, blocked, at_most
+    pid: int
+    thread_id: int
+    _: KW_ONLY
+    cpu: float = 0.08
+    blocked: float = math.inf
+    at_most: float = math.inf
+
+    def __post_init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         #: The monotonic time of the last sign of life.
         self.since = time.monotonic()
-        self._cpu_before = procfs.cpu_seconds(*self._thread)
+        self._cpu_before = procfs.cpu_seconds(self.pid, self.thread_id)
 
     @property
     def cpu_used(self) -> float:
-        return procfs.cpu_seconds(*self._thread) - self._cpu_before
+        return procfs.cpu_seconds(self.pid, self.thread_id) - self._cpu_before
 
     @property
     def is_stuck(self) -> bool:
         silent_for = time.monotonic() - self.since
-        if silent_for >= self._at_most or self.cpu_used >= self._cpu:
+        if silent_for >= self.at_most or self.cpu_used >= self.cpu:
             return True
-        return silent_for >= self._blocked and not procfs.is_running(*self._thread)
+        return silent_for >= self.blocked and not procfs.is_running(self.pid, self.thread_id)

@@ -1,11 +1,14 @@
-"""nbcancel's own threads."""
+"""nbcancel's own threads, and their turns at the GIL."""
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 
 from .participation import Participant, participants
+
+_SHORT_TURN = 0.0002
 
 
 class HelperThread(threading.Thread):
@@ -21,6 +24,33 @@ class ForkSafeLock(Participant):
 
     def after_fork(self, is_snapshot: bool) -> None:
         self.lock = threading.RLock()
+
+
+class _SwitchInterval:
+    """Python's switch interval, kept short while anybody is between ``begin`` and ``end``.
+
+    With busy threads about, each step of a stop would otherwise wait for the end of a turn.
+    """
+
+    def __init__(self) -> None:
+        self._users: set[object] = set()
+        self._replaced = 0.0
+
+    def begin(self, user: object) -> None:
+        self._users.add(user)
+        if (interval := sys.getswitchinterval()) > 2 * _SHORT_TURN:
+            self._replaced = interval
+            sys.setswitchinterval(_SHORT_TURN)
+
+    def end(self, user: object) -> None:
+        self._users.discard(user)
+        if not self._users and self._replaced:
+            replaced, self._replaced = self._replaced, 0.0
+            if sys.getswitchinterval() <= 2 * _SHORT_TURN:
+                sys.setswitchinterval(replaced + 5e-7)  # it is cut down to whole microseconds
+
+
+switch_interval = _SwitchInterval()
 
 
 def spawn(name: str, target: Callable[..., object], *args: object) -> HelperThread:

@@ -115,10 +115,8 @@ class BlockScope(Scope):
                 if self.is_owed and not self.delivered and tasks.is_task_cancellation(error):
                     self.count_as_delivered()  # from a child task that found out first
                 ours = self.delivered and tasks.is_task_cancellation(error)
-                resume, value = (
-                    relayed.throw,
-                    tasks.task_cancelled()(*error.args) if ours else error,
-                )
+                resume = relayed.throw
+                value = tasks.task_cancelled()(*error.args) if ours else error
 
     def settle(self) -> None:
         """Wait until what the cancelled work started is gone, or has been reported."""

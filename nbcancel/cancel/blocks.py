@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Generator
-from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from nbcancel._util import Duration, parse_timeout
@@ -34,7 +33,7 @@ class shield:
     def __enter__(self) -> None:
         outer = context.live()
         self._outer_owner = context.owner()
-        self._manager = CancellationManager()
+        self._manager = manager = CancellationManager()
         if self._outer_owner:
             self._manager.follow(self._outer_owner, Level.BREAK_SHIELD)
         here = outer.scope is not None and outer.scope.thread_id == threading.get_ident()
@@ -48,9 +47,7 @@ class shield:
         self._steps = list(outer.step.lineage()) if outer.step else []
         for step in self._steps:
             step.set_shielded(self, True)
-        self._layer = context.push(
-            outer.visible, self._manager, self._manager, outer.scope, outer.step
-        )
+        self._layer = context.push(outer.visible, manager, manager, outer.scope, outer.step)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         context.pop(self._layer)
@@ -98,8 +95,7 @@ class timeout:
         self._scope = scope = BlockScope(manager)
         scope.open()
         grace_periods = scope.step.grace_periods if scope.step else GracePeriods()
-        seconds = self._seconds
-        self._deadline = Deadline(scope.manager, seconds, grace_periods) if seconds else None
+        self._deadline = Deadline(manager, self._seconds, grace_periods) if self._seconds else None
         return manager
 
     def _exit(self, error: BaseException | None) -> None:
@@ -126,12 +122,7 @@ class timeout:
 
     if TYPE_CHECKING:
 
-        def __exit__(
-            self,
-            kind: type[BaseException] | None,
-            error: BaseException | None,
-            traceback: TracebackType | None,
-        ) -> None: ...
+        def __exit__(self, *exc_info: object) -> None: ...
 
     else:
 

@@ -21,12 +21,7 @@ _T = TypeVar("_T")
 def checkpoint() -> None:
     """Raise ``Cancelled`` if the current manager is cancelled and no shield is up."""
     manager = context.current().checked
-    if (
-        manager is not None
-        and manager.level
-        and (manager := context.live().checked)
-        and manager.level
-    ):
+    if manager and manager.level and (manager := context.live().checked) and manager.level:
         raise cancellation(manager)
 
 

@@ -42,13 +42,11 @@ class Expired(str):
     """The reason of a manager that was cancelled by a deadline."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class _Registration:
-    __slots__ = ("callback", "level", "runner")
-
-    def __init__(self, callback: Callable[[], object], level: Level) -> None:
-        self.callback = callback
-        self.level = level
-        self.runner: int | None = None
+    callback: Callable[[], object]
+    level: Level
+    runner: int | None = None
 
 
 class _GraphLock(ForkSafeLock):

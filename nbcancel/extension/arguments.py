@@ -25,7 +25,7 @@ class Parser(argparse.ArgumentParser):
 
     def parse_line(self, line: str) -> argparse.Namespace:
         # argparse would take the "-5s" of "--timeout -5s" for a flag, and hide the real mistake.
-        line = re.sub(r"(?<=--timeout)\s+(?=-[\d.])", "=", line)
+        line = re.sub(r"(--timeout|--keep-alive)\s+(?=-[\d.])", r"\1=", line)
         line = _QUOTED_OR_COMMENT.sub(lambda match: match[1] or "", line)
         words = shlex.shlex(line, posix=True)
         words.whitespace_split, words.escape, words.commenters = True, "", ""
@@ -59,9 +59,8 @@ def find_steps(session: BaseSession, words: list[str], caller: Step | None) -> l
 
 
 def _describe_ids(known: dict[str, Step]) -> str:
-    unfinished = [key for key, step in known.items() if not step.done()]
-    finished = [key for key, step in known.items() if step.done()]
-    return "; ".join(
-        f"{kind}: {', '.join(ids[-_MOST_IDS_LISTED:]) or 'none'}"
-        for kind, ids in (("unfinished steps", unfinished), ("latest finished steps", finished))
-    )
+    def latest(done: bool) -> str:
+        ids = [key for key, step in known.items() if step.done() == done]
+        return ", ".join(ids[-_MOST_IDS_LISTED:]) or "none"
+
+    return f"unfinished steps: {latest(False)}; latest finished steps: {latest(True)}"

@@ -52,12 +52,9 @@ class CellJob:
             own_places=own_places,
         )
         quiet = DisplayHook.semicolon_at_end_of_expression(source)
+        shown = "none" if quiet else shell.ast_node_interactivity
         self._request: messages.CellRequest | None = messages.CellRequest(
-            source,
-            filename,
-            self._outgoing.request,
-            "none" if quiet else shell.ast_node_interactivity,
-            wants_variables,
+            source, filename, self._outgoing.request, shown, wants_variables
         )
         self._reply: messages.CellReply | None = None
         self._failure: BaseException | None = None

@@ -1,4 +1,4 @@
-"""Loading and unloading. Whatever loading changes is put back by one exit stack."""
+"""Loading and unloading. Whatever loading changes is put back by one ``Patches``."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import atexit
 import functools
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -32,15 +31,15 @@ from .worker_cells import WorkerCells
 class _Extension:
     """Puts the parts together. A process has one, which may be loaded again and again."""
 
-    def __init__(self) -> None:
-        self._notebook: Notebook | None = None
-        self._undo = ExitStack()
+    _notebook: Notebook | None = None
+    _router: ClickRouter | None = None
+    _undo = Patches()
 
     def load(self, shell: InteractiveShell) -> None:
         self.unload()
         if not on_main_thread():
             raise UsageError("nbcancel must be loaded in the main shell, not in a subshell")
-        with ExitStack() as undo:
+        with Patches() as undo:
             self._notebook = self._install(shell, undo)
             self._undo = undo.pop_all()
 
@@ -51,17 +50,18 @@ class _Extension:
     def session(self) -> Session | None:
         return self._notebook.session() if self._notebook else None
 
-    def _install(self, shell: InteractiveShell, undo: ExitStack) -> Notebook:
+    def _install(self, shell: InteractiveShell, undo: Patches) -> Notebook:
         kernel: Any = getattr(shell, "kernel", None)
-        stops, self._router = StopListener(kernel), ClickRouter(kernel)
+        stops, router = StopListener(kernel), ClickRouter(kernel)
         notebook = Notebook(shell, stops)
         worker_cells = WorkerCells(notebook)
         stops.start()
         undo.callback(stops.stop)
         if kernel:
-            self._start_click_router(kernel)
-            undo.callback(self._router.stop)
-            _start_views(kernel, notebook, self._router, undo)
+            undo.replace(self, "_router", router)
+            self._start_router(kernel, router)
+            undo.callback(router.stop)
+            _start_views(kernel, notebook, router, undo)
         notebook.session()
         undo.callback(lambda: notebook.latest_session().close())
         inputs = shell.history_manager.input_hist_raw if shell.history_manager else ()
@@ -72,16 +72,15 @@ class _Extension:
             undo.callback(participants.remove, participant)
         if kernel:
             _start_child_group(kernel, undo)
-            if why := _start_recovery(kernel, notebook, stops, self._router, undo):
+            if why := _start_recovery(kernel, notebook, stops, router, undo):
                 debug("plain cells cannot be forced with %s", why)
                 notebook.why_no_recovery = why
                 notebook.cells.force_advice = reports.without_recovery(why)
         notebook.cells.install()
         undo.callback(notebook.cells.uninstall)
-        undo.callback((lists := Patches()).undo)
-        lists.append(shell.configurables, notebook.settings)
+        undo.append(shell.configurables, notebook.settings)
         for transformer in (transformers.move_comments_down, transformers.rewrite_timeout):
-            lists.append(shell.input_transformers_cleanup, transformer)
+            undo.append(shell.input_transformers_cleanup, transformer)
         _register_magics(shell, NbCancelMagics(notebook, worker_cells), undo)
         hooks = {"pre_run_cell": worker_cells.before_cell, "post_run_cell": worker_cells.after_cell}
         for event, hook in hooks.items():
@@ -91,18 +90,14 @@ class _Extension:
         undo.callback(atexit.unregister, self.unload)
         return notebook
 
-    def _start_click_router(self, kernel: Any) -> None:
+    def _start_router(self, kernel: Any, router: ClickRouter) -> None:
+        if router is not self._router:  # it has been unloaded meanwhile
+            return
         if not hasattr(kernel, "io_loop"):  # loaded by a setting, before the kernel serves
-            router = self._router
-
-            def start_if_still_loaded() -> None:
-                if self._notebook and self._router is router:
-                    self._start_click_router(kernel)
-
-            IOLoop.current().add_callback(start_if_still_loaded)
+            IOLoop.current().add_callback(self._start_router, kernel, router)
             return
         try:
-            self._router.start()
+            router.start()
         except Unsupported as error:
             _warn_once(
                 f"nbcancel: with this ipykernel the panel's buttons work only between cells "
@@ -110,38 +105,24 @@ class _Extension:
             )
 
 
-class _PanelTarget:
-    """The notebook as a ``ResetTarget``."""
-
-    def __init__(self, notebook: Notebook) -> None:
-        self._notebook = notebook
-
-    def session_to_show(self) -> Session:
-        return self._notebook.latest_session()
-
-    def live_runtimes(self) -> list[str]:
-        return runtimes.live_runtimes()
-
-    def wants_auto_panel(self) -> bool:
-        return bool(self._notebook.settings.auto_panel)
-
-    def can_reset_deeply(self) -> bool:
-        return self._notebook.coordinator is not None
-
-    def reset_deeply(self, accepted: str, ask: Callable[[str], None]) -> None:
-        deep_reset.by_button(self._notebook, accepted, ask)
-
-
-def _start_views(kernel: Any, notebook: Notebook, router: ClickRouter, undo: ExitStack) -> None:
+def _start_views(kernel: Any, notebook: Notebook, router: ClickRouter, undo: Patches) -> None:
+    from nbcancel.widgets.resets import ResetTarget
     from nbcancel.widgets.views import Views  # late: ipywidgets is slow, and a terminal has none
 
-    notebook.views = Views(kernel, router, _PanelTarget(notebook))
+    target = ResetTarget(
+        notebook.latest_session,
+        runtimes.live_runtimes,
+        wants_auto_panel=lambda: notebook.settings.auto_panel,
+        can_reset_deeply=lambda: notebook.coordinator is not None,
+        reset_deeply=functools.partial(deep_reset.by_button, notebook),
+    )
+    notebook.views = Views(kernel, router, target)
     notebook.cells.around_cell = notebook.views.around_cell
     undo.callback(notebook.views.close)
 
 
-def _start_child_group(kernel: Any, undo: ExitStack) -> None:
-    do_shutdown, patches = kernel.do_shutdown, Patches()
+def _start_child_group(kernel: Any, undo: Patches) -> None:
+    do_shutdown = kernel.do_shutdown
 
     def shut_down(restart: bool) -> Any:
         child_process_group.terminate_all()  # ipykernel ends only the children in its own group
@@ -149,12 +130,11 @@ def _start_child_group(kernel: Any, undo: ExitStack) -> None:
 
     child_process_group.start()
     undo.callback(child_process_group.stop)
-    patches.replace(kernel, "do_shutdown", shut_down)
-    undo.callback(patches.undo)
+    undo.replace(kernel, "do_shutdown", shut_down)
 
 
 def _start_recovery(
-    kernel: Any, notebook: Notebook, stops: StopListener, router: ClickRouter, undo: ExitStack
+    kernel: Any, notebook: Notebook, stops: StopListener, router: ClickRouter, undo: Patches
 ) -> str | None:
     """Let plain cells be forced, or return what that does not work with."""
     if not platform.LINUX:
@@ -170,7 +150,7 @@ def _start_recovery(
     return None
 
 
-def _register_magics(shell: Any, magics: NbCancelMagics, undo: ExitStack) -> None:
+def _register_magics(shell: Any, magics: NbCancelMagics, undo: Patches) -> None:
     manager = shell.magics_manager
     for kind, table in magics.magics.items():
         for name, magic in table.items():

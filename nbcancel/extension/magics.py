@@ -11,11 +11,13 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from IPython.display import display
 
+from nbcancel._util import format_duration
 from nbcancel.cancel import PRESS_SECONDS, context
+from nbcancel.devices.session import Session
 from nbcancel.steps import PartialRun, Step, current_step
 from nbcancel.widgets import tables
 
-from . import deep_reset, devices_magic, transformers
+from . import deep_reset, transformers
 from .arguments import Parser, find_steps, read_timeout
 from .notebook import Notebook
 from .worker_cells import WorkerCells
@@ -32,14 +34,14 @@ _RESET = Parser("%reset_devices", "[NAME ...] [--deep] [--yes]")
 _RESET.add_argument("names", nargs="*")
 _RESET.add_argument("--deep", action="store_true")
 _RESET.add_argument("--yes", action="store_true")
-_STEP = Parser(
-    "%%step", "[--device NAME] [--timeout DURATION] [--background] [--name TEXT] [--setup]"
-)
-_STEP.add_argument("--device", default="cpu")
-_STEP.add_argument("--timeout", nargs="+")
-_STEP.add_argument("--name", nargs="+")
-_STEP.add_argument("--background", action="store_true")
-_STEP.add_argument("--setup", action="store_true")
+_CONNECT_USAGE = "connect ADDRESS [--name NAME] [--keep-alive DURATION]"
+_DEVICES = Parser("%devices", f"[{_CONNECT_USAGE} | disconnect NAME]")
+_CONNECT = Parser("%devices", _CONNECT_USAGE)
+_CONNECT.add_argument("address", metavar="ADDRESS")
+_CONNECT.add_argument("--name", default="cluster")
+_CONNECT.add_argument("--keep-alive", nargs="+", default=["600"])
+_DISCONNECT = Parser("%devices", "disconnect NAME")
+_DISCONNECT.add_argument("name", nargs="?", default="cluster")
 
 
 @magics_class
@@ -140,7 +142,7 @@ class NbCancelMagics(Magics):
             raise UsageError("%%timeout needs a duration, as in: %%timeout 30s")
         seconds = read_timeout(line)
         self._notebook.cell_step("%%timeout").choose_deadline(seconds)
-        if transformers.was_rewritten(cell):
+        if cell == transformers.BODY_SET_ASIDE:
             return None
         return transformers.run_body(self._notebook.shell, cell)
 
@@ -158,15 +160,7 @@ class NbCancelMagics(Magics):
         --name        what the panel, %wait and %cancel call the step
         --setup       run this cell again whenever the device starts afresh
         """
-        arguments = _STEP.parse_line(line)
-        return self._worker_cells.run(
-            cell,
-            device=arguments.device,
-            timeout=arguments.timeout and (read_timeout(" ".join(arguments.timeout)) or 0),
-            name=arguments.name and " ".join(arguments.name),
-            background=arguments.background,
-            setup=arguments.setup,
-        )
+        return self._worker_cells.run(line, cell)
 
     @line_magic
     def devices(self, line: str) -> None:
@@ -180,7 +174,20 @@ class NbCancelMagics(Magics):
         What runs or lives there is destroyed once the cluster has not heard from this kernel for
         the keep-alive: 10 minutes by default, and 0 means never. disconnect frees it at once.
         """
-        devices_magic.run_line(self._notebook.session(), line)
+        session = self._notebook.session()
+        command, rest = (*line.split(maxsplit=1), "", "")[:2]
+        if command == "connect":
+            _connect(session, rest)
+        elif command == "disconnect":
+            name = _DISCONNECT.parse_line(rest).name
+            try:
+                session.disconnect(name)
+            except ValueError as error:
+                raise UsageError(str(error)) from None
+            print(f"Disconnected {name}.")
+        else:
+            _DEVICES.parse_line(line)
+            print(tables.as_text(tables.DEVICE_HEADINGS, map(tables.device_row, session.devices)))
 
     @line_magic
     def reset_devices(self, line: str) -> None:
@@ -208,6 +215,19 @@ class NbCancelMagics(Magics):
             raise UsageError(str(error)) from None
         self._worker_cells.bring_in_results()
         print(report)
+
+
+def _connect(session: Session, line: str) -> None:
+    arguments = _CONNECT.parse_line(line)
+    name, seconds = arguments.name, read_timeout(" ".join(arguments.keep_alive))
+    try:
+        session.connect(arguments.address, name=name, keep_alive=seconds or 0)
+    except (ValueError, ImportError, ConnectionError, RuntimeError) as error:
+        raise UsageError(str(error)) from None
+    count = sum(device.name.startswith(f"{name}:") for device in session.devices)
+    workers = f"{count} Dask worker{'s' * (count != 1)}"
+    lease = format_duration(seconds) if seconds else "never expires"
+    print(f"Connected {name} to {arguments.address}: {workers}, keep-alive {lease}.")
 
 
 def _is_worth_waiting_for(step: Step) -> bool:

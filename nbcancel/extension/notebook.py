@@ -9,14 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets import Bool, Enum, TraitError, TraitType
 from traitlets.config import Configurable
 
-from nbcancel._util import (
-    Duration,
-    Participant,
-    Recovery,
-    Stage,
-    parse_duration,
-    parse_timeout,
-)
+from nbcancel._util import Duration, Participant, Recovery, Stage, parse_duration, parse_timeout
 from nbcancel.devices.session import Session
 from nbcancel.kernel import hidden_references
 from nbcancel.kernel.cells import CellSteps

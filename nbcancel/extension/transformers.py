@@ -16,7 +16,7 @@ from nbcancel.cancel import call_interruptibly
 
 _OUR_MAGIC = re.compile(r"%%(step|timeout)(\s|$)")
 _MAGIC_LINE = re.compile(r"%%timeout(?:\s+(.*?))?\s*")
-_BODY_SET_ASIDE = "pass  # the body follows as plain code"
+BODY_SET_ASIDE = "pass  # the body follows as plain code"
 
 
 def move_comments_down(lines: list[str]) -> list[str]:
@@ -35,7 +35,7 @@ def rewrite_timeout(lines: list[str]) -> list[str]:
     first_of_body = next((line for line in lines[1:] if line.strip()), "")
     if not match or not first_of_body or first_of_body.startswith(("%%", " ", "\t")):
         return lines
-    call = f"get_ipython().run_cell_magic('timeout', {match[1] or ''!r}, {_BODY_SET_ASIDE!r})\n"
+    call = f"get_ipython().run_cell_magic('timeout', {match[1] or ''!r}, {BODY_SET_ASIDE!r})\n"
     return [call, *lines[1:]]
 
 
@@ -46,18 +46,13 @@ def take_first_line(body: str) -> tuple[str, str | None]:
     return (newline + rest, match[1] or "") if match else (body, None)
 
 
-def was_rewritten(body: str) -> bool:
-    return body == _BODY_SET_ASIDE
-
-
 def run_body(shell: InteractiveShell, body: str) -> Any:
     """Run a body that could not be rewritten, such as another cell magic. Gives its last value."""
     source = shell.transform_cell(body)
     filename = shell.compile.cache(source, shell.execution_count, raw_code=body)
     tree = ast.parse(source, filename)
-    last = tree.body[-1] if tree.body else None
     pieces: list[tuple[Any, str]] = [(tree, "exec")]
-    if isinstance(last, ast.Expr):
+    if tree.body and isinstance(last := tree.body[-1], ast.Expr):
         tree.body.pop()
         pieces.append((ast.Expression(last.value), "eval"))
     value = None

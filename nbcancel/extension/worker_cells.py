@@ -12,6 +12,7 @@ import sys
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -22,9 +23,17 @@ from nbcancel.steps import Device, Holder, Job, Step
 from nbcancel.variables import Place, identify, notebook_settings, tracker
 
 from . import transformers
-from .arguments import read_timeout
+from .arguments import Parser, read_timeout
 from .cell_job import CellJob
 from .notebook import Notebook
+
+_USAGE = "[--device NAME] [--timeout DURATION] [--background] [--name TEXT] [--setup]"
+_STEP = Parser("%%step", _USAGE)
+_STEP.add_argument("--device", default="cpu")
+_STEP.add_argument("--timeout", nargs="+")
+_STEP.add_argument("--name", nargs="+")
+_STEP.add_argument("--background", action="store_true")
+_STEP.add_argument("--setup", action="store_true")
 
 
 @dataclass
@@ -63,34 +72,28 @@ class WorkerCells(Participant):
         self._setups: dict[tuple[str, str], _Setup] = {}
         self._arrived: collections.deque[tuple[CellJob, _Setup | None]] = collections.deque()
 
-    def run(
-        self,
-        body: str,
-        *,
-        device: str,
-        timeout: float | None,
-        name: str | None,
-        background: bool,
-        setup: bool,
-    ) -> Any:
-        """Run a ``%%step`` cell. ``timeout`` is 0 for never, and None for the default."""
+    def run(self, line: str, body: str) -> Any:
+        """Run a ``%%step`` cell."""
+        given = _STEP.parse_line(line)
+        name, setup, background = " ".join(given.name or ()), given.setup, given.background
+        # 0 means never, and None the default.
+        timeout = given.timeout and (read_timeout(" ".join(given.timeout)) or 0)
         cell, session = self._notebook.cell_step("%%step"), self._notebook.session()
         try:
-            target: Any = session.find_device(device)
+            target: Any = session.find_device(given.device)
         except ValueError as error:
             raise UsageError(str(error)) from None
         body, inner_timeout = transformers.take_first_line(body)
         if inner_timeout is not None:
             timeout = min(filter(None, (timeout, read_timeout(inner_timeout))), default=0)
         if setup and background:
-            raise UsageError(
-                "--setup and --background cannot be combined: later steps need it done"
-            )
+            why = "later steps need it done"
+            raise UsageError(f"--setup and --background cannot be combined: {why}")
         if target.name == "kernel" and (setup or background):
             raise UsageError("--setup and --background need a worker, such as --device cpu")
         if background:
             seconds = session.default_timeout if timeout is None else timeout
-            started = self._start_in_background(target, body, name or cell.name, seconds)
+            started = self._submit(target, body, name or cell.name, seconds)
             cell.name = f"start {started.title}"  # or the panel would list the work as done
             return None
         cell.name, cell.device = name or cell.name, target.name
@@ -171,14 +174,12 @@ class WorkerCells(Participant):
             raise error
         return cell_job
 
-    def _start_in_background(
-        self, device: Device, body: str, name: str, seconds: float | None
-    ) -> Step:
+    def _submit(self, device: Device, body: str, name: str, seconds: float | None) -> Step:
         session = self._notebook.session()
         cell_job = CellJob(self._shell, body, device.name, background=True)
         step = session.open_step(Step, name, device.name, seconds or None, foreground=False)
         print(f"{step.title} is running in the background on {device.name}.")
-        session.dispatch(device, self._background_job(cell_job, step, None))
+        device.start_or_fail(self._background_job(cell_job, step, None))
         return step
 
     def _background_job(self, cell_job: CellJob, step: Step, setup: _Setup | None) -> Job:
@@ -198,14 +199,8 @@ class WorkerCells(Participant):
         """Have the device replay it. What its names and places hold now counts as its own."""
 
         def replay(step: Step, is_home: bool) -> Job:
-            cell_job = CellJob(
-                self._shell,
-                setup.body,
-                device.name,
-                background=True,
-                wants_variables=is_home,
-                own_places=setup.own_places(),
-            )
+            make = partial(CellJob, self._shell, setup.body, device.name, background=True)
+            cell_job = make(wants_variables=is_home, own_places=setup.own_places())
             return self._background_job(cell_job, step, setup)
 
         names, setup.bound, setup.places = setup.bound, {}, identify(setup.places)

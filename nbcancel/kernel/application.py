@@ -160,12 +160,9 @@ class KernelApp(Participant):
 
     def start_quietly(self) -> None:
         """Start serving, without telling the front end that a kernel is starting."""
-        patches = Patches()
-        patches.replace(self.kernel, "_publish_status", lambda *args, **kwargs: None)
-        try:
+        with Patches() as patches:
+            patches.replace(self.kernel, "_publish_status", lambda *args, **kwargs: None)
             type(self.kernel).start(self.kernel)
-        finally:
-            patches.undo()
 
 
 def _messages_in(task: asyncio.Task[Any]) -> Iterator[list[zmq.Frame]]:

@@ -93,14 +93,13 @@ class CellSteps:
         self._patches.replace(self._shell, "run_code", self._run_statement)
         self._patches.replace(self._shell, "showtraceback", self._show_or_hold)
         self._patches.replace(self._shell.events, "trigger", self._trigger_once)
-        self._pace.start()
+        self._pace.start(self._patches)
         self._installed, self._shell.meta[__name__] = True, self
 
     def uninstall(self) -> None:
         self._installed = False
         del self._shell.meta[__name__]
         self._patches.undo()
-        self._pace.stop()
 
     @property
     def current_step(self) -> Step | None:
@@ -162,11 +161,12 @@ class CellSteps:
         step.mark_started()
         silent = kwargs.get("silent")
         is_seen = on_main_thread() and not silent
+        guard = self.guard if is_seen and not _RUNS_IN_A_WORKER.match(raw_cell) else None
         try:
             with (
                 self._stops.aimed_at(step),
                 self.around_cell(step) if is_seen else contextlib.nullcontext(),
-                self._guard(cell, raw_cell, silent),
+                guard(step, cell.scope, raw_cell) if guard else contextlib.nullcontext(),
             ):
                 cell.scope.open()
                 try:
@@ -204,12 +204,6 @@ class CellSteps:
         self._hooks_have_run.discard(thread)
         if not has_run:
             self._trigger(event, *args, **kwargs)
-
-    def _guard(self, cell: _Cell, raw_cell: str, silent: object) -> AbstractContextManager[None]:
-        in_worker = _RUNS_IN_A_WORKER.match(raw_cell)
-        if self.guard is None or silent or in_worker or not on_main_thread():
-            return contextlib.nullcontext()
-        return self.guard(cell.step, cell.scope, raw_cell)
 
     async def _run_statement(
         self, code: CodeType, result: ExecutionResult | None = None, *, async_: bool = False
@@ -259,9 +253,9 @@ class CellSteps:
 
     def _hold(self, cell: _Cell, error: BaseException) -> None:
         frames.without_our_frames(error)  # IPython formats it for its history, source and all
-        if cell.held_error is None or not _is_cancellation(error):
+        if cell.held_error is None or not tasks.is_cancellation(error):
             cell.held_error = error
-        if _is_cancellation(error):
+        if tasks.is_cancellation(error):
             # %run and %%capture swallow it, which the code around them did not ask for.
             cell.scope.deliver_again()
 
@@ -273,7 +267,7 @@ class CellSteps:
             return
         final = step.exception() if step.state == "timed_out" else None
         final = final or Cancelled(describe_reason(step.manager))
-        if held is None or _is_cancellation(held):
+        if held is None or tasks.is_cancellation(held):
             final.__cause__ = None
             final.__suppress_context__ = True
             final.__traceback__ = held.__traceback__ if held else None
@@ -304,10 +298,6 @@ def _sets_the_deadline(statement: CodeType) -> bool:
     sign = {"run_line_magic": "%", "run_cell_magic": "%%"}.get("".join(statement.co_names[-1:]))
     name, line = [*(text for text in statement.co_consts if type(text) is str), "", ""][:2]
     return bool(sign and _SETS_THE_DEADLINE.match(f"{sign}{name} {line}"))
-
-
-def _is_cancellation(error: BaseException) -> bool:
-    return isinstance(error, KeyboardInterrupt) or tasks.is_task_cancellation(error)
 
 
 def _name(raw_cell: str) -> str:

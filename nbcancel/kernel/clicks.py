@@ -23,24 +23,15 @@ from typing import Any
 import zmq
 from zmq.eventloop.zmqstream import ZMQStream
 
-from nbcancel._util import (
-    Participant,
-    Patches,
-    Recovery,
-    Stage,
-    call_and_log,
-    debug,
-    describe_error,
-    participants,
-    spawn,
-    switch_interval,
-)
+from nbcancel import _util
+from nbcancel._util import Participant, Patches, Recovery, Stage, participants, switch_interval
 from nbcancel.cancel import deliveries
 
 from . import private_names
 from .page_reloads import Handler, Message, Reloads
 
 _Frames = list[zmq.Frame]
+_Take = Callable[[_Frames, Any], bool]
 _LARGEST_CLICK = 1024
 
 
@@ -52,8 +43,6 @@ class ClickRouter(Participant):
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
         self._handlers: dict[str, Handler] = {}
-        self._clicks: queue.SimpleQueue[tuple[Handler, Message] | None]
-        self._clicks = queue.SimpleQueue()
         self._reloads: Reloads | None = None
         self._undo: Callable[[], None] | None = None
         self._pump: _Pump | None = None
@@ -61,13 +50,14 @@ class ClickRouter(Participant):
     def start(self) -> None:
         """Begin, on the main thread. Raises ``Unsupported``, and changes nothing, if it cannot."""
         stream = private_names.shell_stream(self._kernel)
+        self._clicks = queue.SimpleQueue[tuple[Handler, Message] | None]()
         if private_names.reads_shell_on_a_thread(self._kernel):
             self._undo = self._filter(stream)
         else:
             private_names.check_swappable(self._kernel, stream)
             self._pump = _Pump(stream, self._take, self._read_promptly)
             self._undo = self._pump.stop
-        self._thread = spawn("clicks", self._handle_clicks)
+        self._thread = _util.spawn("clicks", self._handle_clicks)
         participants.add(self)
 
     def stop(self) -> None:
@@ -82,7 +72,6 @@ class ClickRouter(Participant):
         if self._undo and not recovery.restarts:
             atexit.unregister(self._undo)
             recovery.retired.append(self._undo)
-            self._clicks = queue.SimpleQueue()
             self.start()
 
     def catch_up(self) -> None:
@@ -165,7 +154,7 @@ class ClickRouter(Participant):
                 return False
             message = session.deserialize(parts, content=True, copy=False)
         except Exception as error:  # malformed or badly signed: the kernel reports those
-            debug("passed a message on, after %s", describe_error(error))
+            _util.debug("passed a message on, after %s", _util.describe_error(error))
             return False
         if reloads:
             reloads.note(message)
@@ -179,18 +168,13 @@ class ClickRouter(Participant):
 
     def _handle_clicks(self) -> None:
         while click := self._clicks.get():
-            call_and_log(*click)
+            _util.call_and_log(*click)
 
 
 class _Pump:
     """Owns the shell socket, on its own thread, from when it is made until ``stop``."""
 
-    def __init__(
-        self,
-        stream: ZMQStream,
-        take: Callable[[_Frames, Any], bool],
-        read_promptly: Callable[[Callable[[], object]], None],
-    ) -> None:
+    def __init__(self, stream: ZMQStream, take: _Take, read_promptly: Callable[..., None]) -> None:
         self._read_promptly = read_promptly
         self._stream = stream
         self._take = take
@@ -200,7 +184,7 @@ class _Pump:
         self._kernel_end, self._our_end = self._pair("shell")
         self._stopper, self._stop_signal = self._pair("stop")
         private_names.swap_socket(stream, self._kernel_end)
-        self._thread = spawn("shell", self._run)
+        self._thread = _util.spawn("shell", self._run)
         atexit.register(self.stop)  # runs before the kernel closes the socket
 
     def stop(self) -> None:

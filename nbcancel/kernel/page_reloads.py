@@ -7,31 +7,32 @@ served here, as the kernel would serve neither before the cell has ended.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import comm
 
-from nbcancel.cancel import deliveries
+from nbcancel.cancel import deliveries, transparent
 
-from . import private_names, widget_table
+from . import private_names
 from .output.cell_outlet import publish
 
 Message = dict[str, Any]
 Handler = Callable[[Message], object]
 
 _CONTROL, _WIDGET = "jupyter.widget.control", "jupyter.widget"
+_MOST_TRIES = 20
 
 
 class Reloads:
     """Answers such a page. Raises ``Unsupported`` if ipywidgets does not look as expected."""
 
-    def __init__(self, kernel: Any, widget_module: Any) -> None:
+    def __init__(self, kernel: Any, module: Any) -> None:
         self._kernel = kernel
-        send_states, self._widgets, self._split_buffers = private_names.widget_internals(
-            widget_module
-        )
-        self._send_states = widget_table.retried(send_states)
+        send_states, self._widgets, self._split_buffers = private_names.widget_internals(module)
+        self._send_states = retried(send_states)
         self._control_comm = self._page = ""
 
     def handler_for(self, header: Message, content: Message) -> Handler | None:
@@ -82,6 +83,20 @@ class Reloads:
 
     def _report(self, state: str, parent: Message) -> None:
         publish(self._kernel, "status", {"execution_state": state}, parent)
+
+
+def retried(walk: Callable[..., Any]) -> Callable[..., Any]:
+    """A walk of ipywidgets' table, which has no lock, begun again if another thread changes it."""
+
+    @functools.wraps(walk)
+    @transparent
+    def walk_until_undisturbed(*args: Any, **kwargs: Any) -> Any:
+        for _ in range(_MOST_TRIES):
+            with contextlib.suppress(RuntimeError):
+                return walk(*args, **kwargs)
+        return walk(*args, **kwargs)
+
+    return walk_until_undisturbed
 
 
 def _open_comm(message: Message) -> None:

@@ -42,8 +42,7 @@ def keep_sigint_handler_while_awaiting(kernel: object, patches: Patches) -> None
 
 
 def shell_stream(kernel: object) -> ZMQStream:
-    stream = _need(kernel, "shell_stream")
-    if not isinstance(stream, ZMQStream):
+    if not isinstance(stream := _need(kernel, "shell_stream"), ZMQStream):
         raise Unsupported("the kernel's shell channel is not a ZMQStream")
     return stream
 
@@ -52,9 +51,8 @@ def reads_shell_on_a_thread(kernel: object) -> bool:
     return getattr(kernel, "shell_channel_thread", None) is not None
 
 
-def receive_callback(stream: ZMQStream) -> Callable[[Any], Any]:
-    callback: Callable[[Any], Any] = _need(stream, "_recv_callback")
-    return callback
+def receive_callback(stream: ZMQStream) -> Any:
+    return _need(stream, "_recv_callback")
 
 
 def wrap_reading(stream: ZMQStream, patches: Patches, around: Callable[[Any], None]) -> None:

@@ -86,8 +86,8 @@ def _recall_tasks(loop: Any) -> None:
 
 
 def _renew_sockets(app: Any, retired: list[object]) -> None:
-    publisher, context = app.iopub_thread, app.context
-    retired.append(vars(publisher))
+    publisher = app.iopub_thread
+    retired += vars(publisher), app.context
     atexit.unregister(app.close)
     atexit.unregister(publisher.stop)
     app.context = None
@@ -101,7 +101,6 @@ def _renew_sockets(app: Any, retired: list[object]) -> None:
         app.log.setLevel(level)
     publisher.__dict__ = vars(app.iopub_thread)
     app.iopub_thread = publisher  # the one that everybody holds
-    retired.append(context)
 
 
 def _renew_out_stream(stream: Any) -> None:
@@ -152,13 +151,10 @@ def _serve_again(app: KernelApp) -> None:
         app.start_quietly()
         return
     # ipykernel 6's loop over its queue is further up this very stack, and goes on.
-    queue, patches = kernel.msg_queue, Patches()
-    patches.replace(kernel, "dispatch_queue", lambda: None)
-    try:
+    with Patches() as patches:
+        patches.callback(setattr, kernel, "msg_queue", kernel.msg_queue)
+        patches.replace(kernel, "dispatch_queue", lambda: None)
         app.start_quietly()
-    finally:
-        patches.undo()
-        kernel.msg_queue = queue
 
 
 def _redirect_one_reply(kernel: Any, old_stream: Any) -> None:

@@ -24,17 +24,8 @@ from typing import Any
 
 from IPython.core.events import EventManager
 
-from nbcancel._util import (
-    Participant,
-    Patches,
-    Recovery,
-    Stage,
-    call_and_log,
-    debug,
-    on_main_thread,
-    participants,
-    spawn,
-)
+from nbcancel import _util
+from nbcancel._util import Participant, Patches, Recovery, Stage, on_main_thread, participants
 from nbcancel.cancel import PRESS_SECONDS, Expired, Level, Presses, Scope, deliveries, frames
 from nbcancel.steps import Step
 
@@ -42,9 +33,8 @@ from . import private_names, watchdog
 
 _HANDLER_RAN = 255
 _PROBE = 253
-_c_level_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
-    ("PyOS_getsig", ctypes.pythonapi)
-)
+_GETSIG = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)
+_c_level_handler = _GETSIG(("PyOS_getsig", ctypes.pythonapi))
 
 
 class StopListener(Participant):
@@ -76,7 +66,7 @@ class StopListener(Participant):
         self._listening = True
         participants.add(self)
         watchdog.start(self._writer)
-        self._thread = spawn("stops", self._watch)
+        self._thread = _util.spawn("stops", self._watch)
         if self._kernel:
             self._patches.replace(self._kernel, "pre_handler_hook", self._before_request)
             private_names.keep_sigint_handler_while_awaiting(self._kernel, self._patches)
@@ -112,7 +102,7 @@ class StopListener(Participant):
         self._lock = threading.RLock()
         self._step = None  # the presses that are still unread have done their work
         self._take_signals(self._request)
-        self._thread = spawn("stops", self._watch)
+        self._thread = _util.spawn("stops", self._watch)
 
     @contextlib.contextmanager
     def aimed_at(self, step: Step) -> Iterator[None]:
@@ -193,7 +183,7 @@ class StopListener(Participant):
         while self._listening:
             selector.poll() if selector else select.select([self._reader], [], [])
             with self._lock:
-                call_and_log(self._read)
+                _util.call_and_log(self._read)
 
     def _read(self) -> None:
         try:
@@ -223,13 +213,13 @@ class StopListener(Participant):
     def _press(self) -> None:
         step, presses = self._step, self._presses
         if step is None:
-            debug("a press came with no step to aim it at")
+            _util.debug("a press came with no step to aim it at")
             self._held_press = True
             return
         # The Cancel button counts, and a deadline does not.
         timed_out = isinstance(step.manager.reason, Expired)
         counts = presses.count(Level.NONE if timed_out else step.manager.level)
-        debug("a press for step %d; counts: %s, level %d", step.id, counts, presses.level)
+        _util.debug("a press for step %d; counts: %s, level %d", step.id, counts, presses.level)
         if not counts:
             return
         if presses.level is Level.CANCEL and signal.getsignal(signal.SIGINT) is not self._handler:
@@ -243,8 +233,7 @@ class StopListener(Participant):
         """The cell's handler has passed the interrupt on to the one that it replaced."""
         scopes, self._left_to_foreign_handler = self._left_to_foreign_handler, []
         for open_scope in scopes:
-            open_scope.delivered = False
-            open_scope.attempt()
+            open_scope.deliver_again()
 
     def _close_sockets(self) -> None:
         participants.remove(self)

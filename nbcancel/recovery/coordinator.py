@@ -15,16 +15,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from nbcancel import cancel
 from nbcancel._util import Participant, Patches, debug, describe_error, participants, spawn
 from nbcancel.adapters.runtimes import live_runtimes
-from nbcancel.cancel import (
-    BlockScope,
-    Scope,
-    deliveries,
-    main_thread_deadlines,
-    summarize,
-    transparent,
-)
+from nbcancel.cancel import BlockScope, Scope, deliveries, main_thread_deadlines, transparent
 from nbcancel.kernel.application import KernelApp
 from nbcancel.kernel.clicks import ClickRouter
 from nbcancel.kernel.private_names import Unsupported
@@ -64,25 +58,20 @@ class Coordinator(Participant):
         suspender = native.ThreadSuspender(self._should_suspend, self._on_suspend)
         must_wait = self._successor.must_be_waited_for
         self._forker = Forker(suspender, stops.probe, history.at_rest, must_wait)
-        self._participants = [self, app, self._forker, suspender, history, files]
-        self._participants += [Pools(), ResourceTrackers(), UserThreads()]
-        for participant in self._participants:
+        self._patches, own = Patches(), (self, app, self._forker, suspender, history, files)
+        for participant in (*own, Pools(), ResourceTrackers(), UserThreads()):
             participants.add(participant)
-        self._patches = Patches()
+            self._patches.callback(participants.remove, participant)  # which keeps it alive
         for name in ("wait", "wait3"):
             self._patches.replace(os, name, self._without_snapshot(getattr(os, name)))
         stops.on_probe = self._forker.shared.answer_probe
-        deliveries.on_owed.append(self._on_owed)
-        main_thread_deadlines.observers.append(self.refresh)
+        self._patches.append(deliveries.on_owed, self._on_owed)
+        self._patches.append(main_thread_deadlines.observers, self.refresh)
 
     def close(self) -> None:
         self._end_cell()
         self._patches.undo()
-        main_thread_deadlines.observers.remove(self.refresh)
-        deliveries.on_owed.remove(self._on_owed)
         self._forker.close()
-        for participant in self._participants:
-            participants.remove(participant)
 
     def after_fork(self, is_snapshot: bool) -> None:
         """The cell and its snapshot stay the parent's."""
@@ -102,7 +91,7 @@ class Coordinator(Participant):
             cell.why_no_snapshot = str(why)
             debug("no snapshot for step %d, as %s", step.id, cell.why_no_snapshot)
         except (OSError, MemoryError) as error:  # the cell may be the one that makes room
-            cell.why_no_snapshot = f"it could not be taken ({summarize(error)})"
+            cell.why_no_snapshot = f"it could not be taken ({cancel.summarize(error)})"
             debug("no snapshot for step %d: %s", step.id, describe_error(error))
         try:
             yield
@@ -200,7 +189,7 @@ class Coordinator(Participant):
         try:
             restart = Restart(self.app, "whole", in_cell=False)
         except Exception as error:
-            cause = error if isinstance(error, reports.CannotRestart) else summarize(error)
+            cause = error if isinstance(error, reports.CannotRestart) else cancel.summarize(error)
             step.note(f"{step.title} cannot be forced, as {cause}. The kernel is left as it is.")
             return
         with self._ending:

@@ -70,7 +70,7 @@ def send(
         with suppress_and_log():
             source = app.shell.transform_cell(cell.raw_cell)
             names = baseline.candidates(source, app.shell.user_ns_hidden)
-            pipe.send(("unsalvaged", salvage.save(baseline, names, old_digest, send_value)))
+            pipe.send(("unsalvaged", baseline.save(names, old_digest, send_value)))
     participants.before_recovery(Recovery(restarts=False))
     pipe.send(("requests", hang_up(app, router)))
     pipe.send(("is_complete", True))

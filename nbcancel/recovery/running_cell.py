@@ -69,9 +69,8 @@ class RunningCell:
         pid, step = os.getpid(), self.step
 
         def unanswered() -> set[int]:
-            told = {
-                ident for ident, sent in deliveries.in_flight.copy().items() if sent.step is step
-            }
+            in_flight = deliveries.in_flight.copy()
+            told = {ident for ident, sent in in_flight.items() if sent.step is step}
             ids = (t.native_id for t in threading.enumerate() if t.ident in told and t.native_id)
             return {tid for tid in ids if procfs.is_running(pid, tid)}
 

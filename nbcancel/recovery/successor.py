@@ -15,6 +15,7 @@ from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import Level
 from nbcancel.kernel import rewiring
 from nbcancel.kernel.application import KernelApp
+from nbcancel.variables.archive import RuntimesGo
 
 from . import handover, reports
 from .connections import Connections
@@ -53,9 +54,8 @@ class Successor:
             debug("step %d is stuck: %s", cell.step.id, "restart" if why else "rollback")
             if why:
                 on_gpu = _GPU_RUNTIMES.intersection(live_runtimes())
-                restart = Restart(
-                    app, "not" if on_gpu else "whole", in_cell=True, from_snapshot=True
-                )
+                runtimes_go: RuntimesGo = "not" if on_gpu else "whole"
+                restart = Restart(app, runtimes_go, in_cell=True, from_snapshot=True)
             peers = connections.count()
             if "duckdb" in sys.modules:
                 process.replace_lost_threads()

@@ -16,31 +16,9 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
-from nbcancel._util import (
-    Duration,
-    Participant,
-    Recovery,
-    Stage,
-    call_and_log,
-    clock,
-    debug,
-    parse_duration,
-    parse_timeout,
-    participants,
-)
-from nbcancel.cancel import (
-    CancellationManager,
-    Cancelled,
-    Deadline,
-    GracePeriods,
-    Level,
-    SessionClosed,
-    cancellation,
-    context,
-    deliver_to,
-    deliveries,
-    join,
-)
+from nbcancel import _util, cancel
+from nbcancel._util import Duration, Participant, Recovery, Stage, parse_duration, parse_timeout
+from nbcancel.cancel import CancellationManager, Cancelled, Deadline, GracePeriods, Level, context
 
 from .device import Device, Job
 from .kernel_device import KernelDevice
@@ -79,7 +57,7 @@ class BaseSession(Participant):
         self.devices_by_name: dict[str, Device] = {"kernel": KernelDevice()}
         self._listeners: list[Callable[[], None]] = []
         self._closed = False
-        participants.add(self)
+        _util.participants.add(self)
 
     @property
     def closed(self) -> bool:
@@ -88,7 +66,7 @@ class BaseSession(Participant):
     @property
     def steps(self) -> list[Step]:
         """The unfinished steps and the last 1,000 finished ones, oldest first."""
-        deliver_to(sys._getframe(1))
+        cancel.deliver_to(sys._getframe(1))
         with self._lock:
             steps = [*self._history.values(), *self._active.values()]
         steps = [step.original() for step in steps]
@@ -96,7 +74,7 @@ class BaseSession(Participant):
 
     def step(self, step_id: int) -> Step:
         """The step with this id."""
-        deliver_to(sys._getframe(1))
+        cancel.deliver_to(sys._getframe(1))
         steps = {step.id: step for step in self.steps}
         if step_id not in steps:
             latest = ", ".join(map(str, list(steps)[-20:])) or "none"
@@ -127,7 +105,7 @@ class BaseSession(Participant):
     ) -> Step:
         """Start ``fn(*args)`` in the background. ``kernel`` uses a thread of its own."""
         target, step = self._plan(Step, fn, timeout, device, name, foreground=False)
-        self.dispatch(target, Job(step, fn, args, step.conclude, False))
+        target.start_or_fail(Job(step, fn, args, step.conclude, False))
         return step
 
     def map(
@@ -160,7 +138,7 @@ class BaseSession(Participant):
 
     def cancel_all(self, force: bool = False) -> None:
         """Ask every step but the caller's own to stop, without waiting."""
-        deliver_to(sys._getframe(1))
+        cancel.deliver_to(sys._getframe(1))
         # Those that wait go first, or they would start in the places of those that run.
         for step in sorted(self.other_steps(), key=Step.running):
             step.cancel(force)
@@ -209,7 +187,7 @@ class BaseSession(Participant):
         if recovery.restarts:
             next_id = max(next(self._ids), recovery.carried.get("next_step", 0))
             recovery.carried["next_step"] = next_id
-            debug("the restart ends steps %s", list(self._active))
+            _util.debug("the restart ends steps %s", list(self._active))
 
     def after_recovery(self, recovery: Recovery) -> None:
         if recovery.restarts:
@@ -220,29 +198,25 @@ class BaseSession(Participant):
                 step.lose(f"{step.title} {cause}")
 
     def _steps_on_threads(self, recovery: Recovery) -> list[Step]:
-        return [
-            step
-            for step in self.unfinished_steps()
-            if step.has_own_thread and not (step.is_cell and step.id == recovery.step_id)
-        ]
+        steps = (step for step in self.unfinished_steps() if step.has_own_thread)
+        return [step for step in steps if not (step.is_cell and step.id == recovery.step_id)]
 
     def find_device(self, name: str) -> Device:
         if name not in self.devices_by_name:
-            raise ValueError(
-                f"unknown device {name!r}; choose from: {', '.join(self.devices_by_name)}"
-            )
+            choices = ", ".join(self.devices_by_name)
+            raise ValueError(f"unknown device {name!r}; choose from: {choices}")
         return self.devices_by_name[name]
 
     def _release(self) -> None:
         for device in list(self.devices_by_name.values()):
-            call_and_log(device.close)
-        deliveries.release_signal()
-        clock.tidy()
+            _util.call_and_log(device.close)
+        cancel.deliveries.release_signal()
+        _util.clock.tidy()
         self.notify()
 
     def check_open(self) -> None:
         if self._closed:
-            raise SessionClosed("this session has been closed; make a new one")
+            raise cancel.SessionClosed("this session has been closed; make a new one")
 
     def _plan(
         self,
@@ -258,7 +232,7 @@ class BaseSession(Participant):
         if not callable(fn):
             raise TypeError(f"a step needs a callable, but got {fn!r}: pass f, not f()")
         if not foreground:
-            deliver_to(sys._getframe(2))
+            cancel.deliver_to(sys._getframe(2))
         caller = current_step()
         # The cell has the default already, or a deadline that was chosen to replace it.
         default = None if foreground and caller and caller.is_cell else self.default_timeout
@@ -272,7 +246,7 @@ class BaseSession(Participant):
     ) -> _S:
         """A pending step. A foreground one is cancelled with whatever is current here."""
         starter = current_step()
-        manager = join(context.owner() if foreground else context.live().chosen)
+        manager = cancel.join(context.owner() if foreground else context.live().chosen)
         with self._lock:
             self.check_open()
             if not foreground and len(self._active) >= MOST_UNFINISHED:
@@ -293,13 +267,6 @@ class BaseSession(Participant):
         self.notify()
         return step
 
-    def dispatch(self, device: Device, job: Job) -> None:
-        """Start a job, or finish it with the error that keeps it from starting."""
-        try:
-            device.start(job)
-        except Exception as error:
-            job.finish(error=error)
-
     def run_to_end(self, device: Device, job: Job) -> Any:
         """Start a foreground job, wait for it, and return its result or raise its error."""
         step, owner, caller = job.step, context.owner(), job.step.caller
@@ -307,7 +274,7 @@ class BaseSession(Participant):
             if caller:
                 caller.callees += 1
             try:
-                self.dispatch(device, job)
+                device.start_or_fail(job)
             finally:
                 if caller:
                     caller.callees -= 1
@@ -321,7 +288,7 @@ class BaseSession(Participant):
             raise
         if owner and owner.is_cancelled and step.state != "done":
             cause = step.work_error
-            error = cancellation(owner)
+            error = cancel.cancellation(owner)
             raise error.with_traceback(cause.__traceback__ if cause else None) from None
         if type(step.work_error) is KeyboardInterrupt:
             raise step.work_error
@@ -359,7 +326,7 @@ class BaseSession(Participant):
 
     def notify(self) -> None:
         for listener in self._listeners:
-            call_and_log(listener)
+            _util.call_and_log(listener)
 
     def unfinished_steps(self) -> list[Step]:
         with self._lock:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from nbcancel.cancel import DeviceLost
@@ -77,7 +77,7 @@ class DeviceStatus:
     pids: tuple[int, ...] = ()
     memory_bytes: int | None = None
     runtimes: tuple[str, ...] = ()
-    residents: tuple[str, ...] = field(default=())
+    residents: tuple[str, ...] = ()
 
 
 class Device(abc.ABC):
@@ -88,6 +88,13 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def start(self, job: Job) -> None:
         """Take the job. Only a foreground job may make this block."""
+
+    def start_or_fail(self, job: Job) -> None:
+        """Start the job, or finish it with the error that keeps it from starting."""
+        try:
+            self.start(job)
+        except Exception as error:
+            job.finish(error=error)
 
     @abc.abstractmethod
     def status(self) -> DeviceStatus:

@@ -75,9 +75,8 @@ def _watch_for_blocking(job: Job, scope: BlockScope) -> None:
     step = job.step
     if step.done() or not scope.is_open:
         return
-    if scope.blocked_for < (
-        BLOCKED_SECONDS if step.manager.is_forced else step.grace_periods.grace or 1e-3
-    ):
+    limit = BLOCKED_SECONDS if step.manager.is_forced else step.grace_periods.grace or 1e-3
+    if scope.blocked_for < limit:
         clock.call_later(BLOCKED_SECONDS / 4, functools.partial(_watch_for_blocking, job, scope))
         return
     debug("step %d is blocked, and its thread is left behind", step.id)
@@ -89,15 +88,14 @@ def _watch_for_blocking(job: Job, scope: BlockScope) -> None:
 
 
 def _call(scope: BlockScope, job: Job) -> Any:
-    if inspect.iscoroutinefunction(job.fn):
+    is_async = inspect.iscoroutinefunction(job.fn)
+    each: Callable[..., Any] = _await_each if is_async else _call_each
+    fn, args = (job.fn, job.args) if job.items is None else (each, (job.fn, job.items))
+    if is_async:
         import asyncio
 
-        if job.items is None:
-            return asyncio.run(scope.run_async(job.fn, *job.args))
-        return asyncio.run(scope.run_async(_await_each, job.fn, job.items))
-    if job.items is None:
-        return scope.run(job.fn, *job.args)
-    return scope.run(_call_each, job.fn, job.items)
+        return asyncio.run(scope.run_async(fn, *args))
+    return scope.run(fn, *args)
 
 
 @transparent

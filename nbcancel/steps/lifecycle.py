@@ -14,24 +14,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
+from nbcancel import cancel
 from nbcancel._util import clock, debug
-from nbcancel.cancel import (
-    PRESS_SECONDS,
-    CancellationManager,
-    Cancelled,
-    Deadline,
-    DeadlineExceeded,
-    DeviceLost,
-    Expired,
-    GracePeriods,
-    Level,
-    Presses,
-    Scope,
-    describe_reason,
-    frames,
-    summarize,
-    tasks,
-)
+from nbcancel.cancel import CancellationManager, Deadline, Expired, GracePeriods, Level, Scope
 
 from .activity import Activity, of_scope
 from .outlet import Outlet
@@ -222,7 +207,7 @@ class StepLifecycle(concurrent.futures.Future[Any]):
 
     def press_ctrl_c(self) -> None:
         """In a script, give Ctrl-C the meaning that Stop has in a notebook."""
-        presses = Presses(apart=0)
+        presses = cancel.Presses(apart=0)
         presses.count(self.manager.level)
         self.request_stop(presses.level, "interrupted by Ctrl-C")
 
@@ -236,11 +221,11 @@ class StepLifecycle(concurrent.futures.Future[Any]):
     def lose(self, why: str) -> None:
         """End it as lost, in a process that no longer has the thread which was at work on it."""
         self._guard = threading.RLock()
-        self.conclude(error=DeviceLost(why))
+        self.conclude(error=cancel.DeviceLost(why))
 
     def _notice_stop(self) -> None:
         if not self._stop_noticed and not isinstance(self.manager.reason, Expired):
-            clock.call_later(PRESS_SECONDS, self._advise)
+            clock.call_later(cancel.PRESS_SECONDS, self._advise)
         self._stop_noticed = True
         debug("step %d is asked to stop: %s", self.id, self.manager.level.name)
         self.notify()
@@ -265,7 +250,7 @@ class StepLifecycle(concurrent.futures.Future[Any]):
                 return
             outcome, public_error = self._judge(error, got_away)
             self._ended = time.monotonic()
-            self.summary = summarize(public_error) if public_error else ""
+            self.summary = cancel.summarize(public_error) if public_error else ""
             self._outcome = outcome
             if self.deadline:
                 self.deadline.lift()
@@ -292,14 +277,13 @@ class StepLifecycle(concurrent.futures.Future[Any]):
     def _judge(
         self, error: BaseException | None, got_away: bool
     ) -> tuple[State, BaseException | None]:
-        if isinstance(error, DeviceLost) and not self.manager.is_cancelled:
+        if isinstance(error, cancel.DeviceLost) and not self.manager.is_cancelled:
             return "lost", error
-        interrupted = isinstance(error, KeyboardInterrupt) or tasks.is_task_cancellation(error)
-        if not interrupted and (got_away or not self.manager.is_cancelled):
+        if not cancel.tasks.is_cancellation(error) and (got_away or not self.manager.is_cancelled):
             return ("done", None) if error is None else ("failed", error)
-        error = error and frames.without_our_frames(error)
+        error = error and cancel.frames.without_our_frames(error)
         if not isinstance(self.manager.reason, Expired):
-            return "cancelled", error or Cancelled(describe_reason(self.manager))
-        late = DeadlineExceeded(f"{self.title} {self.manager.reason}")
+            return "cancelled", error or cancel.Cancelled(cancel.describe_reason(self.manager))
+        late = cancel.DeadlineExceeded(f"{self.title} {self.manager.reason}")
         late.__cause__ = error
         return "timed_out", late

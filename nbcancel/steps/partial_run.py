@@ -10,15 +10,9 @@ import queue
 from collections.abc import Callable, Generator
 from typing import Any
 
+from nbcancel import cancel
 from nbcancel._util import spawn
-from nbcancel.cancel import (
-    Cancelled,
-    DeviceLost,
-    cancellation,
-    context,
-    describe_reason,
-    transparent,
-)
+from nbcancel.cancel import Cancelled, DeviceLost, context, transparent
 
 from .device import Device, Holder, Job
 from .step import Step
@@ -100,7 +94,7 @@ class PartialRun(Step):
                 raise
         if owner and owner.is_cancelled:
             self.wait_until_ended()
-            raise cancellation(owner)
+            raise cancel.cancellation(owner)
         return yielded
 
     def _lose(self, error: DeviceLost) -> None:
@@ -116,16 +110,10 @@ class PartialRun(Step):
         if never_began:
             spawn("finish", self.conclude)
             return
-        arguments = (self._key, describe_reason(self.manager))
+        arguments = (self._key, cancel.describe_reason(self.manager))
         job = Job(self, unwind, arguments, self.conclude, False, needs_home=True, is_cleanup=True)
         job.holder = self._holder
-        spawn("unwind", self._start_unwinding, job)
-
-    def _start_unwinding(self, job: Job) -> None:
-        try:
-            self._runs_on.start(job)
-        except Exception as error:
-            self.conclude(error=error)
+        spawn("unwind", self._runs_on.start_or_fail, job)
 
 
 @transparent

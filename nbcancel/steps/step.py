@@ -10,15 +10,8 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, cast
 
-from nbcancel.cancel import (
-    CancelState,
-    Expired,
-    Level,
-    StepCancelled,
-    cancellation,
-    context,
-    describe_reason,
-)
+from nbcancel import cancel
+from nbcancel.cancel import CancelState, Expired, Level, StepCancelled, context
 
 from .lifecycle import StepLifecycle
 
@@ -64,7 +57,7 @@ class Step(StepLifecycle):
         self.was_read = True
         if self.cancelled():
             asked = self.manager.is_cancelled
-            why = describe_reason(self.manager) if asked else self.summary
+            why = cancel.describe_reason(self.manager) if asked else self.summary
             raise StepCancelled(f"{self.title} was cancelled: {why}") from self.work_error
         return super().exception()
 
@@ -104,7 +97,7 @@ class Step(StepLifecycle):
             finally:
                 self._wakeups.discard(wakeup)
         if owner and owner.is_cancelled:
-            raise cancellation(owner) from None
+            raise cancel.cancellation(owner) from None
 
     async def _await(self) -> Any:
         """As with a task, cancelling the waiter cancels the step and waits for it to stop."""
@@ -173,9 +166,8 @@ class Step(StepLifecycle):
             record.set_running_or_notify_cancel()
         else:
             what = f"its error ({self.summary})" if self.summary else "its result"
-            record.set_exception(
-                RuntimeError(f"{self.title} has ended, and {what} went with the last reference")
-            )
+            message = f"{self.title} has ended, and {what} went with the last reference"
+            record.set_exception(RuntimeError(message))
         return record
 
 

@@ -30,7 +30,7 @@ class Canvas:
     def __init__(self, router: ClickRouter) -> None:
         #: Once it is set, nothing waits its turn any longer.
         self.closing = threading.Event()
-        self._router = router
+        self.router = router
         router.answer_for(ipywidgets.widgets.widget)
         self._open: dict[str, Any] = {}
         self._shared: dict[str, Any] = {}
@@ -55,16 +55,19 @@ class Canvas:
 
     def box(self, children: Iterable[Any], *classes: str, shown_as: str | None = None) -> Any:
         """``shown_as`` is a box of an earlier interpreter, whose views this one takes over."""
-        taken_over = {"comm": _reopen(shown_as)} if shown_as else {}
-        box = self._visible(ipywidgets.Box, classes, children=list(children), **taken_over)
-        if shown_as:
-            box.send_state()
+        if not shown_as:
+            return self._visible(ipywidgets.Box, classes, children=list(children))
+        comm.get_comm_manager().register_comm(reopened := _end_of(shown_as))
+        # ipywidgets stays silent on a comm that has never sent anything.
+        reopened.send({"method": "update", "state": {}, "buffer_paths": []})
+        box = self._visible(ipywidgets.Box, classes, children=list(children), comm=reopened)
+        box.send_state()
         return box
 
     def button(self, label: str, action: Callable[[], object], *classes: str, **traits: str) -> Any:
         style = self._once("button", lambda: self._make(ipywidgets.ButtonStyle))
         comm_id = uuid.uuid4().hex
-        self._router.add(comm_id, action)
+        self.router.add(comm_id, action)
         traits.update(description=label, style=style, model_id=comm_id)
         button = self._visible(ipywidgets.Button, classes, **traits)
         button.on_click(lambda _: action())  # for a kernel whose clicks cannot be routed
@@ -85,7 +88,7 @@ class Canvas:
 
     def close(self, widget: Any) -> None:
         for comm_id in [key for key, other in self._open.items() if other is widget]:
-            self._router.remove(comm_id)
+            self.router.remove(comm_id)
             del self._open[comm_id]
         widget.close()
         self._share_ids()
@@ -111,7 +114,7 @@ class Canvas:
     def forget_all(self) -> None:
         """Drop the widgets after a rollback, which has made them stale. It sends nothing."""
         for comm_id, widget in self._open.items():
-            self._router.remove(comm_id)
+            self.router.remove(comm_id)
             if widget.comm is not None:
                 widget.comm.publish_msg = lambda *args, **kwargs: None
                 with contextlib.suppress(KeyError):  # it was being closed as the fork was made
@@ -152,11 +155,3 @@ def _message_slots() -> Iterator[RateLimit]:
 def _end_of(comm_id: str) -> Any:
     """Our end of a comm that the front end still has open."""
     return comm.create_comm(target_name="jupyter.widget", comm_id=comm_id, primary=False)
-
-
-def _reopen(comm_id: str) -> Any:
-    reopened = _end_of(comm_id)
-    comm.get_comm_manager().register_comm(reopened)
-    # ipywidgets stays silent on a comm that has never sent anything.
-    reopened.send({"method": "update", "state": {}, "buffer_paths": []})
-    return reopened

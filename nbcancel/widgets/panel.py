@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbcancel.kernel.clicks import ClickRouter
 from nbcancel.steps import DeviceStatus, Step
 
 from . import markup
@@ -28,19 +27,12 @@ class Panel:
     """Its widgets. Any thread may call ``say``; the rest is for whoever has the canvas."""
 
     def __init__(
-        self,
-        canvas: Canvas,
-        host: ResetTarget,
-        router: ClickRouter,
-        refresh: Callable[[], None],
-        shown_as: str | None,
+        self, canvas: Canvas, host: ResetTarget, refresh: Callable[[], None], shown_as: str | None
     ) -> None:
         #: Noted between cells: asking a framework that is half imported could break it.
         self.kernel_runtimes: list[str] = []
-        self._canvas = canvas
-        self._host = host
-        self._refresh = refresh
-        self._resets = Resets(host, router, self.say)
+        self._canvas, self._host, self._refresh = canvas, host, refresh
+        self._resets = Resets(host, canvas.router, self.say)
         self.notice = self._shown_notice = Notice()
         self._is_new = True
         self._memory: dict[str, collections.deque[int]] = {}
@@ -48,13 +40,10 @@ class Panel:
         # The first look imports and finds the devices, which must not go on beside a fork.
         self._sample_memory(host.session_to_show().statuses([]))
         self._device_buttons: dict[str, RowButton] = {}
-        self._tools = (
-            self._button("Cancel all", self._cancel_all),
-            self._button("Reset devices", self._resets.ask),
-        )
-        self._toolbar = canvas.box(
-            [canvas.html(markup.heading("nbcancel")), *self._tools], "nbcancel-toolbar"
-        )
+        cancel_all = self._button("Cancel all", self._cancel_all)
+        self._reset_all = self._button("Reset devices", self._resets.ask)
+        title = canvas.html(markup.heading("nbcancel"))
+        toolbar = canvas.box([title, cancel_all, self._reset_all], "nbcancel-toolbar")
         self._message = canvas.html()
         self._answers: list[Any] = []
         self._question = canvas.box([self._message], "nbcancel-notice")
@@ -62,7 +51,7 @@ class Panel:
         self._devices = Rows(canvas, "nbcancel-devices")
         self._recent = Rows(canvas, "nbcancel-recent")
         lists = (rows.widget for rows in (self._steps, self._devices, self._recent))
-        parts = [canvas.style_sheet(), self._toolbar, self._question, *lists]
+        parts = [canvas.style_sheet(), toolbar, self._question, *lists]
         self.widget = canvas.box(parts, "nbcancel-panel", shown_as=shown_as)
 
     def say(self, notice: Notice) -> None:
@@ -108,7 +97,7 @@ class Panel:
             for step in shown:
                 running.show(step).add_button()
             return
-        lasting = [running.show(step) for step in shown if step in running or not is_crowded]
+        lasting = [running.show(step) for step in shown if step in running.shown or not is_crowded]
         for state in [state for state in lasting if state.button is None][:_MOST_NEW_BUTTONS]:
             self._canvas.wait_for_turn()
             state.add_button()
@@ -154,7 +143,7 @@ class Panel:
 
     def _paint_notice(self) -> None:
         canvas, notice = self._canvas, self.notice
-        canvas.change(self._tools[1], disabled=self._resets.is_busy)
+        canvas.change(self._reset_all, disabled=self._resets.is_busy)
         if notice is self._shown_notice:
             return
         before, self._answers, self._shown_notice = self._answers, [], notice

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from nbcancel._util import debug, describe_error, list_names, spawn
@@ -25,15 +26,15 @@ class ShownSession(Protocol):
     def worker_devices(self, names: tuple[str, ...]) -> list[Any]: ...
 
 
-class ResetTarget(Protocol):
+class ResetTarget(NamedTuple):
     """What the panels need of the extension."""
 
-    def session_to_show(self) -> ShownSession: ...
-    def live_runtimes(self) -> list[str]: ...
-    def wants_auto_panel(self) -> bool: ...
-    def can_reset_deeply(self) -> bool: ...
-    def reset_deeply(self, accepted: str, ask: Callable[[str], None]) -> None:
-        """Go ahead if that loses no more than was ``accepted``, and otherwise ``ask``."""
+    session_to_show: Callable[[], ShownSession]
+    live_runtimes: Callable[[], list[str]]
+    wants_auto_panel: Callable[[], bool]
+    can_reset_deeply: Callable[[], bool]
+    #: ``(accepted, ask)``: go ahead if that loses no more than was accepted, and otherwise ask.
+    reset_deeply: Callable[[str, Callable[[str], None]], None]
 
 
 class Notice(NamedTuple):
@@ -44,16 +45,14 @@ class Notice(NamedTuple):
     confirm: Callable[[], object] | None = None
 
 
+@dataclass(eq=False)
 class Resets:
     """The actions of those buttons."""
 
-    def __init__(
-        self, host: ResetTarget, router: ClickRouter, say: Callable[[Notice], None]
-    ) -> None:
-        self.is_busy = False
-        self._host = host
-        self._router = router
-        self._say = say
+    _host: ResetTarget
+    _router: ClickRouter
+    _say: Callable[[Notice], None]
+    is_busy: bool = False
 
     def act(self, action: Callable[..., object], *args: object) -> None:
         """Run a click's action. It has no cell, so its error goes to the panel."""

@@ -71,33 +71,23 @@ class RunningSteps:
 
     def __init__(self, canvas: Canvas) -> None:
         self._canvas = canvas
-        self._shown: dict[Step, ShownStep] = {}
+        self.shown: dict[Step, ShownStep] = {}
         self._wanted: set[Step] = set()
-
-    def __contains__(self, step: Step) -> bool:
-        return step in self._shown
-
-    def __bool__(self) -> bool:
-        return bool(self._shown)
-
-    @property
-    def any_is_stopping(self) -> bool:
-        return any(step.manager.is_cancelled for step in self._shown)
 
     def show(self, step: Step) -> ShownStep:
         self._wanted.add(step)
-        if step not in self._shown:
-            self._shown[step] = ShownStep(self._canvas, step)
-        return self._shown[step]
+        if step not in self.shown:
+            self.shown[step] = ShownStep(self._canvas, step)
+        return self.shown[step]
 
     def end_frame(self) -> None:
         """Bring the buttons up to date, and close those that this frame has not shown."""
         wanted, self._wanted = self._wanted, set()
-        for step, shown in list(self._shown.items()):
+        for step, shown in list(self.shown.items()):
             if step in wanted:
                 shown.paint_button()
                 continue
-            del self._shown[step]
+            del self.shown[step]
             if shown.button:
                 self._canvas.wait_for_turn()
                 self._canvas.close(shown.button.widget)

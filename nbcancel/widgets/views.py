@@ -14,10 +14,11 @@ from typing import Any
 
 import ipywidgets
 
-from nbcancel._util import Participant, Recovery, Stage, clock, participants, report_failure, spawn
-from nbcancel.kernel import widget_table
+from nbcancel import _util
+from nbcancel._util import Participant, Patches, Recovery, Stage, clock, participants, spawn
 from nbcancel.kernel.clicks import ClickRouter
 from nbcancel.kernel.output.output_area import OutputArea, OutputWatch, empty_our_display
+from nbcancel.kernel.page_reloads import retried
 from nbcancel.steps import Step
 
 from .auto_panel import AutoPanel
@@ -41,11 +42,12 @@ class Views(Participant):
 
     def __init__(self, kernel: Any, router: ClickRouter, target: ResetTarget) -> None:
         self._kernel = kernel
-        self._router = router
         self._target = target
         self._canvas = Canvas(router)
-        self._watch = OutputWatch(kernel)
-        self._patches = widget_table.guard(ipywidgets.Widget)
+        self._patches = Patches()
+        self._watch = OutputWatch(kernel, self._patches)
+        export = retried(ipywidgets.Widget.get_manager_state)  # a cell may, while a panel is drawn
+        self._patches.replace(ipywidgets.Widget, "get_manager_state", staticmethod(export))
         self._auto: AutoPanel | None = None
         self._complaints: set[type] = set()
         self._begin_afresh()
@@ -78,9 +80,7 @@ class Views(Participant):
         if self._panel is None or not self._canvas.is_intact:
             with self._drawing:
                 self._drop_if_broken()
-                self._panel = Panel(
-                    self._canvas, self._target, self._router, self.refresh, shown_as
-                )
+                self._panel = Panel(self._canvas, self._target, self.refresh, shown_as)
                 self._panel.kernel_runtimes = self._target.live_runtimes()
             self._start_painter()
         bundle: dict[str, Any] = self._panel.widget._repr_mimebundle_()
@@ -128,7 +128,6 @@ class Views(Participant):
     def close(self) -> None:
         participants.remove(self)
         self._hide_auto_panel()
-        self._watch.close()
         self._patches.undo()
         self._canvas.closing.set()
         self._stale.set()
@@ -168,22 +167,20 @@ class Views(Participant):
             if closing.is_set():  # and its wake-up has just been cleared
                 return
             with self._drawing:
-                self._paint_or_complain()
+                try:
+                    self._paint()
+                except Exception as error:  # the log ends up in the user's cell, so once is enough
+                    if type(error) not in self._complaints:
+                        self._complaints.add(type(error))
+                        _util.report_failure("drawing the panel", error)
             with self._starting:
                 if not (self._panel or self._autos):
                     self._painter = None
                     return
-            tick = _STOPPING_TICK_SECONDS if self._running.any_is_stopping else _TICK_SECONDS
-            self._stale.wait(tick if self._running else None)
+            stopping = [step.manager.is_cancelled for step in self._running.shown]
+            tick = _STOPPING_TICK_SECONDS if any(stopping) else _TICK_SECONDS
+            self._stale.wait(tick if stopping else None)
             pause = _FRAME_SECONDS
-
-    def _paint_or_complain(self) -> None:
-        try:
-            self._paint()
-        except Exception as error:  # the log ends up in the user's cell, so once is enough
-            if type(error) not in self._complaints:
-                self._complaints.add(type(error))
-                report_failure("drawing the panel", error)
 
     def _paint(self) -> None:
         self._drop_if_broken()

@@ -11,16 +11,15 @@ from types import FrameType
 
 from nbcancel.cancel.delivery.frames import is_library_file, name_of
 
-# (module, function) to the local that names what it waits on.
-_AWAITED = {
-    ("asyncio.subprocess", "communicate"): "self",
-    ("asyncio.subprocess", "wait"): "self",
-    ("concurrent.futures._base", "result"): "self",
-    ("multiprocessing.process", "join"): "self",
-    ("subprocess", "communicate"): "self",
-    ("subprocess", "wait"): "self",
-    ("threading", "join"): "self",
+# The methods that wait on their `self`, by module.
+_WAITS = {
+    "asyncio.subprocess": ("communicate", "wait"),
+    "concurrent.futures._base": ("result",),
+    "multiprocessing.process": ("join",),
+    "subprocess": ("communicate", "wait"),
+    "threading": ("join",),
 }
+_AWAITED = {(module, name) for module, names in _WAITS.items() for name in names}
 # These kill their child a quarter of a second after an interrupt, unless told otherwise.
 _IMPATIENT = {("subprocess", "run"): "process", ("subprocess", "call"): "p"}
 
@@ -41,7 +40,7 @@ class Waits:
             self.files.add(frame.f_code.co_filename)
             name = name_of(frame)
             if name in _AWAITED:
-                awaited = frame.f_locals.get(_AWAITED[name])
+                awaited = frame.f_locals.get("self")
                 self.objects.append(awaited)
                 if is_chosen_wait(frame):
                     self.chosen.append(awaited)

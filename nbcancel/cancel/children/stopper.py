@@ -158,9 +158,7 @@ class ChildStopper:
         )
         scope = self._scope
         stack = frames.outwards(interrupts.top_frame(scope.thread_id) if scope.is_open else None)
-        if any(
-            frames.name_of(frame) == ("concurrent.futures._base", "__exit__") for frame in stack
-        ):
+        if ("concurrent.futures._base", "__exit__") in map(frames.name_of, stack):
             scope.deliver_again()  # `with pool:` would wait for those threads for ever
 
     def _claim_awaited(self) -> None:

@@ -56,7 +56,7 @@ class TaskStopper:
                 deliveries.add_main_scope(scope)
                 scope.attempt()
             stuck = late and silent_for > 0.5 and not (scope and scope.delivered)
-            if (hopeless or stuck) and not self._any_shielded():
+            if (hopeless or stuck) and not any(each.is_shielded for each in list(self._scopes)):
                 self._give_up(mine)
             else:
                 gone = False
@@ -85,11 +85,9 @@ class TaskStopper:
         self._given_up.clear()
 
     def _tasks_on(self, loop: asyncio.AbstractEventLoop) -> list[asyncio.Task[Any]]:
-        return [
-            task
-            for task in sys.modules["asyncio"].all_tasks(loop) - self._given_up
-            if (owner := owned.task_owners.get(weakref.ref(task))) and owner.home is self._work
-        ]
+        pending = sys.modules["asyncio"].all_tasks(loop) - self._given_up
+        owners = ((task, owned.task_owners.get(weakref.ref(task))) for task in pending)
+        return [task for task, owner in owners if owner and owner.home is self._work]
 
     def _scope(self, task: asyncio.Task[Any], thread_id: int) -> OwnedScope:
         scope = owned.of_task(task, thread_id)
@@ -118,9 +116,6 @@ class TaskStopper:
             scope.delivered = scope.has_been_told
             if supervised_too or not getattr(task, "_callbacks", None):
                 scope.cancel_task()
-
-    def _any_shielded(self) -> bool:
-        return any(scope.is_shielded for scope in list(self._scopes))
 
     def _give_up(self, left: list[asyncio.Task[Any]]) -> None:
         self._given_up.update(left)

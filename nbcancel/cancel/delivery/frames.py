@@ -28,20 +28,13 @@ _NOT_THE_USERS = (
     os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
 )
 
+_WITH = {"__enter__", "__exit__"}
 # Functions that hold a lock with no `try` around it: an exception there leaks the lock for good.
 _FRAGILE = {
-    "threading": {
-        "__enter__",
-        "__exit__",
-        "_acquire_restore",
-        "_is_owned",
-        "_release_save",
-        "notify",
-        "notify_all",
-    },
-    "concurrent.futures._base": {"__enter__", "__exit__"},  # `wait` locks all of its futures
+    "threading": _WITH | {"_acquire_restore", "_is_owned", "_release_save", "notify", "notify_all"},
+    "concurrent.futures._base": _WITH,  # `wait` locks all of its futures
     "logging": {"_acquireLock", "_releaseLock", "acquire", "release"},
-    "importlib._bootstrap": {"__enter__", "__exit__", "acquire", "cb", "release"},
+    "importlib._bootstrap": _WITH | {"acquire", "cb", "release"},
 }
 
 

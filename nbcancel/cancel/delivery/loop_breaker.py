@@ -21,11 +21,8 @@ from typing import Any
 
 from .frames import entry_to_ours
 
-_LOOP_JUMPS = frozenset(
-    code
-    for name, code in opcode.opmap.items()
-    if "JUMP_BACKWARD" in name and "NO_INTERRUPT" not in name
-)
+_JUMPS_BACK = [name for name in opcode.opmap if "JUMP_BACKWARD" in name]
+_LOOP_JUMPS = frozenset(opcode.opmap[name] for name in _JUMPS_BACK if "NO_INTERRUPT" not in name)
 _SUSPENSIONS = frozenset({opcode.opmap["YIELD_VALUE"], opcode.opmap["RESUME"]})
 
 

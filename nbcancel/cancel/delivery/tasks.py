@@ -44,13 +44,14 @@ def is_task_cancellation(error: BaseException | None) -> bool:
     return module is not None and isinstance(error, module.CancelledError)
 
 
+def is_cancellation(error: BaseException | None) -> bool:
+    return isinstance(error, KeyboardInterrupt) or is_task_cancellation(error)
+
+
 def suspended_frames(awaitable: Any) -> Iterator[FrameType]:
     """The frames of a suspended coroutine and of all that it awaits, outermost first."""
     while frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "gi_frame", None):
         yield frame
         relayed = frame.f_locals.get("relayed") if frame.f_code.co_name == "relay" else None
-        awaitable = (
-            relayed
-            or getattr(awaitable, "cr_await", None)
-            or getattr(awaitable, "gi_yieldfrom", None)
-        )
+        awaited = getattr(awaitable, "cr_await", None) or getattr(awaitable, "gi_yieldfrom", None)
+        awaitable = relayed or awaited

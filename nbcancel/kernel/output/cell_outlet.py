@@ -13,9 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbcancel.steps import Outlet, Stream
 
 
-def publish(
-    kernel: Any, kind: str, content: dict[str, Any], parent: Any, buffers: Any = None
-) -> None:
+def publish(kernel: Any, kind: str, content: object, parent: Any, buffers: Any = None) -> None:
     """Send a message to the front ends, which file it under ``parent``: a request or its header."""
     kernel.session.send(kernel.iopub_socket, kind, content, parent, kind.encode(), buffers)
 

@@ -26,6 +26,7 @@ class OutputArea:
         #: When the cell last cleared its output.
         self.cleared_at = 0.0
         self._kernel = kernel
+        self._send = functools.partial(publish, kernel, parent=self.header)
         self._clears_on_next_output = False
         self._capturing: set[str] = set()
         self._last_line = "", ""
@@ -73,22 +74,14 @@ class OutputArea:
             is_mine = state["msg_id"] == self.header.get("msg_id")
             (self._capturing.add if is_mine else self._capturing.discard)(content["comm_id"])
 
-    def _send(self, kind: str, content: dict[str, Any]) -> None:
-        publish(self._kernel, kind, content, self.header)
-
 
 class OutputWatch:
-    """Shows ``area`` each message that the kernel sends."""
+    """Shows ``area`` each message that the kernel sends, until ``patches`` are undone."""
 
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: Any, patches: Patches) -> None:
         self.area: OutputArea | None = None
         self._send = kernel.session.send
-        self._patches = Patches()
-        self._patches.replace(kernel.session, "send", self._note_and_send)
-
-    def close(self) -> None:
-        self.area = None
-        self._patches.undo()
+        patches.replace(kernel.session, "send", self._note_and_send)
 
     def _note_and_send(self, *args: Any, **kwargs: Any) -> Any:
         if area := self.area:

@@ -18,7 +18,7 @@ from typing import Any
 
 from ipykernel.iostream import OutStream
 
-from nbcancel._util import RateLimit, debug
+from nbcancel._util import Patches, RateLimit, debug
 from nbcancel.cancel import frames
 from nbcancel.steps import current_step
 
@@ -45,22 +45,15 @@ class Pace:
     def __init__(self, shell: Any) -> None:
         self.uncharged = 0
         self._shell = shell
-        self._echoes: dict[Any, _Echo] = {}
+        self._streams = {each for each in (sys.stdout, sys.stderr) if isinstance(each, OutStream)}
         self._limit = RateLimit(PER_SECOND, BURST)
         self._untrimmed = 0
         self._has_told = False
         self._cancelled_step = 0
 
-    def start(self) -> None:
-        for stream in (sys.stdout, sys.stderr):
-            if isinstance(stream, OutStream) and stream not in self._echoes:
-                self._echoes[stream] = stream.echo = _Echo(self, stream.echo)
-
-    def stop(self) -> None:
-        while self._echoes:
-            stream, echo = self._echoes.popitem()
-            if stream.echo is echo:
-                stream.echo = echo.replaced
+    def start(self, patches: Patches) -> None:
+        for stream in self._streams:
+            patches.replace(stream, "echo", _Echo(self, stream.echo))
 
     def renew(self) -> None:
         """Each cell has the whole burst."""
@@ -86,7 +79,7 @@ class Pace:
         if not self._has_told:
             self._has_told = True
             debug("slowing the output")
-            for stream in self._echoes:
+            for stream in self._streams:
                 if stream.name == "stderr":
                     stream.write(_SLOWED)
         return True

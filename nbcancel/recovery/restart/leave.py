@@ -45,6 +45,8 @@ main({kept[0]})
 """
 # Room in the boot state's file for what is added at the last moment, such as queued requests.
 _LATE_BYTES = 1 << 20
+# By its index, the names and the size of each group of the archive that might not load.
+_Doubtful = dict[int, tuple[list[str], int]]
 
 
 @dataclass
@@ -178,8 +180,7 @@ class Restart:
         except TimeoutError:
             self._ended.append("the results of the background steps that had finished")
 
-    def _write(self, runtimes_go: RuntimesGo, in_cell: bool) -> dict[int, tuple[list[str], int]]:
-        """Returns the names and the size of each group that might not load."""
+    def _write(self, runtimes_go: RuntimesGo, in_cell: bool) -> _Doubtful:
         app, shell, history = self._app, self._app.shell, self._app.shell.history_manager
         names = [name for name in shell.user_ns.copy() if not is_ipythons_own(shell, name)]
         packed = archive.pack(shell.user_ns, names, runtimes_go, run_with_timeout, in_cell)
@@ -187,9 +188,8 @@ class Restart:
         self._new_versions = packed.new_versions
         inputs = list(history.input_hist_parsed), list(history.input_hist_raw)
         arguments, extensions = list(app.stock.argv), sorted(shell.extension_manager.loaded)
-        self.state = BootState(
-            type(app.stock), arguments, inputs, extensions, app.first_pid, self.recovery
-        )
+        kind = type(app.stock)
+        self.state = BootState(kind, arguments, inputs, extensions, app.first_pid, self.recovery)
         try:
             has_room = sum(group.size for group in packed.groups) < memory.spare()
             file = descriptors.file_in_memory() if has_room else descriptors.file_on_disk()
@@ -203,9 +203,7 @@ class Restart:
         groups = enumerate(packed.groups)
         return {at: ([*map(str, g.names)], g.size) for at, g in groups if not g.is_plain}
 
-    def _try_loading(
-        self, trial: TrialInterpreter, doubtful: dict[int, tuple[list[str], int]]
-    ) -> None:
+    def _try_loading(self, trial: TrialInterpreter, doubtful: _Doubtful) -> None:
         tried, untried, room = set(), list[str](), memory.spare()
         for index, (names, size) in sorted(doubtful.items(), key=lambda group: group[1][1]):
             if (room := room - 2 * size) > 0:
@@ -232,11 +230,10 @@ def _path() -> list[str]:
 
 def _starting_folder() -> str:
     """IPython and many libraries cannot start in a folder that has been deleted."""
-    try:
+    with contextlib.suppress(OSError):
         os.getcwd()
-    except OSError:
-        return os.sep
-    return os.curdir
+        return os.curdir
+    return os.sep
 
 
 def _interpreter() -> list[str]:

@@ -55,16 +55,15 @@ class UserThreads(Participant):
         return set()
 
     def losses(self, recovery: Recovery) -> list[str]:
+        lost = filter(_runs_notebook, users_threads()) if recovery.restarts else self._at_fork
+        names = [thread.name for thread in lost]
+        debug("this recovery loses the threads %s", names)
         if recovery.restarts:
-            return [f"the thread {each.name}" for each in users_threads() if _runs_notebook(each)]
-        return reports.of_kind("the threads", [thread.name for thread in self._at_fork])
-
-    def before_recovery(self, recovery: Recovery) -> None:
-        debug("the recovery ends the threads %s", [thread.name for thread in users_threads()])
+            return [f"the thread {name}" for name in names]
+        return reports.of_kind("the threads", names)
 
     def after_recovery(self, recovery: Recovery) -> None:
         if not recovery.restarts:
-            debug("lost the threads %s", [thread.name for thread in self._at_fork])
             recovery.dead.update((id(thread), thread) for thread in self._at_fork)
 
 

@@ -42,11 +42,8 @@ class CellBaseline:
 
     def candidates(self, source: str, hidden: Mapping[str, object]) -> list[str]:
         """The names that the cell has bound or may have changed, smallest value first."""
-        values = {
-            name: value
-            for name, value in self.namespace.copy().items()
-            if name not in hidden and not name.startswith("__")
-        }
+        everything = self.namespace.copy().items()
+        values = {key: value for key, value in everything if key not in hidden and key[:2] != "__"}
         names = set(filter(self.is_rebound, values))
         used = used_names.of_source(source)
         self._attributes = {part for name in used.imports for part in name.split(".")}
@@ -57,9 +54,6 @@ class CellBaseline:
                 if type(values[name]) is FunctionType:
                     mentioned += used_names.of_function(values[name].__code__).names()
         return sorted(names | seen, key=lambda name: _rough_size(values[name]))
-
-    def existed(self, name: str) -> bool:
-        return name in self._identities
 
     def is_rebound(self, name: str) -> bool:
         return self._identities.get(name) != id(self.namespace.get(name))
@@ -90,31 +84,27 @@ class CellBaseline:
         receiver = Receiver(self.namespace, is_worker=False)
         return Unpacker(pickle.loads(packed), receiver, self._classes).load()
 
-
-def save(
-    baseline: CellBaseline,
-    names: list[str],
-    old_digest: Callable[[str], object],
-    send: Callable[[str, bytes], None],
-) -> list[str]:
-    """Send each value that differs from the snapshot's. Returns those that were missed."""
-    end, missed = time.monotonic() + _SECONDS, []
-    for name in names:
-        packed = baseline.pack(name, min(end - time.monotonic(), _SECONDS / 2))
-        if not isinstance(packed, Pickled):
-            # If it cannot be pickled at all, a change cannot be seen.
-            if isinstance(packed, TimeoutError | MemoryError) or baseline.is_rebound(name):
+    def save(
+        self, names: list[str], old_digest: Callable[[str], object], send: Callable[..., None]
+    ) -> list[str]:
+        """``send`` each name and pickle that differs from the snapshot's. Returns those missed."""
+        end, missed = time.monotonic() + _SECONDS, []
+        for name in names:
+            packed = self.pack(name, min(end - time.monotonic(), _SECONDS / 2))
+            if not isinstance(packed, Pickled):
+                # If it cannot be pickled at all, a change cannot be seen.
+                if isinstance(packed, TimeoutError | MemoryError) or self.is_rebound(name):
+                    missed.append(name)
+                continue
+            digest, size = _measure(packed)
+            if name in self._identities and digest == old_digest(name):
+                continue
+            is_late = time.monotonic() + size / _BYTES_PER_SECOND > end
+            if is_late or memory.would_be_fatal((_COPIES + 1) * size):
                 missed.append(name)
-            continue
-        digest, size = _measure(packed)
-        if baseline.existed(name) and digest == old_digest(name):
-            continue
-        is_late = time.monotonic() + size / _BYTES_PER_SECOND > end
-        if is_late or memory.would_be_fatal((_COPIES + 1) * size):
-            missed.append(name)
-        else:
-            send(name, pickle.dumps(packed, 5))
-    return missed
+            else:
+                send(name, pickle.dumps(packed, 5))
+        return missed
 
 
 class Salvaged(Mapping[str, Any]):
@@ -124,34 +114,31 @@ class Salvaged(Mapping[str, Any]):
     _all: ClassVar[list[weakref.ref[Salvaged]]] = []
 
     def __init__(self, packed: dict[str, bytes], baseline: CellBaseline) -> None:
-        self._names = list(packed)
-        self._packed = packed
-        self._baseline = baseline
-        self._loaded: dict[str, Any] = {}
+        self._values: dict[str, Any] = packed
+        self._unloaded, self._baseline = set(packed), baseline
         self._size = sum(map(len, packed.values()))
         kept = [older for reference in self._all if (older := reference())]
         while sum(older._size for older in kept) > _OLDER_BYTES:
-            oldest = kept.pop(0)
-            oldest._names, oldest._packed, oldest._loaded = [], {}, {}
+            kept.pop(0)._values = {}
         self._all[:] = map(weakref.ref, [*kept, self])
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._loaded:
-            self._loaded[name] = self._baseline.unpack(self._packed[name])
-            del self._packed[name]
-        return self._loaded[name]
+        if name in self._unloaded:
+            self._values[name] = self._baseline.unpack(self._values[name])
+            self._unloaded.discard(name)
+        return self._values[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._names
+        return name in self._values
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self._values)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._values)
 
     def __repr__(self) -> str:
-        return f"<salvaged: {', '.join(self._names)}>"
+        return f"<salvaged: {', '.join(self._values)}>"
 
 
 def _measure(pickled: Any) -> tuple[bytes, int]:

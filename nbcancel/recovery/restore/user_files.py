@@ -13,6 +13,8 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -50,24 +52,24 @@ class UserFiles(Participant):
             return
         compressors = imported(_COMPRESSORS)
         streams = instances(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, *compressors)
-        _unless_locked(_flush, streams)
-        _unless_locked(lambda stream: stream.close(), of_kind(streams, *compressors))
+        _unless_locked(methodcaller("flush"), streams)
+        _unless_locked(methodcaller("close"), of_kind(streams, *compressors))
         if h5py := sys.modules.get("h5py"):
             _unless_locked(lambda _: [h5py.h5f.flush(file) for file in _hdf5_files()], [None])
 
     def after_recovery(self, recovery: Recovery) -> None:
         if not recovery.restarts:
-            cut, self.cut, self._losses = self.cut, [], []
-            closed = _Mending(cut, recovery).run(to_mend(recovery))
+            cut, self.cut, self._losses = {each.number: each for each in self.cut}, [], []
+            closed = _Mending(cut, recovery.dead).run(to_mend(recovery))
             self._losses = [*closed, *self._app.repair_standard_streams()]
 
 
+@dataclass
 class _Mending:
-    """The work of one rollback. It notes what is closed in ``recovery.dead``."""
+    """The work of one rollback. It notes what is closed in ``_dead``, by id."""
 
-    def __init__(self, cut: list[descriptors.Descriptor], recovery: Recovery) -> None:
-        self._cut = {descriptor.number: descriptor for descriptor in cut}
-        self._dead = recovery.dead
+    _cut: dict[int, descriptors.Descriptor]
+    _dead: dict[int, object]
 
     def run(self, found: list[Any]) -> list[str]:
         """Mend all, and return the losses."""
@@ -75,7 +77,10 @@ class _Mending:
         mapped = _shared_maps()
         for handler in of_kind(found, logging.FileHandler):
             self._reopen_log(handler)
-        self._cut_off_compressors(found)
+        # They append, but what they add depends on all that went before.
+        for compressor in of_kind(found, *imported(_COMPRESSORS)):
+            if descriptor := self._cut.get(_number(compressor)):
+                descriptor.flags &= ~os.O_APPEND
         self._close_shelves(of_kind(found, *imported(SHELVES)))
         self._reopen_files(of_kind(found, io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom))
         files = {d.target for d in self._cut.values() if d.is_file}
@@ -88,7 +93,8 @@ class _Mending:
             self._close_hdf5()
         streams = [s for s in of_kind(found, io.IOBase, socket.socket) if _number(s) in self._cut]
         self._dead.update((id(stream), stream) for stream in streams)
-        linked = (s for s in of_kind(streams, socket.socket) if not _is_a_loops_own(s))
+        # Event loops wake themselves through local socket pairs, which no user would miss.
+        linked = (s for s in of_kind(streams, socket.socket) if s.family != socket.AF_UNIX)
         connections = len(set(map(_number, linked)))
         for raw in of_kind(streams, io.FileIO):
             with contextlib.suppress(OSError):
@@ -105,12 +111,6 @@ class _Mending:
                 handler.stream.buffer.raw.close()
             handler.mode, handler.stream = "a", None
 
-    def _cut_off_compressors(self, found: list[Any]) -> None:
-        """They append, but what they add depends on all that went before."""
-        for stream in of_kind(found, *imported(_COMPRESSORS)):
-            if descriptor := self._cut.get(_number(stream)):
-                descriptor.flags &= ~os.O_APPEND
-
     def _close_shelves(self, shelves: list[Any]) -> None:
         """``dbm.dumb`` holds no descriptor, and rewrites its index by name when it is closed."""
         for shelf in shelves:
@@ -124,10 +124,11 @@ class _Mending:
 
     def _reopen_files(self, streams: list[Any]) -> None:
         # The stuck process has written what these buffers hold, if their files have grown.
-        grown = {d.number for d in self._cut.values() if d.appends and _has_grown(d)}
+        appended = (d for d in self._cut.values() if d.appends)
+        grown = {d.number for d in appended if d.size_now() not in (None, d.status.st_size)}
         for number in grown:
             descriptors.point_at_scratch(number)
-        _unless_locked(_flush, [stream for stream in streams if _number(stream) in grown])
+        _unless_locked(methodcaller("flush"), [each for each in streams if _number(each) in grown])
         for descriptor in list(self._cut.values()):
             if descriptor.may_go_on and descriptors.reopen(descriptor):
                 del self._cut[descriptor.number]
@@ -190,19 +191,6 @@ def _number(stream: Any) -> int:
     return -1
 
 
-def _is_a_loops_own(connection: socket.socket) -> bool:
-    """Event loops wake themselves through local socket pairs, which no user would miss."""
-    return connection.family == socket.AF_UNIX
-
-
-def _has_grown(descriptor: descriptors.Descriptor) -> bool:
-    try:
-        now = os.stat(descriptor.target)
-    except OSError:
-        return False
-    return os.path.samestat(now, descriptor.status) and now.st_size != descriptor.status.st_size
-
-
 def _is_duckdb_file(path: str) -> bool:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return file.read(12)[8:] == b"DUCK"
@@ -212,10 +200,6 @@ def _is_duckdb_file(path: str) -> bool:
 def _shared_maps() -> set[str]:
     lines = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines())
     return {fields[5] for fields in lines if fields[1].endswith("s") and len(fields) > 5}
-
-
-def _flush(stream: Any) -> None:
-    stream.flush()
 
 
 def _unless_locked(action: Callable[[Any], object], objects: list[Any]) -> None:

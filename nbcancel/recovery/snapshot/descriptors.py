@@ -52,6 +52,13 @@ class Descriptor:
         reads = on_disk and self.flags & os.O_ACCMODE == os.O_RDONLY
         return reads or self.appends or self.target in _HARMLESS_DEVICES
 
+    def size_now(self) -> int | None:
+        """The size of its file, or None if the name no longer leads to that."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(now := os.stat(self.target), self.status):
+                return now.st_size
+        return None
+
 
 def open_now() -> dict[int, str]:
     """Each open descriptor, and what it refers to."""
@@ -123,12 +130,10 @@ def cut_off(kept: set[int], kept_path: str, keeps: Callable[[int, str], bool]) -
 
 def reopen(descriptor: Descriptor) -> bool:
     """Bring a file back, if its name still leads to it."""
-    try:
-        if os.path.samestat(os.stat(descriptor.target), descriptor.status):
+    if descriptor.size_now() is not None:
+        with contextlib.suppress(OSError):
             _put_in_place(descriptor, descriptor.target)
             return True
-    except OSError:
-        pass
     return False
 
 

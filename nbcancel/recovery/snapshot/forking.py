@@ -32,6 +32,7 @@ from .snapshot_process import SharedCellState, SnapshotProcess
 _READY_SECONDS = 2.0
 _IGNORE_ALL = ("ignore", None, Warning, None, 0)
 _OMP_PAUSE_SOFT = 1
+_RTLD_DI_LINKMAP = 2
 
 
 class NoSnapshot(Exception):
@@ -160,12 +161,10 @@ def users_threads() -> list[threading.Thread]:
 def _is_plumbing(thread: threading.Thread) -> bool:
     if isinstance(thread, HelperThread):
         return not thread.name.startswith("nbcancel-step")
-    return (
-        thread is threading.main_thread()
-        or type(thread).__module__.startswith(("ipykernel.", "IPython.", "zmq.utils."))
-        or thread.name == "IOPub"
-        or thread.name.endswith("(_watch_pipe_fd)")
-    )
+    if thread is threading.main_thread() or thread.name == "IOPub":
+        return True
+    is_jupyters = type(thread).__module__.startswith(("ipykernel.", "IPython.", "zmq.utils."))
+    return is_jupyters or thread.name.endswith("(_watch_pipe_fd)")
 
 
 def _fork(threads: list[threading.Thread]) -> int:
@@ -225,6 +224,7 @@ class _OpenMP:
     """GNU OpenMP hangs in a child, unless its threads were ended before the fork."""
 
     def __init__(self) -> None:
+        self.hangs_in_a_child = False
         self._module_count = 0
         self._libraries: dict[str, ctypes.CDLL] = {}
 
@@ -237,35 +237,20 @@ class _OpenMP:
         for library in self._libraries.values():
             if hasattr(library, "omp_pause_resource_all"):
                 library.omp_pause_resource_all(_OMP_PAUSE_SOFT)
-
-    @property
-    def hangs_in_a_child(self) -> bool:
-        return not all(hasattr(lib, "omp_pause_resource_all") for lib in self._libraries.values())
-
-
-class _LinkMap(ctypes.Structure):
-    pass
-
-
-_LinkMap._fields_ = (
-    ("address", ctypes.c_void_p),
-    ("name", ctypes.c_char_p),
-    ("dynamic", ctypes.c_void_p),
-    ("next", ctypes.POINTER(_LinkMap)),
-)
-_RTLD_DI_LINKMAP = 2
+            else:
+                self.hangs_in_a_child = True
 
 
 def _loaded_libraries(prefix: bytes) -> Iterator[str]:
     """From the loader's own list: reading /proc/self/maps takes many times as long."""
-    program, entry = ctypes.PyDLL(None), ctypes.POINTER(_LinkMap)()
+    program, entry = ctypes.PyDLL(None), ctypes.c_void_p()
     dlinfo = program.dlinfo if hasattr(program, "dlinfo") else ctypes.PyDLL("libdl.so.2").dlinfo
     dlinfo(ctypes.c_void_p(program._handle), _RTLD_DI_LINKMAP, ctypes.byref(entry))
-    while entry:
-        name = entry[0].name or b""
+    while entry.value:  # the address of a struct link_map
+        _base, text, _dynamic, entry.value = (ctypes.c_void_p * 4).from_address(entry.value)
+        name = ctypes.string_at(text) if text else b""
         if name.rpartition(b"/")[2].startswith(prefix):
             yield os.fsdecode(name)
-        entry = entry[0].next
 
 
 _openmp = _OpenMP()

@@ -19,15 +19,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from nbcancel import cancel
 from nbcancel._util import StuckWatch, debug, memory, procfs
-from nbcancel.cancel import (
-    PRESS_SECONDS,
-    Expired,
-    Level,
-    Presses,
-    deliveries,
-    main_thread_deadlines,
-)
+from nbcancel.cancel import PRESS_SECONDS, Expired, Level, Presses, deliveries
 from nbcancel.steps import Step
 
 from . import native
@@ -69,7 +63,7 @@ class SharedCellState(ctypes.Structure):
         self.cancelled_at = min(self.cancelled_at, time.monotonic()) if by_hand else math.inf
         self.level = step.manager.level if by_hand else Level.NONE
         self.shielded = any(open_scope.shields for open_scope in list(deliveries.main_scopes))
-        first = main_thread_deadlines.first()
+        first = cancel.main_thread_deadlines.first()
         self.deadline_reason = first.reason.encode()[:119] if first else b""
         self.force_at = first.when + first.grace_periods.grace if first else math.inf
         self.break_shield_at = first.when + first.grace_periods.shield_limit if first else math.inf
