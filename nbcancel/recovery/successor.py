@@ -75,9 +75,8 @@ class Successor:
             give_up("it failed")
 
     def _roll_back(self, cell: RunningCell, cut: list[Descriptor], state: HandoverState) -> None:
-        step = cell.step
-        recovery = Recovery(False, step.id, step.title, retired=self._app.retired)
-        recovery.from_snapshot = True
+        step, retired = cell.step, self._app.retired
+        recovery = Recovery(False, step.id, step.title, from_snapshot=True, retired=retired)
         self._files.cut = self._renew_plumbing(recovery, cut, state)
         participants.after_recovery(recovery, Stage.OBJECTS)
         participants.after_recovery(recovery, Stage.TIMERS)

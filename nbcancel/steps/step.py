@@ -132,20 +132,18 @@ class Step(StepLifecycle):
         return self.is_background and isinstance(waiter.reason, Expired)
 
     @contextlib.contextmanager
-    def awaited_by(
-        self, owner: CancelState | None, on_cancel: Callable[[], None]
-    ) -> Iterator[None]:
+    def awaited_by(self, owner: CancelState | None, pass_on: Callable[[], None]) -> Iterator[None]:
         """A block in which the current step waits for this one, and ``owner`` is watched."""
         waiter = current_step()
         if waiter:
             waiter.callees += 1
         if owner:
-            owner.watch(on_cancel)
+            owner.watch(pass_on)
         try:
             yield
         finally:
             if owner:
-                owner.unwatch(on_cancel)
+                owner.unwatch(pass_on)
             if waiter:
                 waiter.callees -= 1
 

@@ -16,9 +16,7 @@ from .canvas import Canvas, sendable
 class RowButton:
     """A button, and the CSS class by which a row places it."""
 
-    def __init__(
-        self, canvas: Canvas, label: str, action: Callable[[], object], tooltip: str
-    ) -> None:
+    def __init__(self, canvas: Canvas, label: str, action: Callable[[], Any], tooltip: str) -> None:
         self.css_class = f"nbcancel-{uuid.uuid4().hex[:12]}"
         self.widget = canvas.button(label, action, self.css_class, tooltip=sendable(tooltip))
 

@@ -83,8 +83,7 @@ class Views(Participant):
                 self._panel = Panel(self._canvas, self._target, self.refresh, shown_as)
                 self._panel.kernel_runtimes = self._target.live_runtimes()
             self._start_painter()
-        bundle: dict[str, Any] = self._panel.widget._repr_mimebundle_()
-        return bundle
+        return dict(self._panel.widget._repr_mimebundle_())
 
     def refresh(self) -> None:
         """Have the panels redrawn soon. Any thread may call this."""

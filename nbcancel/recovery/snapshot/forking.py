@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import mmap
 import multiprocessing
 import os
 import random
@@ -67,7 +68,7 @@ class Forker(Participant):
     _must_wait: Callable[[set[int]], bool]
 
     def __post_init__(self) -> None:
-        self.shared = SharedCellState.new()
+        self.shared = SharedCellState.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))
         self.after_fork(False)
 
     def after_fork(self, is_snapshot: bool) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
-import mmap
 import os
 import signal
 import time
@@ -47,10 +46,6 @@ class SharedCellState(ctypes.Structure):
         ("break_shield_at", ctypes.c_double),
         ("deadline_reason", ctypes.c_char * 120),
     )
-
-    @classmethod
-    def new(cls) -> SharedCellState:
-        return cls.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))
 
     def clear(self) -> None:
         self.cancelled_at, self.gil_holder = math.inf, 0
