@@ -41,12 +41,11 @@ def _slots(cls: type) -> dict[str, Any]:
     }
 
 
-def _instance_dict(target: Any) -> dict[str, Any]:
+def _instance_dict(target: Any) -> Any:
     try:
-        found: dict[str, Any] = object.__getattribute__(target, "__dict__")
+        return object.__getattribute__(target, "__dict__")
     except AttributeError:
         return {}
-    return found
 
 
 def attributes_of(target: Any) -> dict[str, Any]:

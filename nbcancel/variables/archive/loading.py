@@ -11,7 +11,8 @@ from typing import IO, Any
 
 from nbcancel._util import debug, describe_error
 from nbcancel.cancel import call_interruptibly, scope_here, summarize, timeout
-from nbcancel.variables.modules import import_quietly, origins
+from nbcancel.variables.modules import import_quietly
+from nbcancel.variables.modules.origins import is_library, package_of
 from nbcancel.variables.pickling import time_limits
 from nbcancel.variables.pickling.packing import Pickled, Unpacker, collector_paused
 from nbcancel.variables.pickling.reducers.sides import Receiver
@@ -62,10 +63,7 @@ class Loader:
             for place, value in header.atoms.items():
                 notebook_settings.put(place, value)
             yield
-            submodules = (
-                name for name in header.submodules if origins.is_library(origins.package_of(name))
-            )
-            import_quietly(submodules)
+            import_quietly(name for name in header.submodules if is_library(package_of(name)))
             notebook_settings.write(header.state.table)  # loading may have drawn random numbers
             for place, value in self._held_back.items():
                 notebook_settings.put(place, value)
@@ -79,11 +77,10 @@ class Loader:
             import_quietly(group.needs)  # a library that is stopped halfway stays broken
         if scope and scope.is_cancelled:
             time_limits.hurry()
-        unloaded, error = self._load(group.names, group.pickled, group.is_plain)
+        pickled = group.pickled
+        unloaded, error = self._load(group.names, pickled, group.is_plain)
         # One for the whole group, so that its values still share what they shared.
-        later = functools.cache(
-            functools.partial(_load_all, group.names, group.pickled, self._namespace)
-        )
+        later = functools.cache(functools.partial(_load_all, group.names, pickled, self._namespace))
         for name in unloaded:
             spare = group.spares.get(name) if name != unloaded[0] else None
             failed, own_error = self._load([name], spare, False) if spare else ([name], error)

@@ -13,8 +13,7 @@ from typing import Any, Literal
 
 from nbcancel._util import debug, describe_error, memory
 from nbcancel.adapters import runtimes
-from nbcancel.variables.handles.handle import Handle
-from nbcancel.variables.handles.residents import HostCopy, describe
+from nbcancel.variables.handles import handle, residents
 from nbcancel.variables.modules import origins, versions
 from nbcancel.variables.modules.loaded import user_modules
 from nbcancel.variables.objects import ATOMS
@@ -74,11 +73,7 @@ class _Packing:
     """Packs values into the groups of an archive, and notes those that are lost."""
 
     def __init__(
-        self,
-        archive: Archive,
-        namespace: dict[str, Any],
-        runtimes_go: RuntimesGo,
-        guard: Guard,
+        self, archive: Archive, namespace: dict[str, Any], runtimes_go: RuntimesGo, guard: Guard
     ) -> None:
         self._archive, self._namespace = archive, namespace
         self._runtimes_go, self._guard = runtimes_go, guard
@@ -110,7 +105,7 @@ class _Packing:
                 self._archive.lost[str(name)] = was * isinstance(name, Place) + why_not(error)
 
     def _pack_alone(self, name: Name) -> Packer:
-        if type(value := self._values[name]) is Handle:
+        if type(value := self._values[name]) is handle.Handle:
             raise pickle.PicklingError("it lives in a worker, which ends too")
         try:
             return self._pack([name])
@@ -127,11 +122,10 @@ class _Packing:
     def _pack(self, names: list[Name]) -> Packer:
         packer = Packer(self._namespace, is_outbound=self._runtimes_go == "whole", keeps_views=True)
         for name in names:
-            packer.copies_locks = isinstance(name, Place)
             if type(value := self._values[name]) in ATOMS:  # which cannot hang
                 packer.dump_checked(value)
             else:
-                self._guard(packer.file.tell, packer.dump_checked, value)
+                self._guard(packer.file.tell, packer.dump_checked, value, isinstance(name, Place))
         return packer
 
     def _group(self, names: list[Name], kinds: dict[Name, set[type]]) -> ValueGroup:
@@ -165,7 +159,7 @@ def _host_copy(name: str, value: Any) -> KeptOnHost:
     runtime = runtimes.runtime_held_by(value)
     if runtime and runtimes.to_host(value) is NotImplemented:
         raise pickle.PicklingError(f"it needs {runtime.name}, and has no data to keep")
-    return KeptOnHost(name, describe(value), HostCopy(value, name))
+    return KeptOnHost(name, residents.describe(value), residents.HostCopy(value, name))
 
 
 def _groups(packers: dict[Name, Packer]) -> tuple[Iterable[list[Name]], dict[Name, set[type]]]:

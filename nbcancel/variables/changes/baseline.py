@@ -24,8 +24,7 @@ from nbcancel.variables.pickling import time_limits
 from nbcancel.variables.pickling.digests import ShallowDigester
 from nbcancel.variables.pickling.packing import Packer
 from nbcancel.variables.pickling.placeholders import Placeholder
-from nbcancel.variables.pickling.reducers import classes, functions, tensors
-from nbcancel.variables.pickling.reducers.by_type import own_reducer_for
+from nbcancel.variables.pickling.reducers import by_type, classes, functions, tensors
 from nbcancel.variables.pickling.regions import Region, RegionIndex, differing_runs
 
 from . import patching
@@ -57,10 +56,6 @@ class Aspect:
 Look = tuple[Any, Aspect, list[Any], Any]
 
 
-def _items_of(container: Any) -> list[Any]:
-    return _flat(container) if type(container) is dict else list(container)
-
-
 def _flat(mapping: dict[Any, Any]) -> list[Any]:
     return [*mapping, *mapping.values()]
 
@@ -81,11 +76,12 @@ def _difference(baseline: Baseline, old: list[Any], new: dict[str, Any]) -> Any:
 
 
 def _look_at_contents(baseline: Baseline, value: Any) -> tuple[list[Any], Any]:
-    cls = type(value)
     if isinstance(value, bytearray):
         return [], xxhash.xxh3_128_digest(value)
     contents = patching.contents_of(value)
-    return [part for pair in contents for part in pair] if issubclass(cls, dict) else contents, None
+    if issubclass(type(value), dict):
+        contents = [part for pair in contents for part in pair]
+    return contents, None
 
 
 def _patch_attributes(baseline: Baseline, value: Any, old: list[Any], cls: Any) -> Patch:
@@ -205,7 +201,7 @@ def _aspects_of_type(cls: Any) -> tuple[Aspect, ...]:
         all(getattr(cls, name, None) is getattr(object, name, None) for name in _PICKLING)
         and is_pure_python(cls)
         and cls not in Packer.dispatch_table
-        and own_reducer_for(cls) is None
+        and by_type.own_reducer_for(cls) is None
     )
     is_member = isinstance(cls, enum.EnumType)
     return (ATTRIBUTES,) if is_ordinary or is_member or cls is types.SimpleNamespace else (PICKLED,)
@@ -254,13 +250,8 @@ class _Containers:
         now, then = self._look(), self._then
         if all(a[0] == b[0] and _same_objects(a[1], b[1]) for a, b in zip(now, then, strict=True)):
             return []
-        return [
-            (container, CONTENTS, old, None)
-            for container, old, new in zip(
-                self._mutable, self._each(then), self._each(now), strict=True
-            )
-            if not _same_objects(old, new)
-        ]
+        held = zip(self._mutable, self._each(then), self._each(now), strict=True)
+        return [(it, CONTENTS, old, None) for it, old, new in held if not _same_objects(old, new)]
 
     def looks(self) -> Iterator[Look]:
         for container, old in zip(self._mutable, self._each(self._then), strict=True):
@@ -270,15 +261,12 @@ class _Containers:
     def _each(self, look: list[tuple[list[int], list[Any]]]) -> Iterator[list[Any]]:
         """What each container held, as ``CONTENTS`` would have it."""
         (lengths, items), values = look[0], iter(look[1][1])
-        for container, end, length in zip(
-            self._mutable, itertools.accumulate(lengths), lengths, strict=True
-        ):
+        ends = itertools.accumulate(lengths)
+        for container, end, length in zip(self._mutable, ends, lengths, strict=True):
             held = items[end - length : end]
-            yield (
-                [x for key in held for x in (key, next(values))]
-                if type(container) is dict
-                else held
-            )
+            if type(container) is dict:
+                held = [part for key in held for part in (key, next(values))]
+            yield held
 
 
 def is_watched(value: Any) -> bool:
@@ -320,9 +308,8 @@ class Baseline:
     def watch_plain(self, objects: list[Any]) -> None:
         """Also watch the containers among these. Add them to ``by_id`` before making patches."""
         self._batches.append(_Containers(_of_types(objects, _PLAIN)))
-        self._looks += [
-            (a, CONTENTS, *CONTENTS.look(self, a)) for a in _of_types(objects, {bytearray})
-        ]
+        for buffer in _of_types(objects, {bytearray}):
+            self._looks.append((buffer, CONTENTS, *CONTENTS.look(self, buffer)))
 
     def changed_memory(self) -> list[tuple[int, int, memoryview]]:
         """Region, offset and bytes. Each change is reported once."""
@@ -372,11 +359,10 @@ class Baseline:
         return [made[key] for key in order if key[0] not in self.replaced]
 
     def _users(self) -> dict[int, list[Look]]:
-        plain: list[Look] = [
-            (twin, TUPLE if type(twin) is tuple else CONTENTS, _items_of(twin), None)
-            for batch in self._batches
-            for twin in batch.containers
-        ]
+        plain: list[Look] = []
+        for twin in (twin for batch in self._batches for twin in batch.containers):
+            items = _flat(twin) if type(twin) is dict else list(twin)
+            plain.append((twin, TUPLE if type(twin) is tuple else CONTENTS, items, None))
         users = collections.defaultdict(list)
         for look in (*plain, *self._looks):
             for key in set(map(id, look[2])):

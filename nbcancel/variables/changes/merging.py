@@ -22,11 +22,7 @@ WHOLE = object()
 Slots = dict[Any, Any]
 
 #: The aspect that each kind of patch with slots is about.
-ASPECTS = {
-    patching.set_contents: CONTENTS,
-    set_attributes: ATTRIBUTES,
-    patching.set_class: CLASS,
-}
+ASPECTS = {patching.set_contents: CONTENTS, set_attributes: ATTRIBUTES, patching.set_class: CLASS}
 
 
 def is_same(one: Any, other: Any) -> bool:
@@ -53,9 +49,8 @@ def _slots(container: Any, contents: list[Any]) -> Slots:
 
 def _differing(container: Any, old: Slots, new: Slots) -> set[Any]:
     if isinstance(container, list | collections.deque):  # what is appended takes nobody's slot
-        return (
-            {WHOLE} if len(new) < len(old) else {at for at in old if not is_same(old[at], new[at])}
-        )
+        has_shrunk = len(new) < len(old)
+        return {WHOLE} if has_shrunk else {at for at in old if not is_same(old[at], new[at])}
     return {key for key in (*old, *new) if not is_same(old.get(key, ABSENT), new.get(key, ABSENT))}
 
 
@@ -116,9 +111,8 @@ def overlap(region: Region, original: Any, offset: int, written: Any) -> bool:
     for at in range(0, len(theirs), CHUNK):
         new = theirs[at : at + CHUNK]
         here = slice(offset + at, offset + at + len(new))
-        if (
-            _changed_elements(region, here.start, old[here], new) & (old[here] != ours[here])
-        ).any():
+        written_here = old[here] != ours[here]
+        if (_changed_elements(region, here.start, old[here], new) & written_here).any():
             return True
     return False
 

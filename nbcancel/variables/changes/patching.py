@@ -47,9 +47,7 @@ def _container_type(target: Any) -> Any:
 
 def contents_of(target: Any) -> Any:
     base = _container_type(target)
-    if base is dict:
-        return list(dict.items(target))
-    if base is collections.OrderedDict:
+    if issubclass(base, dict):
         return list(base.items(target))
     return bytes(target) if base is bytearray else list(base.__iter__(target))
 

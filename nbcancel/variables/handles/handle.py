@@ -13,14 +13,13 @@ from nbcancel.variables.pickling.placeholders import BaseHandle
 from nbcancel.variables.pickling.reducers.sides import RECEIVER, Reduced
 
 from . import residents
-from .residents import Resident
 
 
 @dataclass(slots=True, eq=False)
 class HandleTarget:
     """What a handle stands for. It is apart, as a handle must refuse every public attribute."""
 
-    resident: Resident
+    resident: residents.Resident
     holder: Holder
     #: The ``Link`` that the handle keeps alive.
     link: Any = None
@@ -51,7 +50,7 @@ class Handle(BaseHandle):
 
     __slots__ = ("__weakref__", "_target")
 
-    def __init__(self, resident: Resident, holder: Holder) -> None:
+    def __init__(self, resident: residents.Resident, holder: Holder) -> None:
         self._target = HandleTarget(resident, holder)
         holder.residents[resident.key] = resident.name
         weakref.finalize(self, _release, holder, resident.key).atexit = False

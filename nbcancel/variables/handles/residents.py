@@ -16,16 +16,9 @@ from nbcancel.adapters import runtimes
 from nbcancel.cancel import transparent
 from nbcancel.variables.modules import origins, used_names
 from nbcancel.variables.modules.main_module import main_namespace, worker_namespace
-from nbcancel.variables.modules.used_names import Usage
 from nbcancel.variables.objects import ATOMS
-from nbcancel.variables.pickling import time_limits
-from nbcancel.variables.pickling.packing import (
-    HoldsRuntime,
-    Packer,
-    load_in_kernel,
-    load_in_worker,
-    why_not,
-)
+from nbcancel.variables.pickling import packing, time_limits
+from nbcancel.variables.pickling.packing import HoldsRuntime, Packer, why_not
 from nbcancel.variables.pickling.reducers import classes, tensors
 from nbcancel.variables.pickling.reducers.sides import Receiver
 
@@ -44,7 +37,7 @@ class Resident(NamedTuple):
     description: str
     reason: str
     #: The notebook's globals that using the value may need, as a jitted function does.
-    usage: Usage
+    usage: used_names.Usage
 
 
 def keep(value: Any, name: str, error: BaseException) -> Resident:
@@ -68,7 +61,7 @@ def release(key: int) -> None:
     _values.pop(key, None)
 
 
-def redescribe(used: dict[int, Any]) -> dict[int, tuple[str, Usage]]:
+def redescribe(used: dict[int, Any]) -> dict[int, tuple[str, used_names.Usage]]:
     """For the residents whose ids are in ``used``, by key."""
     if not used:
         return {}
@@ -100,7 +93,7 @@ def reachable_from(value: Any) -> Iterable[Any]:
         yield (current := pending.popleft())
         visited.append(current)  # so that its id is not used again
         if type(current) is types.FunctionType:
-            inner = [current.__closure__, current.__defaults__, vars(current)]
+            inner: list[Any] = [current.__closure__, current.__defaults__, vars(current)]
         elif issubclass(type(current), type):
             inner = gc.get_referents(current) if classes.goes_by_value(current) else []
         elif tensors.is_plain(current):
@@ -111,20 +104,17 @@ def reachable_from(value: Any) -> Iterable[Any]:
             kind = type(other)
             if kind not in ATOMS and id(other) not in seen:
                 seen.add(id(other))
-                if not issubclass(kind, types.ModuleType) and not _is_globals(other):
+                is_globals = kind is dict and ("__spec__" in other or other is sys.modules)
+                if not (is_globals or issubclass(kind, types.ModuleType)):
                     pending.append(other)
-
-
-def _is_globals(value: Any) -> bool:
-    return type(value) is dict and ("__spec__" in value or value is sys.modules)
 
 
 def contains_runtime(value: Any) -> bool:
     return any(map(runtimes.runtime_held_by, reachable_from(value)))
 
 
-def globals_needed_by(value: Any) -> Usage:
-    needed, namespace = Usage(), worker_namespace()
+def globals_needed_by(value: Any) -> used_names.Usage:
+    needed, namespace = used_names.Usage(), worker_namespace()
     for found in reachable_from(value):
         if type(found) is types.FunctionType and found.__globals__ is namespace:
             needed.add(used_names.of_function(found.__code__))
@@ -150,16 +140,15 @@ class ResidentFinder:
         self._trials: dict[bool, _TrialPacker] = {}
 
     def search(self, value: Any, name: str) -> None:
-        if type(value) in ATOMS or any(
-            id(value) in known for known in (self.found, self.containers, self._staying)
-        ):
+        key = id(value)
+        is_known = key in self.found or key in self.containers or key in self._staying
+        if is_known or type(value) in ATOMS:
             return
         if (error := self.obstacle(value, tolerant=id(value) in self._twins)) is None:
             return
         is_about_its_size = isinstance(error, time_limits.Stopped | MemoryError)
-        if type(value) in _PLAIN and not (
-            is_about_its_size or isinstance(error.__cause__, RecursionError)
-        ):
+        is_too_deep = isinstance(error.__cause__, RecursionError)
+        if type(value) in _PLAIN and not is_about_its_size and not is_too_deep:
             is_dict = type(value) is dict
             if not is_dict or self.obstacle(list(value), tolerant=True) is None:
                 self.containers.add(id(value))
@@ -174,9 +163,8 @@ class ResidentFinder:
         """A new object made of residents is one too; one that came with handles in it is not."""
         if (trial := self._trials.get(tolerant)) is None:
             trial = self._trials[tolerant] = _TrialPacker(self._staying, tolerant, self._locks)
-        trial.copies_locks = copies_locks
         try:
-            time_limits.call(trial.dump_checked, value)
+            time_limits.call(trial.dump_checked, value, copies_locks)
         except Exception as error:
             del self._trials[tolerant]  # its memo now vouches for objects that failed
             return error.with_traceback(None)
@@ -230,18 +218,15 @@ class HostCopy:
         self._pickled = packer.seal()
 
     def __reduce__(self) -> Any:
-        return load_in_kernel, (self._pickled,)
+        return packing.load_in_kernel, (self._pickled,)
 
 
 class _HostPacker(Packer):
     """Packs host data in place of what holds a runtime."""
 
     def reducer_override(self, value: Any) -> Any:
-        if runtimes.runtime_held_by(value):
-            data = runtimes.to_host(value)
-            if data is not NotImplemented:
-                return _same, (data,)
-        return super().reducer_override(value)
+        data = runtimes.to_host(value) if runtimes.runtime_held_by(value) else NotImplemented
+        return super().reducer_override(value) if data is NotImplemented else (_same, (data,))
 
 
 def _same(value: Any) -> Any:
@@ -264,4 +249,4 @@ def export(key: int, name: str, device: str) -> Any:
 def adopt(receiver: Receiver, exported: bytes) -> Any:
     if not receiver.is_worker:
         return None  # the notebook has the handle, and must not start a runtime
-    return load_in_worker(exported)
+    return packing.load_in_worker(exported)

@@ -5,13 +5,13 @@ import __future__
 
 import ast
 import importlib
-import importlib.util
 import os
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -20,7 +20,6 @@ from nbcancel.cancel import call_interruptibly, summarize
 
 from . import finalizers, paths
 from .loaded import UserModule, note_source, user_modules
-from .paths import Path
 
 
 class Code(NamedTuple):
@@ -46,16 +45,10 @@ class _Installer:
         self.codes = {code.name: code for code in codes}
         self.notes: list[str] = []
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: object = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
         if code := self.codes.get(name):
-            spec = importlib.util.spec_from_file_location(
-                name,
-                code.file,
-                loader=self,  # type: ignore[arg-type]
-                submodule_search_locations=code.folders,
-            )
+            how: dict[str, Any] = {"loader": self, "submodule_search_locations": code.folders}
+            spec = spec_from_file_location(name, code.file, **how)
             assert spec is not None
             note_source(spec, code.source)
             return spec
@@ -103,7 +96,8 @@ def install(codes: Sequence[Code], *, updates_old_objects: bool = False) -> list
 
     ``updates_old_objects`` is for ``%autoreload``, which gives old instances the new class.
     """
-    due = [code for code in codes if not _is_installed(code)]
+    present = ((code, user_modules.get(code.name)) for code in codes)
+    due = [code for code, loaded in present if not loaded or (loaded.source or b"") != code.source]
     if not due:
         return None
     debug("running the source of %s", [code.name for code in due])
@@ -119,11 +113,6 @@ def install(codes: Sequence[Code], *, updates_old_objects: bool = False) -> list
     finally:
         sys.meta_path.remove(installer)
     return installer.notes
-
-
-def _is_installed(code: Code) -> bool:
-    loaded = user_modules.get(code.name)
-    return loaded is not None and (loaded.source or b"") == code.source
 
 
 _old_objects: dict[Any, Any] = {}
@@ -143,26 +132,24 @@ def _reload(module: ModuleType, updates_old_objects: bool) -> None:
 
 
 def reset(
-    name: str, defined: Iterable[Path], others: Iterable[Path], is_left: Callable[[Path], bool]
+    name: str,
+    defined: list[paths.Path],
+    others: list[paths.Path],
+    is_left: Callable[[str, paths.Path], bool],
 ) -> None:
     """Have the module hold these definitions as its source made them, and only ``others`` more."""
     if (loaded := user_modules.get(name)) is None:
         return
-    now = loaded.contents()
+    module, now = loaded.module, loaded.contents()
     for path in defined:
-        if (
-            now.pop(path, None) is not paths.Marker.AS_DEFINED
-            and path in loaded.made
-            and not is_left(path)
-        ):
-            paths.put(loaded.module, path, loaded.made[path])
+        is_changed = now.pop(path, None) is not paths.Marker.AS_DEFINED
+        if is_changed and path in loaded.made and not is_left(name, path):
+            paths.put(module, path, loaded.made[path])
     for path in now.keys() - set(others):
         # What is inside a value that is about to be replaced does not matter.
-        is_inside = any(path[:length] in now for length in range(1, len(path)))
-        if not (
-            is_inside or is_left(path) or isinstance(paths.get(loaded.module, path), ModuleType)
-        ):
-            paths.put(loaded.module, path, paths.ABSENT)
+        stays = any(path[:length] in now for length in range(1, len(path))) or is_left(name, path)
+        if not (stays or isinstance(paths.get(module, path), ModuleType)):
+            paths.put(module, path, paths.ABSENT)
 
 
 class ReloadedModules:
@@ -172,12 +159,9 @@ class ReloadedModules:
         self._first_specs: dict[str, object] = {}
 
     def __call__(self) -> list[Code]:
-        specs = {
-            name: getattr(sys.modules.get(name), "__spec__", None) for name in user_modules.names()
-        }
-        names = (
-            n for n, spec in specs.items() if self._first_specs.setdefault(n, spec) is not spec
-        )
-        return [
-            Code.of(loaded) for loaded in map(user_modules.get, names) if loaded and loaded.source
-        ]
+        reloaded = []
+        for name in user_modules.names():
+            spec = getattr(sys.modules.get(name), "__spec__", None)
+            if self._first_specs.setdefault(name, spec) is not spec:
+                reloaded.append(user_modules.get(name))
+        return [Code.of(loaded) for loaded in reloaded if loaded and loaded.source]

@@ -21,7 +21,7 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from . import origins, paths, references, scanning
+from . import origins, paths, scanning
 from .paths import Path
 
 # Their objects are part of the code, and are often compared by identity.
@@ -52,8 +52,8 @@ class UserModule:
                 items = value.items() if type(value) is dict else enumerate(value)
                 parts = {(*path, (key,)): item for key, item in items}
             for at, part in parts.items():
-                if _is_marker(part) and not references.to(part):
-                    references.known[id(part)] = references.Reference(name, at)
+                if _is_marker(part) and not paths.reference_to(part):
+                    paths.references[id(part)] = paths.Reference(name, at)
 
     @functools.cached_property
     def _codes(self) -> set[CodeType]:
@@ -64,17 +64,14 @@ class UserModule:
     @functools.cached_property
     def source(self) -> bytes | None:
         """None if the file was edited or removed before it could be read."""
-        return (
-            self._text if self._codes and all(map(self._is_unedited, self.made.values())) else None
-        )
+        is_intact = self._codes and all(map(self._is_unedited, self.made.values()))
+        return self._text if is_intact else None
 
     @functools.cached_property
     def scan(self) -> scanning.Scan:
         scan = scanning.scan(self._text or b"")
         scan.assigned = {path for path in scan.assigned if path[0] in scan.imports}
-        scan.imports = {
-            name: origin for name, origin in scan.imports.items() if not origins.is_users(origin[0])
-        }
+        scan.imports = {k: v for k, v in scan.imports.items() if not origins.is_users(v[0])}
         return scan
 
     @functools.cached_property
@@ -143,11 +140,8 @@ class UserModule:
         kind = type(value)
         if kind in _DATA:
             return False
-        if (
-            issubclass(kind, ModuleType)
-            or kind.__module__ in _PART_OF_THE_CODE
-            or _is_marker(value)
-        ):
+        is_code = issubclass(kind, ModuleType) or kind.__module__ in _PART_OF_THE_CODE
+        if is_code or _is_marker(value):
             return not hasattr(kind, "emit")  # a handler of logging has state
         if origins.is_users_or_notebook(kind.__module__) and not issubclass(kind, type):
             return len(path) > 1 and hasattr(kind, "__get__")
@@ -157,20 +151,16 @@ class UserModule:
             return _has_a_name(value) and _is_found_by_name(value)
         # A library's metaclass, as for a table or a schema, ties what it makes to the class.
         owner = paths.get(self.module, path[:-1])
-        is_managed = (
-            isinstance(owner, type)
-            and origins.package_of(type(owner).__module__) not in sys.stdlib_module_names
-            and origins.is_library(type(owner).__module__)
-        )
+        maker = type(owner).__module__
+        is_standard = origins.package_of(maker) in sys.stdlib_module_names
+        is_managed = isinstance(owner, type) and not is_standard and origins.is_library(maker)
         return is_managed or _has_a_name(value) or hasattr(kind, "__get__")
 
 
 def _parts_of(owner: Any) -> Iterator[tuple[Path, Any]]:
-    is_class = issubclass(type(owner), type)
+    is_class, is_enum = issubclass(type(owner), type), isinstance(owner, enum.EnumType)
     for name, value in vars(owner).copy().items():
-        if isinstance(owner, enum.EnumType) and (
-            name in owner.__members__ or name[0] == name[-1] == "_"
-        ):
+        if is_enum and (name in owner.__members__ or name[0] == name[-1] == "_"):
             continue
         if is_class and name in ("_abc_impl", "__annotate__", "__annotate_func__"):
             continue
@@ -238,11 +228,8 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 def note_source(spec: ModuleSpec, source: bytes | None = None) -> None:
     """Keep the source of a module that is about to run, which is its file's unless given."""
-    setattr(
-        spec,
-        _SOURCE,
-        (next(_order), origins.read_source(spec.origin or "") if source is None else source),
-    )
+    text = origins.read_source(spec.origin or "") if source is None else source
+    setattr(spec, _SOURCE, (next(_order), text))
 
 
 class UserModules:

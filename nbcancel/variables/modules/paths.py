@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from typing import Any
+import importlib
+import sys
+from typing import Any, NamedTuple
 
 #: Each step is an attribute's name, an item's key in a tuple, or one of the two below.
 Path = tuple[Any, ...]
@@ -70,3 +72,54 @@ def put(root: Any, path: Path, value: Any) -> None:
 def describe(root: str, path: Path) -> str:
     steps = (f".{step}" if type(step) is str else f"[{step[0]!r}]" for step in path if step)
     return root + "".join(steps)
+
+
+class Reference(NamedTuple):
+    """Where an object is in a module. It loads as that object, where pickle would copy it.
+
+    A copy of ``rcParams`` sets nothing, and a copy of a sentinel is not the sentinel.
+    """
+
+    module: str
+    path: Path
+
+    def __reduce__(self) -> Any:
+        return _resolve, tuple(self)
+
+    def leads_to(self, value: object) -> bool:
+        return get(sys.modules.get(self.module), self.path) is value
+
+
+#: The known ones, by the object's id, which may have become another object's: ask ``reference_to``.
+references: dict[int, Reference] = {}
+#: What a module had under a name before this process assigned it on another's behalf.
+displaced: dict[Reference, Any] = {}
+
+
+def reference_to(value: object) -> Reference | None:
+    reference = references.get(id(value))
+    return reference if reference and reference.leads_to(value) else None
+
+
+def reference_to_displaced(function: Any) -> Reference | None:
+    """For the native function that a patch has replaced and still calls."""
+    try:
+        module, name = function.__module__, function.__name__
+    except Exception:
+        return None
+    if type(name) is not str or type(module) is not str or module not in sys.modules:
+        return None
+    if vars(sys.modules[module]).get(name, function) is function:
+        return None
+    return Reference(module, (name,)) if function.__reduce_ex__(5) == name else None
+
+
+def _resolve(module: str, path: Path) -> Any:
+    reference = Reference(module, path)
+    value = get(importlib.import_module(module), path)
+    if callable(original := displaced.get(reference)) and hasattr(original, "__name__"):
+        return original
+    if value is ABSENT:
+        raise AttributeError(f"there is no {describe(module, path)}")
+    references[id(value)] = reference
+    return value

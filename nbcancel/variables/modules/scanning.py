@@ -38,10 +38,8 @@ def scan(source: str | bytes, to_python: Callable[[str], str] | None = None) -> 
         for node in ast.walk(tree):
             _scan_node(node, found)
             match node:
-                case ast.Call(
-                    ast.Attribute(attr="run_cell_magic"), [*_, ast.Constant(str(body))]
-                ) if to_python:
-                    pending.append(body)
+                case ast.Call(ast.Attribute(attr="run_cell_magic"), [*_, ast.Constant(str(body))]):
+                    pending += [body] if to_python else []
     return found
 
 
@@ -55,9 +53,7 @@ def _scan_node(node: ast.AST, found: Scan) -> None:
         case ast.ImportFrom(str(module), names, 0):
             found.imports.update({a.asname or a.name: (module, a.name) for a in names})
             found.modules.add(module)
-        case (
-            ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del())
-        ):
+        case ast.Attribute(ctx=use) | ast.Subscript(ctx=use) if not isinstance(use, ast.Load):
             if path := _path(node):
                 found.assigned.add(path)
         case ast.Call(ast.Name("setattr" | "delattr"), [owner, name, *_]):

@@ -144,11 +144,8 @@ def _flatten(constants: tuple[object, ...] | frozenset[object]) -> Iterator[obje
 
 
 def _scan_call(call: ast.Call, usage: Usage) -> None:
-    texts = [
-        argument.value
-        for argument in call.args
-        if isinstance(argument, ast.Constant) and isinstance(argument.value, str)
-    ]
+    constants = [argument.value for argument in call.args if isinstance(argument, ast.Constant)]
+    texts = [constant for constant in constants if isinstance(constant, str)]
     if isinstance(call.func, ast.Name):
         if call.func.id in _TOP_LEVEL_REFLECTORS and not call.args:
             usage.everything = True

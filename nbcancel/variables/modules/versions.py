@@ -67,9 +67,8 @@ class Versions:
     def _has_changed(self, package: str, only: set[str] | None = None) -> bool:
         files = self._files[package].copy()
         names = files.keys() if only is None else files.keys() & only
-        return any(
-            name in sys.modules and _stamp(files[name][0]) != files[name][1] for name in names
-        )
+        loaded = (files[name] for name in names if name in sys.modules)
+        return any(_stamp(path) != stamp for path, stamp in loaded)
 
     def _needed_by(self, packages: set[str]) -> set[str]:
         needed, pending = set(packages), list(packages)

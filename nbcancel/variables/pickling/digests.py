@@ -24,21 +24,15 @@ class Digester(Packer):
 
     def __init__(self, namespace: dict[str, Any], regions: RegionIndex | None = None) -> None:
         """The contents of ``regions`` are left out."""
-        super().__init__(
-            namespace,
-            is_outbound=True,
-            keeps_views=True,
-            known_regions=regions,
-            reduce_handle=lambda handle: (int, (id(handle),)),
-        )
+        super().__init__(namespace, is_outbound=True, keeps_views=True, known_regions=regions)
+        self._reduce_handle = lambda handle: (int, (id(handle),))
         self.leaves_views_behind, self.copies_locks = False, True
 
     @transparent
     def reducer_override(self, value: Any) -> Any:
-        if runtime := runtimes.runtime_held_by(value):
-            state = runtime.state(value)
-            if state is not NotImplemented:
-                return tuple, ([state],)
+        runtime = runtimes.runtime_held_by(value)
+        if runtime and (state := runtime.state(value)) is not NotImplemented:
+            return tuple, ([state],)
         return super().reducer_override(value)
 
     def digest(self, value: Any) -> bytes:

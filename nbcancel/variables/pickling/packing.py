@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import gc
 import io
 import itertools
 import linecache
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from nbcancel._util import format_bytes, memory
 from nbcancel.adapters import runtimes
 from nbcancel.cancel import transparent
-from nbcancel.variables.modules import finalizers, import_quietly, reachable_submodules, references
+from nbcancel.variables.modules import finalizers, import_quietly, paths, reachable_submodules
 from nbcancel.variables.modules.main_module import main_namespace, worker_namespace
 
 from .placeholders import BaseHandle
-from .reducers import functions
-from .reducers.by_type import reducer_for
+from .reducers import by_type, functions
 from .reducers.sides import RECEIVER, BasePacker, Receiver, Reduced
 from .regions import Region, RegionIndex, merge_into_regions
 
@@ -85,7 +83,8 @@ class Packer(BasePacker):
         ``copies`` is how many more times the pickle's size must fit in memory.
         """
         self.file = _PickleWriter(copies)
-        super().__init__(self.file, namespace, is_outbound, keeps_views, known_regions)
+        super().__init__(self.file, namespace, is_outbound, keeps_views)
+        self._known_regions = known_regions
         self.regions: list[Region] = []
         self._locations: list[tuple[int, int]] = []
         self._reduce_handle = reduce_handle
@@ -101,28 +100,24 @@ class Packer(BasePacker):
         cls: Any = type(value)
         if self._reduce_handle is not None and issubclass(cls, BaseHandle):
             return self._reduce_handle(value)
-        if id(value) in references.known and (reference := references.to(value)):
+        if id(value) in paths.references and (reference := paths.reference_to(value)):
             self.met.add(reference.module)
             return reference.__reduce__()
         if not self.is_outbound and (runtime := runtimes.runtime_held_by(value)):
             raise HoldsRuntime(f"it holds {runtime.name}'s runtime")
-        reducer = reducer_for(cls)
+        reducer = by_type.reducer_for(cls)
         return NotImplemented if reducer is None else reducer(self, value)
 
     @transparent
-    def dump_checked(self, value: Any) -> None:
-        """Dump a variable's value, which may be huge, or a library's own dict."""
-        self.file.expect(value)
-        self.dump((type(value) is dict and references.to(value)) or value)
+    def dump_checked(self, value: Any, copies_locks: bool = False) -> None:
+        """Dump a variable's value, which may be huge, or a library's own dict.
 
-    @contextlib.contextmanager
-    def copying_locks(self) -> Iterator[None]:
-        """Pickle locks as new ones: in a module, a lock must not keep back what it guards."""
-        self.copies_locks = True
-        try:
-            yield
-        finally:
-            self.copies_locks = False
+        ``copies_locks`` makes new locks: in a module, a lock must not keep back what it guards.
+        """
+        self.file.expect(value)
+        self.copies_locks = copies_locks
+        self.dump((type(value) is dict and paths.reference_to(value)) or value)
+        self.copies_locks = False
 
     def merge_spans(self) -> None:
         """Make ``regions``, once everything has been dumped."""
@@ -168,20 +163,13 @@ def as_sendable(data: memoryview, *, copy: bool = False) -> Any:
 class Unpacker(pickle.Unpickler):
     """Loads a ``Pickled``. Each ``load()`` gives its next value."""
 
-    def __init__(
-        self,
-        pickled: Pickled,
-        receiver: Receiver,
-        twins: Sequence[Any] = (),
-        regions: Sequence[Region] | None = None,
-    ) -> None:
-        """``regions`` stand in for the pickled's blocks."""
+    def __init__(self, pickled: Pickled, receiver: Receiver, twins: Sequence[Any] = ()) -> None:
         if pickled.sources:
             linecache.cache.update(pickled.sources)
         import_quietly(pickled.submodules)
         if pickled.blocks:
-            receiver.regions += map(region_of, pickled.blocks) if regions is None else regions
-            receiver.locations = pickled.locations
+            receiver.regions += map(region_of, pickled.blocks)
+        receiver.locations = pickled.locations
         # Assigning to `memo` has no effect, so a pickle fills it: each twin is fetched as a
         # persistent object, memoized, and popped.
         primer = b"\x80\x05" + b"NQ\x940" * (len(twins) + 1) + b"N."
@@ -248,7 +236,7 @@ class _PickleWriter(io.BytesIO):
     ``copies`` is how many more of its size must still fit beside it.
     """
 
-    def __init__(self, copies: int = 0) -> None:
+    def __init__(self, copies: int) -> None:
         self._copies = copies
         self._unchecked = 0
 
@@ -273,9 +261,8 @@ class _PickleWriter(io.BytesIO):
         total = self.tell() + size
         if memory.would_be_fatal(size + self._copies * total + _MARGIN_BYTES):
             self.truncate(0)
-            raise MemoryError(
-                f"there is not enough memory to pickle more than {format_bytes(total)}"
-            )
+            limit = format_bytes(total)
+            raise MemoryError(f"there is not enough memory to pickle more than {limit}")
 
 
 class _PickleReader(io.RawIOBase):

@@ -86,12 +86,8 @@ class _Addresses:
 
     def __init__(self, region: Region) -> None:
         self.owners = (tuple(region.roots), tuple(region.storages))
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (region.size,),
-            "typestr": "|u1",
-            "data": (region.start, False),
-        }
+        layout = {"shape": (region.size,), "typestr": "|u1", "data": (region.start, False)}
+        self.__array_interface__ = {"version": 3, **layout}
 
 
 def merge_into_regions(spans: Sequence[Span]) -> tuple[list[Region], list[tuple[int, int]]]:
@@ -145,7 +141,6 @@ def hash_chunks(data: memoryview) -> list[bytes]:
     if len(data) <= CHUNK:
         return [xxhash.xxh3_128_digest(data)]
     digests = [b""] * -(-len(data) // CHUNK)
-
     indices = iter(range(len(digests)))
 
     def hash_some() -> None:

@@ -85,15 +85,14 @@ class Seeds(NamedTuple):
     def apply(self, block: int = 0, *, starts_job: bool = True) -> None:
         """In the worker. A library that the notebook has no state for gets a random seed."""
         for group, library in _GLOBAL.items():
+            place = Place(*group, STATE)
             if group in self.of_libraries:
                 seed = self.of_libraries[group]
-                notebook_settings.put(
-                    Place(*group, STATE), seed and derive(seed, block), is_frozen=True
-                )
+                notebook_settings.put(place, seed and derive(seed, block), is_frozen=True)
             elif starts_job and is_imported(library.module):
                 is_optional = library.module in ("tensorflow", "keras")  # they can be unseeded
                 seed = None if is_optional else random.SystemRandom().getrandbits(63)
-                notebook_settings.put(Place(*group, STATE), seed)
+                notebook_settings.put(place, seed)
         for generator, seed in self.generators:
             _reseed(generator, derive(seed, block))
 
@@ -132,8 +131,7 @@ class RandomStreams:
 class Independence:
     """In a worker: calls that bring no seeds must not repeat the numbers of any other process."""
 
-    def __init__(self) -> None:
-        self._is_due = True
+    _is_due = True
 
     def lose(self) -> None:
         self._is_due = True

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from nbcancel._util import debug, describe_error, suppress_and_log
 from nbcancel.adapters.imports import is_imported
 from nbcancel.cancel import summarize
-from nbcancel.variables.modules import origins, paths, references
+from nbcancel.variables.modules import origins, paths
 from nbcancel.variables.modules.loaded import user_modules
 from nbcancel.variables.modules.paths import ABSENT, Path
 from nbcancel.variables.objects import is_constant
@@ -56,17 +56,17 @@ class Place(NamedTuple):
             LIBRARIES[self.library].write(module, self.key, value)
             return
         if (loaded := user_modules.get(self.module)) is None:
-            reference = references.Reference(self.module, self.key)
-            references.displaced.setdefault(reference, paths.get(module, self.key))
+            reference = paths.Reference(self.module, self.key)
+            paths.displaced.setdefault(reference, paths.get(module, self.key))
         elif value is paths.Marker.AS_DEFINED:
             value = loaded.made.get(self.key, paths.ABSENT)
         if paths.get(module, self.key) is not value:
             paths.put(module, self.key, value)
 
     def __str__(self) -> str:
-        return (
-            f"{self.library} {self.key}" if self.library else paths.describe(self.module, self.key)
-        )
+        if self.library:
+            return f"{self.library} {self.key}"
+        return paths.describe(self.module, self.key)
 
 
 #: A variable's name, or a place.
@@ -78,13 +78,10 @@ def loggable(names: Iterable[Name]) -> list[str]:
     return [name.module if isinstance(name, Place) else name for name in names]
 
 
-def show(value: object) -> str:
-    """A value in a few words."""
-    return _short.repr(value)
-
-
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 60
+#: Gives a value in a few words.
+show = _short.repr
 
 
 @dataclass
@@ -156,10 +153,6 @@ def _freeze(value: Any) -> bytes | None:
     return file.getvalue()
 
 
-def _freeze_constant(value: Any) -> bytes | None:
-    return _freeze(value) if is_constant(value) else None
-
-
 def _thaw(value: Any) -> Any:
     return pickle.loads(value) if type(value) is bytes else value
 
@@ -192,7 +185,7 @@ class Settings:
         """Write what was remembered in another context."""
         remembered = Reading()
         for name, values in self._per_thread.items():
-            _add(remembered, (LIBRARIES[name].module, name), values, _freeze)
+            _add(remembered, (LIBRARIES[name].module, name), values)
         self.write(remembered.table)
         for place, value in remembered.objects.items():
             self.put(place, value)
@@ -203,23 +196,24 @@ class Settings:
         """Those that go as far as ``reach``, of all modules or ``of`` some."""
         reading = Reading()
         for name, library in LIBRARIES.items():
-            group = library.module, name
-            if library.reach < reach or (library.spawn and not seeds):
+            module, group = library.module, (library.module, name)
+            if library.reach < reach or (library.spawn and not seeds) or (of and module not in of):
                 continue
-            if of and library.module not in of:
-                continue
-            if not is_imported(library.module):
+            if not is_imported(module):
                 self._add_waiting(reading, group)
             elif in_cell or not library.is_per_thread:
-                _add(reading, group, _read_library(library), _freeze)
+                _add(reading, group, _read_library(library))
             else:
-                _add(reading, group, self._per_thread.get(name, {}), _freeze)
+                _add(reading, group, self._per_thread.get(name, {}))
         for module, followed in list(self.followed.items()):
             if of and module not in of:
                 continue
             if is_imported(module):
-                values = _read_attributes(module, list(followed))
-                _add(reading, (module, ""), values, _freeze_constant)
+                values = {}
+                for path in list(followed):
+                    with suppress_and_log():  # a property that has no value yet
+                        values[path] = paths.get(sys.modules[module], path)
+                _add(reading, (module, ""), values)
             else:
                 self._add_waiting(reading, (module, ""))
         return reading
@@ -246,9 +240,8 @@ class Settings:
         except Exception as error:
             debug("a setting of %s was not written: %s", place.module, describe_error(error))
             now = _thaw(self.read(Reach.RESTART, of=[place.module]).get(place))
-            self.on_failure(
-                f"{place} was {show(value)}, and is now {show(now)} ({summarize(error)})"
-            )
+            text = f"{place} was {show(value)}, and is now {show(now)} ({summarize(error)})"
+            self.on_failure(text)
         if place.library in self._per_thread:
             self._per_thread[place.library][place.key] = value
 
@@ -271,22 +264,13 @@ def _read_library(library: Library) -> dict[str, Any]:
     return {}
 
 
-def _read_attributes(module: str, followed: Iterable[Path]) -> dict[Path, Any]:
-    values = {}
-    for path in followed:
-        with suppress_and_log():  # a property that has no value yet
-            values[path] = paths.get(sys.modules[module], path)
-    return values
-
-
-def _add(
-    reading: Reading, group: Group, values: dict[Any, Any], freeze: Callable[[Any], bytes | None]
-) -> None:
+def _add(reading: Reading, group: Group, values: dict[Any, Any]) -> None:
     table = reading.table[group] = dict(values)
     for key, value in values.items():
         if type(value) in _KEPT_AS_THEY_ARE or (type(value) is float and value == value):
             continue
-        if (frozen := freeze(value)) is None:
+        may_be_copied = group[1] or is_constant(value)  # an attribute's identity may matter
+        if not may_be_copied or (frozen := _freeze(value)) is None:
             reading.objects[Place(*group, key)] = table.pop(key)
         else:
             table[key] = frozen

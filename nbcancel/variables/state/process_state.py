@@ -10,7 +10,6 @@ import sys
 from typing import Any, NamedTuple
 
 from nbcancel.variables.modules import installing
-from nbcancel.variables.modules.installing import Code
 from nbcancel.variables.modules.loaded import user_modules
 
 #: Lists, with commas, the environment variables that a worker keeps as they are.
@@ -113,7 +112,7 @@ class ProcessSync:
     def is_far(self, device: str | None) -> bool:
         return bool(self.far_devices and device and device.partition(":")[0] in self.far_devices)
 
-    def capture(self, device: str | None = None) -> tuple[bytes, list[Code]]:
+    def capture(self, device: str | None = None) -> tuple[bytes, list[installing.Code]]:
         """The packed state, and a script's reloaded modules. A notebook sends its modules whole."""
         reloaded = [] if user_modules.is_on else self._reloaded()
         if self.is_far(device):
@@ -123,7 +122,7 @@ class ProcessSync:
             mark = self._captured = _Mark(pickle.dumps(ProcessState.current()))
         return mark.packed, reloaded
 
-    def apply(self, captured: tuple[bytes, list[Code]]) -> None:
+    def apply(self, captured: tuple[bytes, list[installing.Code]]) -> None:
         (packed, reloaded), last = captured, self._applied
         if self._follows and packed and not (last and last.packed == packed and last.still_holds()):
             wanted = pickle.loads(packed)

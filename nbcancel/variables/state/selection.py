@@ -53,12 +53,8 @@ class Selection:
 
     def add_modules(self, met: Iterable[object], usage: Usage | None = None) -> bool:
         """Take in those that a packer has ``met`` or code mentions. Returns whether any is new."""
-        users = (
-            {*user_modules.names()} - {*self.modules, *self._without}
-            if user_modules.is_on
-            else set()
-        )
-        if not users:
+        names = user_modules.names() if user_modules.is_on else ()
+        if not (users := {*names} - {*self.modules, *self._without}):
             return False
         wanted = users.intersection(met)
         if usage is not None:
@@ -110,14 +106,8 @@ def install_modules(
     codes = [module.code for module in state.modules]
     notes = installing.install(codes, updates_old_objects=state.is_autoreloading)
     for code, defined, others in state.modules:
-        installing.reset(
-            code.name, defined, others, functools.partial(_is_left, is_left, code.name)
-        )
+        installing.reset(code.name, defined, others, lambda name, at: is_left(Place(name, "", at)))
     return notes
-
-
-def _is_left(is_left: Callable[[Place], bool], module: str, path: Path) -> bool:
-    return is_left(Place(module, "", path))
 
 
 def identify(places: Iterable[Place]) -> dict[Place, Any]:

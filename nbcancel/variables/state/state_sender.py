@@ -91,8 +91,7 @@ class StateSender:
         due = {p: v for p, v in values.items() if p not in self._done and p not in self.unsent}
         for place, value in due.items():
             try:
-                with packer.copying_locks():
-                    call_interruptibly(packer.dump_checked, value)
+                call_interruptibly(packer.dump_checked, value, copies_locks=True)
             except MemoryError as error:
                 raise MemoryError(f"{place} cannot be sent to a worker: {why_not(error)}") from None
             except Exception as error:
@@ -130,10 +129,8 @@ class StateSender:
     def notes(self) -> list[str]:
         """What differs in the worker, the first time that it does."""
         differing = {str(p): f"it cannot be sent: {why}" for p, why in self.unsent.items()}
-        notes = [
-            f"a worker does not get the notebook's {name} ({why})"
-            for name, why in (tracker.not_kept | differing).items()
-        ]
+        reasons = (tracker.not_kept | differing).items()
+        notes = [f"a worker does not get the notebook's {name} ({why})" for name, why in reasons]
         notes = [note for note in notes if note not in _history.told]
         _history.told.update(notes)
         return notes

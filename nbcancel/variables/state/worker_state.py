@@ -14,10 +14,8 @@ from typing import Any, NamedTuple
 
 from nbcancel._util import debug, suppress_and_log
 from nbcancel.variables.handles import residents
-from nbcancel.variables.handles.residents import ResidentFinder
-from nbcancel.variables.modules import origins, scanning
+from nbcancel.variables.modules import main_module, origins, scanning
 from nbcancel.variables.modules.loaded import UserModule, user_modules
-from nbcancel.variables.modules.main_module import worker_namespace
 from nbcancel.variables.modules.paths import ABSENT, OVERLOADS, Marker
 from nbcancel.variables.objects import ATOMS
 from nbcancel.variables.settings.detection.tracking import tracker
@@ -66,16 +64,14 @@ class WorkerState:
         wanted, self._reach, self._identities, is_bare = sent
         if self._for_calls and not is_bare:  # notes what they changed, so that it is undone below
             self._for_calls, self._scope = None, ()
-            self.changes(worker_namespace(), None, seeds=False)
+            self.changes(main_module.worker_namespace(), None, seeds=False)
         self._scope = BARE if is_bare else ()
         self._modules, self._held_back, self._is_left = {}, {}, self._is_kept
         self._wanted = Reading(wanted.table)
         tracker.imported_already, tracker.on_import = wanted.packages, None
         if not is_bare:
-            later = {g: dict(keys) for g, keys in wanted.table.items() if g[0] not in sys.modules}
-            notebook_settings.waiting = Reading(
-                {group: keys for group, keys in later.items() if group[1]}
-            )
+            later = [group for group in wanted.table if group[1] and group[0] not in sys.modules]
+            notebook_settings.waiting = Reading({each: dict(wanted.table[each]) for each in later})
         for place, was in list(self._kept.items()):
             if self._is_sent(place) and self._in_notebook(place) != was:
                 del self._kept[place]
@@ -186,12 +182,9 @@ class WorkerState:
         for name, (loaded, before) in self._modules.items():
             if user_modules.get(name) is loaded:
                 now = dict.fromkeys(before, ABSENT) | loaded.contents()
-                changes.objects |= {
-                    Place(name, "", path): value
-                    for path, value in now.items()
-                    if not _is_unchanged(path, before.get(path, ABSENT), value)
-                    and not _is_implied(path, value, now)
-                }
+                for path, value in now.items():
+                    if _is_change(path, before.get(path, ABSENT), now):
+                        changes.objects[Place(name, "", path)] = value
         return changes
 
     def modules_given(self) -> list[str]:
@@ -199,9 +192,8 @@ class WorkerState:
         return [name for name, (was, _) in self._modules.items() if user_modules.get(name) is was]
 
     def modules_reloaded(self) -> list[str]:
-        return [
-            name for name, (was, _) in self._modules.items() if user_modules.get(name) is not was
-        ]
+        given = self.modules_given()
+        return [name for name in self._modules if name not in given]
 
     def kept(self) -> set[Place]:
         return set(self._kept)
@@ -227,9 +219,8 @@ class WorkerState:
         else:
             self._before = notebook_settings.read(self._reach, of=self._scope)
             self._module_count = len(sys.modules)
-        table = {
-            g: keys for g, keys in self._wanted.table.items() if not modules or g[0] in modules
-        }
+        wanted = self._wanted.table
+        table = {group: wanted[group] for group in wanted if not modules or group[0] in modules}
         written = set()
         for place, value in self._before.differences(table):
             if place not in self._kept:
@@ -262,14 +253,12 @@ class WorkerState:
         before.objects |= now.objects
 
 
-def _is_unchanged(path: Any, old: Any, new: Any) -> bool:
-    return old is new or (path[-1] == OVERLOADS and old == new)
-
-
-def _is_implied(path: Any, value: Any, contents: dict[Any, Any]) -> bool:
-    """Whether it is only a part of a definition that has been replaced."""
-    outer = (contents.get(path[:length], Marker.AS_DEFINED) for length in range(1, len(path)))
-    return value is ABSENT and any(each is not Marker.AS_DEFINED for each in outer)
+def _is_change(path: Any, old: Any, now: dict[Any, Any]) -> bool:
+    """Whether the value differs, and not only as a part of a definition that has been replaced."""
+    if old is (new := now[path]) or (path[-1] == OVERLOADS and old == new):
+        return False
+    outer = (now.get(path[:length], Marker.AS_DEFINED) for length in range(1, len(path)))
+    return new is not ABSENT or all(each is Marker.AS_DEFINED for each in outer)
 
 
 worker_state = WorkerState()
@@ -299,10 +288,8 @@ class ReturnedState:
         changes = worker_state.changes(namespace, wanted.libraries, seeds=wanted.seeds)
         #: The places whose values stay here.
         self.kept: dict[Place, None] = {}
-        self.notes = [
-            f"the notebook does not get the step's {name} ({why})"
-            for name, why in tracker.not_kept.items() - told.items()
-        ]
+        news = tracker.not_kept.items() - told.items()
+        self.notes = [f"the notebook does not get the step's {name} ({why})" for name, why in news]
         for place in unsent.intersection([*changes.objects, *changes.places()]):
             changes.objects.pop(place, None)
             changes.table.get(place.group, {}).pop(place.key, None)
@@ -328,7 +315,7 @@ class ReturnedState:
             reason = why if isinstance(why, str) else residents.reason_for(why)
             self.notes.append(f"the step's {place} stays in the worker, as {reason}")
 
-    def keep_what_cannot_travel(self, finder: ResidentFinder) -> None:
+    def keep_what_cannot_travel(self, finder: residents.ResidentFinder) -> None:
         for place, value in self.values.items():
             if type(value) in ATOMS or place in self.kept or place in self._skipped:
                 continue
@@ -340,10 +327,9 @@ class ReturnedState:
         """Take in the user's modules that the reply needs. Returns whether any is new."""
         if not self._selection.add_modules(met):
             return False
-        self.plain = self.plain._replace(
-            modules=self.plain.modules + self._selection.take().modules
-        )
-        finder = ResidentFinder()
+        modules = self.plain.modules + self._selection.take().modules
+        self.plain = self.plain._replace(modules=modules)
+        finder = residents.ResidentFinder()
         for place, value in self._selection.values.items():
             if place not in self._changed:
                 if error := finder.obstacle(value, tolerant=True, copies_locks=True):

@@ -13,20 +13,11 @@ from nbcancel.cancel import DeviceLost
 from nbcancel.steps import Holder, current_step
 from nbcancel.variables.handles import residents
 from nbcancel.variables.handles.handle import Handle, WorkerPicker
-from nbcancel.variables.handles.residents import ResidentFinder
 from nbcancel.variables.modules import finalizers, used_names
 from nbcancel.variables.modules.main_module import main_namespace, worker_globals, worker_namespace
 from nbcancel.variables.objects import ATOMS
-from nbcancel.variables.pickling import time_limits
-from nbcancel.variables.pickling.packing import (
-    HoldsRuntime,
-    Packer,
-    Pickled,
-    Unpacker,
-    load_in_kernel,
-    load_in_worker,
-    why_not,
-)
+from nbcancel.variables.pickling import packing, time_limits
+from nbcancel.variables.pickling.packing import HoldsRuntime, Packer, Pickled, Unpacker, why_not
 from nbcancel.variables.pickling.reducers import functions
 from nbcancel.variables.pickling.reducers.sides import Receiver
 from nbcancel.variables.settings.detection.tracking import tracker
@@ -59,12 +50,10 @@ def pack_call(
     while not (packed := _pack(fn, args, namespace, device, sender)):
         pass
     packer, picker, contents = packed
-    sent = None
-    if sender:
-        sent = sender.finish(packer.met, packer.usage)
-        if step := current_step():
-            for note in sender.notes():
-                step.note(note)
+    sent = sender.finish(packer.met, packer.usage) if sender else None
+    if sender and (step := current_step()):
+        for note in sender.notes():
+            step.note(note)
     packer.dump(streams and streams.seeds_for(packer.generators))
     # A handle must outlive the packing, or its value could be released before the call.
     alive = _KeepAlive(picker.handles) if picker.handles else None
@@ -106,11 +95,8 @@ def _pack(
     return packer, picker, (list(places), present, absent)
 
 
-class _KeepAlive:
+class _KeepAlive(list[Handle]):
     """Holds the handles until the call is sent, and pickles as nothing."""
-
-    def __init__(self, handles: list[Handle]) -> None:
-        self.handles = handles
 
     def __reduce__(self) -> Any:
         return tuple, ()
@@ -152,9 +138,8 @@ def _name_the_culprit(fn: Any, args: Any, error: Exception, device: str | None) 
     for position, value in enumerate(args):
         known_as = f", {parameters[position]!r}," if position < len(parameters) else ""
         suspects.append((f"argument {position + 1}{known_as} of {name}", value))
-    for variable, cell in zip(
-        getattr(code, "co_freevars", ()), getattr(fn, "__closure__", None) or (), strict=False
-    ):
+    cells = getattr(fn, "__closure__", None) or ()
+    for variable, cell in zip(getattr(code, "co_freevars", ()), cells, strict=False):
         if fails(cell):
             suspects.append((f"the variable {variable!r} that {name} uses", cell.cell_contents))
     what, value = next((pair for pair in suspects if fails(pair[1])), (f"the function {name}", fn))
@@ -167,17 +152,11 @@ def unpack_call(packed: Any) -> tuple[Callable[..., Any], tuple[Any, ...], Seeds
     """The function, its arguments, and the seeds that the caller must apply."""
     state, sent, seeds, call = packed
     process.apply(state)
-    return _unpack(sent, *call) if seeds == _IN_THE_PICKLE else (*_unpack_simple(*call), seeds)
+    return _unpack(sent, call) if seeds == _IN_THE_PICKLE else (*_unpack_simple(*call), seeds)
 
 
-def _unpack(
-    sent: SentState | None,
-    pickled: Any,
-    places: list[Any],
-    present: list[str],
-    absent: list[str],
-    _: object,
-) -> tuple[Any, Any, Seeds | None]:
+def _unpack(sent: SentState | None, call: Any) -> tuple[Any, Any, Seeds | None]:
+    pickled, places, present, absent, _ = call
     namespace = worker_namespace()
     if sent:
         worker_state.begin_call(sent)
@@ -204,7 +183,7 @@ def pack_result(value: Any) -> Any:
         return (value,)
     with suppress_and_log():
         return _pack_around(value, []), []
-    finder = ResidentFinder()
+    finder = residents.ResidentFinder()
     finder.search(value, "result")
     for leaf, name, error in finder.found.values():
         if not isinstance(error, HoldsRuntime) and not residents.contains_runtime(leaf):
@@ -229,12 +208,10 @@ def unpack_result(packed: Any, holder: Holder) -> Any:
         return packed[0]
     pickled, staying = packed
     handles = [Handle(resident, holder) for resident in staying]
-    return load_in_kernel(Pickled(*pickled), handles)
+    return packing.load_in_kernel(Pickled(*pickled), handles)
 
 
-def _pack_simple(
-    fn: Any, args: tuple[Any, ...], namespace: dict[str, Any]
-) -> tuple[Any, ...] | None:
+def _pack_simple(fn: Any, args: Any, namespace: dict[str, Any]) -> tuple[Any, ...] | None:
     """A shortcut for a call that needs only a function and atoms. None for any other."""
     if not ATOMS.issuperset(map(type, args)):
         return None
@@ -263,7 +240,7 @@ def _pack_bare(code: CodeType, identity: int, name: str, qualname: str) -> bytes
     return pickle.dumps(packer.seal(), 5)
 
 
-_load_bare = functools.lru_cache(maxsize=256)(load_in_worker)
+_load_bare = functools.lru_cache(maxsize=256)(packing.load_in_worker)
 
 
 def _unpack_simple(packed: bytes, absent: tuple[str, ...] | None, args: Any) -> tuple[Any, Any]:

@@ -51,10 +51,8 @@ class _Edits:
 
     def start(self) -> None:
         """Look away from whatever has happened since ``collect``."""
-        inputs = self._inputs
-        self.baseline = Baseline(
-            inputs.namespace, inputs.twins.values(), inputs.regions, hashes=False
-        )
+        inputs, twins = self._inputs, self._inputs.twins.values()
+        self.baseline = Baseline(inputs.namespace, twins, inputs.regions, hashes=False)
         self._digests = [region.hash_chunks() if region.shared else [] for region in inputs.regions]
         self._unsent = {name: self._digest(name) for name in inputs.left_behind}
         # A name may be bound in a way that the cell's text does not show.
@@ -68,9 +66,8 @@ class _Edits:
             if digests and (region.has_moved() or region.hash_chunks() != digests):
                 self.regions.add(id(region))
         self.changed_unsent |= {n for n, was in self._unsent.items() if was != self._digest(n)}
-        self.rebound |= {
-            name for name, _ in self._identities.items() ^ self._identities_now().items()
-        }
+        differing = self._identities.items() ^ self._identities_now().items()
+        self.rebound |= {name for name, _ in differing}
 
     def _identities_now(self) -> dict[Name, int]:
         inputs = self._inputs
@@ -120,10 +117,8 @@ class Conflicts:
         edits, inputs = self._edits, self._inputs
         edits.collect()
         linked_twins, linked_regions = inputs.linked
-        linked = [
-            *map(inputs.twins.get, range(1, linked_twins + 1)),
-            *self._regions[:linked_regions],
-        ]
+        linked = [*map(inputs.twins.get, range(1, linked_twins + 1))]
+        linked += self._regions[:linked_regions]
         edited = edits.slots.keys() | edits.regions
         has_changes = bool(reply.patched or reply.memory)
         self.spares_links = has_changes and not edited.isdisjoint(map(id, linked))
@@ -186,9 +181,8 @@ class Conflicts:
     def merge_memory(self, index: int, offset: int, data: Any) -> Any:
         region = self._regions[index]
         is_shared = self._inputs.regions[index] is region and index >= self._inputs.linked[1]
-        if is_shared and (
-            id(region) in self._edits.regions or self._edits.baseline is not self._original
-        ):
+        is_edited = id(region) in self._edits.regions or self._edits.baseline is not self._original
+        if is_shared and is_edited:
             return merging.merged_memory(region, self._original_bytes(index), offset, data)
         return data
 
@@ -233,9 +227,8 @@ class Conflicts:
         """For an object with changes of both sides somewhere inside it."""
         if (old := merging.old_slots(look)) is None:
             return look[1] in (PICKLED, TENSOR)
-        ours = [
-            slot for aspect, slot in self._edits.slots.get(id(look[0]), ()) if aspect is look[1]
-        ]
+        slots = self._edits.slots.get(id(look[0]), ())
+        ours = [slot for aspect, slot in slots if aspect is look[1]]
         replaced = old.values() if any(slot is WHOLE for slot in ours) else map(old.get, ours)
         return not self._above_steps.isdisjoint(map(id, replaced))
 
@@ -247,9 +240,7 @@ class Conflicts:
         """The inputs as they were sent: by name, by their number in the pickle, and the regions."""
         inputs, packed = self._inputs, self._packed
         receiver = Receiver(inputs.namespace, False, inputs.regions[: inputs.linked[1]])
-        receiver.handles = {
-            target_of(handle).resident.key: handle for handle in inputs.picker.handles
-        }
+        receiver.handles = {target_of(each).resident.key: each for each in inputs.picker.handles}
         receiver.keeps_regions = True
         linked = [inputs.twins[number] for number in range(1, inputs.linked[0] + 1)]
         unpacker = Unpacker(packed.pickled, receiver, linked)

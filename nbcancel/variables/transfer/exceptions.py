@@ -16,8 +16,7 @@ from nbcancel._util import suppress_and_log
 from nbcancel.cancel import frames
 from nbcancel.variables.modules.main_module import worker_namespace
 from nbcancel.variables.pickling.packing import Packer, Pickled, load_in_kernel
-from nbcancel.variables.pickling.reducers import functions
-from nbcancel.variables.pickling.reducers.by_type import builtin_base, rebuild_exception
+from nbcancel.variables.pickling.reducers import by_type, functions
 
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _LONGEST_CHAIN = 200
@@ -56,48 +55,37 @@ class PackedError(NamedTuple):
 
 
 def pack_error(error: BaseException) -> PackedError:
-    errors = [error]
+    errors, numbers = [error], {id(error): 0}
 
     def number(other: BaseException | None) -> int | None:
-        if other is None:
-            return None
-        for position, known in enumerate(errors):
-            if known is other:
-                return position
-        if len(errors) >= _LONGEST_CHAIN:
-            return None
-        errors.append(other)
-        return len(errors) - 1
+        if other is not None and id(other) not in numbers and len(errors) < _LONGEST_CHAIN:
+            numbers[id(other)] = len(errors)
+            errors.append(other)
+        return numbers.get(id(other))
 
     chain = []
     for current in errors:  # grows meanwhile
         cls = type(current)
         members = current.exceptions if isinstance(current, BaseExceptionGroup) else ()
-        stack = [
-            _Frame(
-                code.co_filename,
-                line or 0,
-                code.co_name,
-                code.co_firstlineno,
-                str(frame.f_globals.get("__name__")),
-            )
-            for frame, line in traceback.walk_tb(current.__traceback__)
-            if not frames.is_ours(frame) and (code := frame.f_code)
-        ]
-        chain.append(
-            _PackedException(
-                _attempts(current),
-                (cls.__module__, cls.__name__, builtin_base(cls).__name__, _text(current, str)),
-                stack,
-                number(current.__cause__),
-                number(current.__context__),
-                current.__suppress_context__,
-                [found for member in members if (found := number(member)) is not None],
-                [_text(note, str) for note in getattr(current, "__notes__", ())],
-            )
+        stack = traceback.walk_tb(current.__traceback__)
+        packed = _PackedException(
+            _attempts(current),
+            (cls.__module__, cls.__name__, by_type.builtin_base(cls).__name__, _text(current, str)),
+            [_entry(frame, line) for frame, line in stack if not frames.is_ours(frame)],
+            number(current.__cause__),
+            number(current.__context__),
+            current.__suppress_context__,
+            [found for member in members if (found := number(member)) is not None],
+            [_text(note, str) for note in getattr(current, "__notes__", ())],
         )
+        chain.append(packed)
     filenames = {frame.filename for each in chain for frame in each.frames}
     return PackedError(chain, functions.sources_of(filenames))
+
+
+def _entry(frame: FrameType, line: int | None) -> _Frame:
+    code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+    return _Frame(code.co_filename, line or 0, code.co_name, code.co_firstlineno, module)
 
 
 def _text(value: Any, convert: Any = repr) -> str:
@@ -153,14 +141,14 @@ def _rebuild(packed: _PackedException) -> BaseException:
             if isinstance(loaded, BaseException):
                 return loaded
             cls, arguments, attributes = loaded
-            error = rebuild_exception(cls, arguments)
+            error = by_type.rebuild_exception(cls, arguments)
             vars(error).update(attributes)
             return error
     module, name, base_name, message = packed.outline
     base = getattr(builtins, base_name, Exception)
     body = {"__module__": module, "__str__": lambda self: message}
     bases = (Exception if issubclass(base, BaseExceptionGroup) else base,)
-    return rebuild_exception(type(name, bases, body), (message,))
+    return by_type.rebuild_exception(type(name, bases, body), (message,))
 
 
 def _traceback(frames: list[_Frame]) -> TracebackType | None:
@@ -180,12 +168,8 @@ def _stand_in(frame: _Frame) -> FrameType:
     for node in ast.walk(tree):  # its columns say nothing about the real line's
         vars(node).update(col_offset=-1, end_col_offset=-1)
     exec(compile(tree, "<stand-in>", "exec"), scope)
-    code = scope["stand_in"].__code__.replace(
-        co_filename=frame.filename,
-        co_name=frame.function,
-        co_qualname=frame.function,
-        co_firstlineno=frame.first_line,
-    )
+    code = scope["stand_in"].__code__.replace(co_name=frame.function, co_qualname=frame.function)
+    code = code.replace(co_filename=frame.filename, co_firstlineno=frame.first_line)
     generator = FunctionType(code, {"__name__": frame.module})()
     next(generator)
     made: FrameType = generator.gi_frame

@@ -12,12 +12,10 @@ from typing import Any
 from nbcancel._util import debug
 from nbcancel.cancel import DeviceLost, call_interruptibly
 from nbcancel.variables.handles.handle import Handle, WorkerPicker, target_of
-from nbcancel.variables.modules import origins
-from nbcancel.variables.modules.paths import ABSENT
+from nbcancel.variables.modules import origins, paths
 from nbcancel.variables.modules.used_names import Usage
-from nbcancel.variables.pickling import twins
+from nbcancel.variables.pickling import placeholders, twins
 from nbcancel.variables.pickling.packing import Packer, Pickled, why_not
-from nbcancel.variables.pickling.placeholders import Placeholder
 from nbcancel.variables.pickling.regions import Region, RegionIndex
 from nbcancel.variables.settings.randomness import RandomStreams
 from nbcancel.variables.settings.store import Name
@@ -31,7 +29,7 @@ _HISTORY = re.compile(r"_{1,3}|_i{1,3}|_i?\d+")
 _MOST_TEXTS = 1000
 
 
-class Unsent(Placeholder):
+class Unsent(placeholders.Placeholder):
     """In a worker, stands for a variable that stayed in the notebook."""
 
     __slots__ = ("_error",)
@@ -60,7 +58,7 @@ class Inputs:
         usage: Usage,
         *,
         background: bool,
-        defers_bulk: bool = False,
+        defers_bulk: bool,
     ) -> None:
         self.namespace = namespace
         self.picker = WorkerPicker(device)
@@ -109,8 +107,8 @@ class Inputs:
     def current(self, name: Name) -> Any:
         """What a variable or a module's attribute holds now."""
         if isinstance(name, str):
-            return self.namespace.get(name, ABSENT)
-        return name.read() if name.module in sys.modules else ABSENT
+            return self.namespace.get(name, paths.ABSENT)
+        return name.read() if name.module in sys.modules else paths.ABSENT
 
     def pack(self, usage: Usage) -> PackedInputs:
         """Pack what the code may use. Raises if a name that it is sure to read cannot be sent."""
@@ -139,10 +137,8 @@ class Inputs:
         return [origins.globals_of(v).get("__name__", type(v).__module__) for v in values]
 
     def _wanted(self, usage: Usage) -> set[str]:
-        if usage.everything:
-            names = {name for name in list(self.namespace) if not _HISTORY.fullmatch(str(name))}
-            return names | usage.names()
-        return usage.names()
+        names = list(self.namespace) if usage.everything else []
+        return usage.names() | {name for name in names if not _HISTORY.fullmatch(str(name))}
 
     def _exists(self, name: str) -> bool:
         return name in self.namespace and (name in ("In", "Out") or not self._hidden(name))
@@ -214,9 +210,8 @@ class Inputs:
         if sender.needs_more(packer.met, packer.usage, bool(picker.handles)):
             return None
         for name in sorted(filter(self._exists, packer.usage.binds - seen)):
-            leave_behind(
-                name, NameError(f"{name!r} was not sent to the worker: name it in the cell")
-            )
+            reason = f"{name!r} was not sent to the worker: name it in the cell"
+            leave_behind(name, NameError(reason))
         if self.streams:
             packer.dump(self.streams.seeds_for(packer.generators))
         self._is_first = False
@@ -240,12 +235,10 @@ class Inputs:
                 keys[index] = key = (region.start, region.size)
                 self.on_request[key] = region
                 pickled.blocks[index] = pickled.blocks[index]._replace(data=None)
-        borrowed: list[int] = []
-        copied: list[int] = []
-        for number, twin in found.items() if self.picker.handles else ():
-            if type(twin) is Handle:
-                is_here = target_of(twin).holder is self.picker.holder
-                (borrowed if is_here else copied).append(number)
+        among = found.items() if self.picker.handles else ()
+        holders = {number: target_of(twin).holder for number, twin in among if type(twin) is Handle}
+        borrowed = [number for number in holders if holders[number] is self.picker.holder]
+        copied = [number for number in holders if holders[number] is not self.picker.holder]
         for twin in found.values():
             # Numbered afresh, in the same way on both sides.
             self.twins[len(self.twins) + 1] = unsent[id(twin)][1] if id(twin) in unsent else twin

@@ -18,9 +18,7 @@ from nbcancel._util import debug, describe_error
 from nbcancel.steps import Holder
 from nbcancel.variables.changes import merging, patching
 from nbcancel.variables.handles.handle import Handle, target_of
-from nbcancel.variables.modules import import_quietly, used_names
-from nbcancel.variables.modules.paths import ABSENT
-from nbcancel.variables.modules.used_names import Usage
+from nbcancel.variables.modules import import_quietly, paths, used_names
 from nbcancel.variables.pickling import time_limits
 from nbcancel.variables.pickling.packing import Unpacker, as_sendable, collector_paused, why_not
 from nbcancel.variables.pickling.reducers.sides import Receiver
@@ -97,10 +95,8 @@ class KernelSide:
         """
         self._namespace = user_ns
         self._used = used = used_names.of_source(python_source)
-        for defers in (not background, False):
-            inputs = Inputs(
-                user_ns, hidden, device, used, background=background, defers_bulk=defers
-            )
+        for defer in (not background, False):
+            inputs = Inputs(user_ns, hidden, device, used, background=background, defers_bulk=defer)
             with contextlib.suppress(NotPlain):
                 packed, bulk = inputs.pack(used), inputs.pack_deferred()
                 break
@@ -129,7 +125,7 @@ class KernelSide:
         if isinstance(question, NameQuestion):
             if question.name not in self._namespace or question.name in self._inputs.values:
                 return None
-            packed = self._inputs.pack(Usage(reads={question.name}))
+            packed = self._inputs.pack(used_names.Usage(reads={question.name}))
             return packed if question.name in self._inputs.values else None
         region = self._inputs.on_request[question.key]
         runs = [(0, region.size)]
@@ -187,13 +183,12 @@ class KernelSide:
         offered = {name: value for name, value in withheld.items() if isinstance(name, str)}
         if offered:
             debug("withheld from a background step: %s", list(offered))
-        return Applied(
-            loaded.value, notes, offered, [*reply.places, *Reading(reply.state.table).places()]
-        )
+        places = [*reply.places, *Reading(reply.state.table).places()]
+        return Applied(loaded.value, notes, offered, places)
 
     def _is_trivial(self, name: Name, loaded: _LoadedReply) -> bool:
         """Whether it is of no interest that both sides have bound the name."""
-        is_alike = merging.is_same(loaded.bound.get(name, ABSENT), self._inputs.current(name))
+        is_alike = merging.is_same(loaded.bound.get(name, paths.ABSENT), self._inputs.current(name))
         is_input = name in self._inputs.values and name not in self._inputs.left_behind
         return name in self._used.scratch or (is_alike and not is_input)
 
@@ -216,9 +211,8 @@ class KernelSide:
             group: {key: value for key, value in keys.items() if Place(*group, key) not in skipped}
             for group, keys in reply.state.table.items()
         }
-        before = (
-            notebook_settings.read(Reach.RESTART) if table or reply.state.modules else Reading()
-        )
+        has_state = table or reply.state.modules
+        before = notebook_settings.read(Reach.RESTART) if has_state else Reading()
         # The worker's copy of a module that was not sent for this step is not the notebook's.
         sent = self._inputs.sender.selection.modules.keys()
         own = {m.code.name for m in reply.state.modules if m.code.name in sys.modules} - sent
@@ -309,30 +303,25 @@ class KernelSide:
         if link := reply.link:
             linked = dict(enumerate(inputs.twins[number] for number in link.twins))
             new_twins = of_unpacker(unpacker, link.packed)
-            for position, number in enumerate(link.packed, len(link.twins)):
-                if number in new_twins:
-                    linked[position] = new_twins[number]
+            positions = enumerate(link.packed, len(link.twins))
+            linked |= {position: new_twins[n] for position, n in positions if n in new_twins}
             regions = [receiver.regions[index] for index in link.regions]
         return _LoadedReply(copies, bound, value, linked, regions, handles)
 
     def _rebind(self, reply: Reply, loaded: _LoadedReply, spared: set[Name]) -> list[str]:
         namespace, inputs = self._namespace, self._inputs
-        notes = []
         originals = [inputs.twins[number] for number in reply.replaced]
         copies = dict(zip(map(id, originals), loaded.copies, strict=True))
-        if copies:
-            aliases = {
-                name: copies[id(value)]
-                for name, value in list(namespace.items())
-                if id(value) in copies and name not in spared and name not in reply.deleted
-            }
-            notes = [
-                f"{name} ({type(copy).__name__}) cannot be updated in place, so the name now "
-                "refers to the step's copy; a container that holds the old object keeps it"
-                for name, copy in aliases.items()
-                if loaded.bound.get(name, copy) is copy and not name.startswith("_")
-            ]
-            namespace.update(aliases)
+        held = list(namespace.items()) if copies else []
+        left = spared.union(reply.deleted)
+        aliases = {n: copies[id(old)] for n, old in held if id(old) in copies and n not in left}
+        notes = [
+            f"{name} ({type(copy).__name__}) cannot be updated in place, so the name now "
+            "refers to the step's copy; a container that holds the old object keeps it"
+            for name, copy in aliases.items()
+            if loaded.bound.get(name, copy) is copy and not name.startswith("_")
+        ]
+        namespace.update(aliases)
         for name, value in loaded.bound.items():
             if name in spared:
                 continue
@@ -340,9 +329,8 @@ class KernelSide:
                 notebook_settings.put(name, value)
             else:
                 namespace[name] = value
-        for name in reply.deleted:
-            if name not in spared:
-                namespace.pop(name, None)
+        for name in set(reply.deleted) - spared:
+            namespace.pop(name, None)
         return notes
 
     def _watch_cached_regions(self, holder: Holder) -> None:
@@ -355,5 +343,4 @@ class KernelSide:
 
 def _forget(holder: Holder, key: MemoryKey) -> None:
     _watched.discard((id(holder), key))
-    if holder.lost is None:
-        holder.post(region_cache.forget, key)
+    holder.post(region_cache.forget, key)

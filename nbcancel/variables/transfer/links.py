@@ -20,8 +20,7 @@ from nbcancel.variables.handles.handle import Handle, target_of
 from nbcancel.variables.modules.main_module import worker_namespace
 from nbcancel.variables.modules.used_names import Usage
 from nbcancel.variables.pickling.packing import Packer, as_sendable
-from nbcancel.variables.pickling.reducers import tensors
-from nbcancel.variables.pickling.reducers.by_type import reducer_for
+from nbcancel.variables.pickling.reducers import by_type, tensors
 from nbcancel.variables.pickling.regions import Region, RegionIndex, differing_runs
 
 from .payloads import LinkOffer, LinkUpdate
@@ -37,11 +36,7 @@ def offer(
     reached = {id(part): part for value in values for part in residents.reachable_from(value)}
 
     def linked(objects: dict[int, Any]) -> dict[int, Any]:
-        return {
-            number: value
-            for number, value in objects.items()
-            if id(value) in reached and is_watched(value)
-        }
+        return {n: each for n, each in objects.items() if id(each) in reached and is_watched(each)}
 
     old, new = linked(twins), linked(packed)
     index = RegionIndex(regions)
@@ -60,7 +55,7 @@ def spans_of(values: Iterable[Any]) -> list[Any]:
     probe.is_for_sending = False
     for value in values:
         is_array = hasattr(type(value), "__array_finalize__") or tensors.is_plain(value)
-        if is_array and (reducer := reducer_for(type(value))):  # type: ignore[arg-type]
+        if is_array and (reducer := by_type.reducer_for(type(value))):  # type: ignore[arg-type]
             reducer(probe, value)
     return probe.spans
 
@@ -105,7 +100,7 @@ class Link:
         self.regions = regions
         self._baseline = Baseline(namespace, objects.values(), regions)
         self._digests = [region.digests for region in regions]
-        weakref.finalize(self, _let_go, holder, token).atexit = False
+        weakref.finalize(self, holder.post, _drop, token).atexit = False
 
     def update(self, *, copy: bool) -> tuple[LinkUpdate, list[Any], list[Patch]]:
         """What the worker lacks, the objects that are still twins, and the patches to send."""
@@ -123,8 +118,3 @@ class Link:
         keys = [target_of(handle).resident.key for handle in self.handles]
         update = LinkUpdate(self.token, list(kept), targets, memory, keys)
         return update, list(kept.values()), patches
-
-
-def _let_go(holder: Holder, token: str) -> None:
-    if holder.lost is None:
-        holder.post(_drop, token)

@@ -18,16 +18,8 @@ from nbcancel.variables.handles import residents
 from nbcancel.variables.handles.residents import ResidentFinder
 from nbcancel.variables.modules import finalizers, scanning
 from nbcancel.variables.modules.main_module import worker_globals, worker_namespace
-from nbcancel.variables.pickling import time_limits, twins
-from nbcancel.variables.pickling.packing import (
-    HoldsRuntime,
-    Packer,
-    Pickled,
-    Unpacker,
-    as_sendable,
-    collector_paused,
-    region_of,
-)
+from nbcancel.variables.pickling import packing, time_limits, twins
+from nbcancel.variables.pickling.packing import Packer, Pickled, Unpacker, collector_paused
 from nbcancel.variables.pickling.reducers.by_type import LOCKS
 from nbcancel.variables.pickling.reducers.sides import Receiver
 from nbcancel.variables.pickling.regions import Region, RegionIndex
@@ -92,12 +84,13 @@ class WorkerSide:
         regions = []
         for index, block in enumerate(packed.pickled.blocks):
             if (key := packed.keys.get(index)) is None:
-                regions.append(region_of(block))
+                regions.append(packing.region_of(block))
             else:
                 regions.append(region_cache.fetch(key, block, self._ask))
                 self._cached[key] = regions[-1]
         receiver = Receiver(self._namespace, is_worker=True, regions=self._regions)
-        unpacker = Unpacker(packed.pickled, receiver, self._earlier(), regions)
+        receiver.regions += regions  # in place of the blocks, some of which have no data
+        unpacker = Unpacker(packed.pickled._replace(blocks=[]), receiver, self._earlier())
         for target in targets:
             function, payload = unpacker.load()
             function(target, payload)
@@ -134,9 +127,8 @@ class WorkerSide:
                 self._twins[self._count] = found[number]
         old = {key for baseline in self._baselines for key in baseline.by_id}
         opaque = old | self._staying.keys() | unwatched
-        self._baselines.append(
-            Baseline(self._namespace, self._twins.values(), self._regions, opaque)
-        )
+        baseline = Baseline(self._namespace, self._twins.values(), self._regions, opaque)
+        self._baselines.append(baseline)
 
     def _earlier(self) -> list[Any]:
         return [self._twins.get(number) for number in range(1, self._count + 1)]
@@ -160,17 +152,12 @@ class WorkerSide:
 
     def _look_up(self, name: str) -> Any:
         """The module's ``__getattr__``: ``pickle.load`` finds the notebook's classes this way."""
-        may_ask = not self._request.is_background and not name.startswith("__")
-        if (
-            may_ask
-            and name not in self._before
-            and threading.current_thread() is threading.main_thread()
-        ):
-            packed = self._ask(NameQuestion(name))
-            if packed is not None:
-                worker_state.add(packed.sent)
-                self._take(packed)
-                return self._namespace[name]
+        is_main = threading.current_thread() is threading.main_thread()
+        may_ask = is_main and not self._request.is_background and not name.startswith("__")
+        if may_ask and name not in self._before and (packed := self._ask(NameQuestion(name))):
+            worker_state.add(packed.sent)
+            self._take(packed)
+            return self._namespace[name]
         raise AttributeError(f"module '__main__' has no attribute {name!r}")
 
     @collector_paused
@@ -185,8 +172,8 @@ class WorkerSide:
         self._memory = self._baselines[-1].changed_memory()
         self._state = ReturnedState(self._namespace, self._request.wanted, self._unsent_places)
         self._process_change = process.change_since_applied()
-        started = set(threading.enumerate()) - self._threads
-        if not any(_is_users(thread) for thread in started):
+        started = set(threading.enumerate()) - self._threads - {threading.main_thread()}
+        if all(isinstance(thread, HelperThread) for thread in started):  # none of the user's
             for key, region in self._cached.items():
                 region_cache.store(key, region)
         WorkerSide._latest = self
@@ -207,17 +194,11 @@ class WorkerSide:
 
     def _pack(self, refused: dict[Name, str]) -> Reply:
         """Pack the reply. ``refused`` has what the notebook failed to load, and why."""
-        names = [
-            name
-            for name, value in self._after.items()
-            if isinstance(name, str)
-            and name not in _NOT_VARIABLES
-            and (self._before.get(name, _MISSING) is not value or name in self._sent)
-        ]
+        before, after = self._before, self._after
+        variables = (name for name in after if isinstance(name, str) and name not in _NOT_VARIABLES)
+        names = [n for n in variables if before.get(n, _MISSING) is not after[n] or n in self._sent]
         is_simple = not refused and not self._copied and not self._staying
-        new = [
-            value for name in names if (value := self._after[name]) is not self._before.get(name)
-        ]
+        new = [after[name] for name in names if after[name] is not before.get(name)]
         new += [self._value, *self._state.to_send(()).values()]
         if refused or any(self._changed) or self._may_refer_to_twins(new):
             self._number_the_bulk()
@@ -261,7 +242,7 @@ class WorkerSide:
         roots: dict[Any, Any] = {name: self._after[name] for name in names} | {"_": self._value}
         roots |= self._state.values
         for name, why in refused.items():
-            cause = HoldsRuntime(f"the notebook cannot load it ({why})")
+            cause = packing.HoldsRuntime(f"the notebook cannot load it ({why})")
             if isinstance(name, Place):
                 self._state.keep(name, cause)
             else:
@@ -285,54 +266,41 @@ class WorkerSide:
         return self._dump(names, patches, replaced, finder.found)
 
     def _dump(
-        self,
-        names: list[str],
-        patches: list[Patch],
-        replaced: set[int],
-        found: dict[int, tuple[Any, str, BaseException]],
+        self, names: list[str], patches: list[Patch], replaced: set[int], found: dict[int, Any]
     ) -> Reply:
+        """``found`` are the new residents, as a ``ResidentFinder`` has them."""
         before, after = self._before, self._after
+        renewed, copied = replaced | found.keys(), replaced - found.keys()
         kept = {n: twin for n, twin in self._twins.items() if id(twin) not in replaced}
-        copies = {n: twin for n, twin in self._twins.items() if id(twin) in replaced}
-        copies = {n: twin for n, twin in copies.items() if id(twin) not in found}
-        bound = [
-            name
-            for name in names
-            if before.get(name, _MISSING) is not after[name]
-            or id(after[name]) in replaced
-            or id(after[name]) in found
-        ]
+        copies = {n: twin for n, twin in self._twins.items() if id(twin) in copied}
+        rebound = {name for name in names if before.get(name, _MISSING) is not after[name]}
+        bound = [name for name in names if name in rebound or id(after[name]) in renewed]
         places = self._state.to_send(replaced)
         items = [*patches, *copies.values(), *(after[name] for name in bound)]
         if not (found or self._may_refer_to_twins((*items, *places.values(), self._value))):
             kept = {}
+        new = [value for value, _, _ in found.values()]
         packer = Packer(
             self._namespace,
             is_outbound=False,
             keeps_views=True,
-            twins=[*kept.values(), *(value for value, _, _ in found.values())],
+            twins=[*kept.values(), *new],
             known_regions=RegionIndex(self._regions),
             copies=2,
         )
         for item in items:
             time_limits.call(packer.dump_checked, item)
-        with packer.copying_locks():
-            for item in places.values():
-                time_limits.call(packer.dump_checked, item)
+        for item in places.values():
+            time_limits.call(packer.dump_checked, item, True)  # with new locks for its own
         time_limits.call(packer.dump_checked, self._value)
         if self._state.add_modules(packer.met):
             return self._dump(names, patches, replaced, found)
         finalizers.disarm(packer.finalizable)
         numbers = {id(twin): number for number, twin in reversed(kept.items())} if patches else {}
-        submodules = [
-            value.__name__ for name in bound if isinstance(value := after[name], types.ModuleType)
-        ]
+        submodules = [after[n].__name__ for n in bound if isinstance(after[n], types.ModuleType)]
         link = None
-        holding = [
-            *(value for value, _, _ in found.values()),
-            *(value for value in self._staying.values() if type(value) is not Unsent),
-            *residents.with_keys(self._linked_keys),
-        ]
+        holding = [*new, *(value for value in self._staying.values() if type(value) is not Unsent)]
+        holding += residents.with_keys(self._linked_keys)
         if holding:
             packed = twins.of_packer(packer, 1 + len(kept) + len(found))
             free = {n: twin for n, twin in kept.items() if id(twin) not in self._staying}
@@ -341,7 +309,7 @@ class WorkerSide:
             packer.seal(),
             list(kept),
             [residents.keep(*each) for each in found.values()],
-            [(index, offset, as_sendable(data)) for index, offset, data in self._memory],
+            [(index, offset, packing.as_sendable(data)) for index, offset, data in self._memory],
             [numbers[id(patch[1])] for patch in patches],
             list(copies),
             bound,
@@ -357,13 +325,10 @@ class WorkerSide:
         )
 
     def _names_reaching(self, number: int) -> list[Name]:
-        target = self._twins[number]
+        target = id(self._twins[number])
         roots: dict[Any, Any] = {n: self._after[n] for n in self._sent if n in self._after}
-        return [
-            name
-            for name, value in (roots | self._state.values).items()
-            if any(part is target for part in residents.reachable_from(value))
-        ]
+        roots |= self._state.values
+        return [name for name in roots if target in map(id, residents.reachable_from(roots[name]))]
 
 
 def _load_variable(unpacker: Unpacker, name: Name) -> Any:
@@ -374,7 +339,3 @@ def _load_variable(unpacker: Unpacker, name: Name) -> Any:
         raise pickle.UnpicklingError(
             f"{what} cannot be loaded in the worker ({summarize(error)})"
         ) from None
-
-
-def _is_users(thread: threading.Thread) -> bool:
-    return not isinstance(thread, HelperThread) and thread is not threading.main_thread()

@@ -1,6 +1,7 @@
 """A framework's values stay in the worker, and start no runtime in the kernel.
 
-Imports are slow, so each class shares a kernel. Only its last test may start a runtime there.
+Imports are slow, so each class shares a kernel. One of its tests starts a runtime there, after
+checking that those before it have not. The others pass either way.
 """
 
 from importlib.util import find_spec
@@ -47,11 +48,11 @@ class TestJax:
         kernel.run("twice = run(lambda w: [w * 2, 1], params['w'], device='cpu')")
         assert kernel.value("twice[0].fetch().tolist(), twice[1]") == ([2, 2, 2], 1)
 
-    def test_only_the_worker_has_the_runtime(self, kernel):
-        assert kernel.value(LIVE) == []
+    def test_the_worker_has_the_runtime(self, kernel):
         assert kernel.run(f"%%step\n{LIVE}").result == "['JAX']"
 
     def test_the_kernels_own_array_is_sent_and_stays_an_array(self, kernel):
+        assert kernel.value(LIVE) == []
         kernel.run("here = jnp.arange(2)")
         kernel.run("%%step\ntotal = int(here.sum())")
         assert kernel.value(f"total, isinstance(here, jax.Array), {LIVE}") == (1, True, ["JAX"])
@@ -90,11 +91,11 @@ class TestTensorFlow:
     def test_an_error_comes_back(self, kernel):
         assert "Error" in kernel.attempt("%%step\ntf.ones(2) + tf.ones(3)").ename
 
-    def test_only_the_worker_has_the_runtime(self, kernel):
-        assert kernel.value(LIVE) == []
+    def test_the_worker_has_the_runtime(self, kernel):
         assert kernel.run(f"%%step\n{LIVE}").result == "['TensorFlow']"
 
     def test_a_session_starts_the_runtime_in_the_kernel(self, kernel):
+        assert kernel.value(LIVE) == []
         kernel.run("tf.compat.v1.Session().close()")
         assert kernel.value(LIVE) == ["TensorFlow"]
 

@@ -13,34 +13,31 @@ import numpy
 from nbcancel.variables.objects import update_dict
 from nbcancel.variables.pickling.regions import Span
 
-from . import verified
+from . import tensors, verified
 from .sides import RECEIVER, BasePacker, Receiver, Reduced
-from .tensors import forbid_resizing
 
 _SMALL = 1 << 16
 
 
 def address(array: Any) -> int:
-    start: int = array.__array_interface__["data"][0]
-    return start
+    return int(array.__array_interface__["data"][0])
 
 
 def is_plain(array: Any) -> bool:
     """Whether its memory, its layout and its ``__dict__`` are all there is to it."""
     cls: Any = type(array)
-    if cls is numpy.ndarray:
+    plain = numpy.ndarray
+    if cls is plain or cls is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None):
         return True
-    masked = sys.modules.get("numpy.ma")
-    return bool(masked and cls is masked.MaskedArray) or (
-        cls.__reduce__ is numpy.ndarray.__reduce__
-        and cls.__reduce_ex__ is numpy.ndarray.__reduce_ex__
-    )
+    return bool(cls.__reduce__ is plain.__reduce__ and cls.__reduce_ex__ is plain.__reduce_ex__)
 
 
 def reduce_array(packer: BasePacker, array: Any) -> Reduced | Any:
     if not is_plain(array):
         return verified.reduce_array(packer, array)
-    cls, root = type(array), _root(array)
+    cls, root = type(array), array
+    while isinstance(root.base, numpy.ndarray):
+        root = root.base
     if array.dtype.hasobject or array.size == 0 or array.itemsize == 0:
         return _reduce_objects(array, root) if packer.keeps_views else NotImplemented
     layout = (array.shape, array.strides, array.dtype, array.flags.writeable)
@@ -60,12 +57,6 @@ def reduce_array(packer: BasePacker, array: Any) -> Reduced | Any:
         return _view, arguments
     state = dict(getattr(array, "__dict__", {}))
     return _view_as, (cls, *arguments), state, None, None, update_dict
-
-
-def _root(array: Any) -> Any:
-    while isinstance(array.base, numpy.ndarray):
-        array = array.base
-    return array
 
 
 def _bounds(array: Any) -> tuple[int, int]:
@@ -96,9 +87,8 @@ def _is_still_that_file(root: Any) -> bool:
     if sys.platform != "linux":
         with open(root.filename, "rb") as file:
             file.seek(root.offset)
-            return bool(
-                file.read(min(root.nbytes, _SMALL)) == root.reshape(-1).view("u1")[:_SMALL].data
-            )
+            head = file.read(min(root.nbytes, _SMALL))
+            return bool(head == root.reshape(-1).view("u1")[:_SMALL].data)
     with open("/proc/self/maps", "rb") as maps:
         for line in maps:
             start, end = (int(word, 16) for word in line.partition(b" ")[0].split(b"-"))
@@ -121,20 +111,12 @@ def _view_of_objects(root: Any, first: int, shape: Any, strides: Any, writeable:
     return _protected(numpy.ndarray(shape, object, root, first * root.itemsize, strides), writeable)
 
 
-def _view(
-    receiver: Receiver,
-    location: Any,
-    first: int,
-    is_owner: bool,
-    shape: Any,
-    strides: Any,
-    dtype: Any,
-    writeable: bool,
-) -> Any:
+def _view(receiver: Receiver, location: Any, first: int, is_owner: bool, *layout: Any) -> Any:
+    shape, strides, dtype, writeable = layout
     region, offset = receiver.locate(location)
     if (base := region.bases.get("numpy")) is None:
         if region.storages:
-            forbid_resizing(region)
+            tensors.forbid_resizing(region)
         base = region.roots[0]
         covers = isinstance(base, numpy.ndarray) and base.flags.forc and base.flags.writeable
         if not (covers and address(base) == region.start and base.nbytes >= region.size):
@@ -152,9 +134,8 @@ def _view_as(cls: type, *arguments: Any) -> Any:
     return _view(*arguments).view(cls)
 
 
-def _view_of_file(
-    cls: type, file: Any, first: int, shape: Any, strides: Any, dtype: Any, writeable: bool
-) -> Any:
+def _view_of_file(cls: type, file: Any, first: int, *layout: Any) -> Any:
+    shape, strides, dtype, writeable = layout
     path, inode, writable, offset, size = file
     if os.stat(path).st_ino != inode:
         raise pickle.UnpicklingError(f"its file, {path}, was replaced while it was on its way")

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbcancel.cancel import transparent
-from nbcancel.variables.modules import finalizers, module_goes_by_value, references
+from nbcancel.variables.modules import finalizers, module_goes_by_value, paths
 from nbcancel.variables.objects import update_dict
 from nbcancel.variables.settings import randomness
 from nbcancel.variables.settings.libraries import logs
@@ -46,7 +46,7 @@ def reducer_for(cls: Any) -> Reducer | None:
             packer.finalizable.append(value)
         if is_callable:  # as every class is, so this covers instances too
             packer.met.add(module if type(module := getattr(value, "__module__", 0)) is str else 0)
-            if reducer is None and (original := references.to_displaced(value)):
+            if reducer is None and (original := paths.reference_to_displaced(value)):
                 return original.__reduce__()
         return NotImplemented if reducer is None else reducer(packer, value)
 
@@ -158,14 +158,8 @@ def _cached_function(packer: BasePacker, cached: Any) -> Any:
     if functions.is_importable(cached):
         return NotImplemented
     attributes = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
-    return (
-        _cache,
-        (cached.__wrapped__, cached.cache_parameters()),
-        attributes,
-        None,
-        None,
-        update_dict,
-    )
+    arguments = (cached.__wrapped__, cached.cache_parameters())
+    return _cache, arguments, attributes, None, None, update_dict
 
 
 def _cache(function: Any, parameters: dict[str, Any]) -> Any:
@@ -238,6 +232,7 @@ def _bind(function: Any, instance: Any) -> Any:
 
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
 
 _BY_TYPE: dict[Any, Reducer] = {
     **dict.fromkeys((*LOCKS, threading.Condition), _lock),
@@ -248,15 +243,10 @@ _BY_TYPE: dict[Any, Reducer] = {
     type(functools.cache(len)): _cached_function,
     functools.cached_property: _cached_property,
     typing.NewType: _new_type,
-    typing.ParamSpec: _type_parameter,
-    typing.TypeVarTuple: _type_parameter,
     weakref.ref: _weak_reference,
-    weakref.WeakKeyDictionary: _weak_mapping,
-    weakref.WeakValueDictionary: _weak_mapping,
-    io.TextIOWrapper: _file,
-    io.BufferedReader: _file,
-    io.BufferedWriter: _file,
-    io.BufferedRandom: _file,
+    **dict.fromkeys((weakref.WeakKeyDictionary, weakref.WeakValueDictionary), _weak_mapping),
+    **dict.fromkeys((typing.ParamSpec, typing.TypeVarTuple), _type_parameter),
+    **dict.fromkeys(_FILES, _file),
 }
 _BY_BASE: list[tuple[type, Reducer]] = [
     (type, classes.reduce_class),

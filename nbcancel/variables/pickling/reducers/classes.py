@@ -21,7 +21,7 @@ from .functions import annotations_of, is_importable
 from .sides import RECEIVER, BasePacker, Receiver, Reduced
 
 _MADE_WITH_THE_CLASS = {"__dict__", "__weakref__", "_abc_impl", "__slots__", "__slotnames__"}
-_LAZY_ANNOTATIONS = {"__annotate_func__", "__annotations_cache__"}
+_MADE_WITH_THE_CLASS |= {"__annotate_func__", "__annotations_cache__"}  # for lazy annotations
 
 _by_token: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
@@ -39,7 +39,6 @@ def attributes_of(cls: type) -> dict[str, Any]:
         name: value
         for name, value in vars(cls).items()
         if name not in _MADE_WITH_THE_CLASS
-        and name not in _LAZY_ANNOTATIONS
         and not (isinstance(value, types.MemberDescriptorType) and value.__objclass__ is cls)
     }
 
@@ -56,13 +55,10 @@ def reduce_class(packer: BasePacker, cls: type) -> Reduced | Any:
     if sys.version_info >= (3, 14) and (annotated := annotations_of(cls)):
         attributes["__annotations__"] = annotated
     arguments = (token, type(cls), cls.__name__, cls.__bases__, body)
-    return _class, arguments, (RECEIVER, attributes, _virtual_subclasses(cls)), None, None, _fill
-
-
-def _virtual_subclasses(cls: type) -> list[type]:
-    if not isinstance(cls, abc.ABCMeta) or not hasattr(abc, "_get_dump"):
-        return []
-    return [found for reference in abc._get_dump(cls)[0] if (found := reference())]
+    is_abstract = isinstance(cls, abc.ABCMeta) and hasattr(abc, "_get_dump")
+    registered = abc._get_dump(cls)[0] if is_abstract else ()  # type: ignore[attr-defined]
+    virtual_subclasses = [found for reference in registered if (found := reference())]
+    return _class, arguments, (RECEIVER, attributes, virtual_subclasses), None, None, _fill
 
 
 def _class(token: str, meta: Any, name: str, bases: tuple[type, ...], body: Any) -> type:

@@ -22,10 +22,9 @@ _ELSEWHERE = _Elsewhere()
 
 
 def reducer_for(cls: type) -> Callable[[BasePacker, Any], Reduced] | None:
-    internals = sys.modules.get("pandas._libs.internals")
+    internals: Any = sys.modules.get("pandas._libs.internals")
     if not hasattr(getattr(internals, "BlockValuesRefs", None), "add_index_reference"):
         return None
-    assert internals is not None
     if cls is internals.BlockValuesRefs:
         return _reduce_refs
     if issubclass(cls, getattr(internals, "Block", ())):

@@ -79,11 +79,8 @@ def _dump_code(code: CodeType, identity: int) -> bytes:
     return marshal.dumps(code)
 
 
-@functools.lru_cache(maxsize=256)
-def _load_code(code: bytes) -> CodeType:
-    """Cached, so that repeated calls keep what the interpreter has learnt about the code."""
-    loaded: CodeType = marshal.loads(code)
-    return loaded
+#: Cached, so that repeated calls keep what the interpreter has learnt about the code.
+_load_code = functools.lru_cache(maxsize=256)(marshal.loads)
 
 
 def _function(code: bytes, home: Receiver | str | dict[str, Any], closure: Any) -> FunctionType:

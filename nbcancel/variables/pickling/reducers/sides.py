@@ -18,18 +18,13 @@ class BasePacker(cloudpickle.Pickler):  # type: ignore[misc]
 
     #: False if the pickle is only looked at.
     is_for_sending = True
+    #: The memory that the other side has already.
+    _known_regions: RegionIndex | None = None
 
-    def __init__(
-        self,
-        file: Any,
-        namespace: dict[str, Any],
-        is_outbound: bool,
-        keeps_views: bool,
-        known_regions: RegionIndex | None,
-    ) -> None:
+    def __init__(self, file: Any, namespace: Any, is_outbound: bool, keeps_views: bool) -> None:
         self.buffers: list[pickle.PickleBuffer] = []
         super().__init__(file, 5, self.buffers.append)
-        self.namespace = namespace
+        self.namespace: dict[str, Any] = namespace
         self.is_outbound = is_outbound
         self.keeps_views = keeps_views
         self.leaves_views_behind = is_outbound and keeps_views
@@ -43,7 +38,6 @@ class BasePacker(cloudpickle.Pickler):  # type: ignore[misc]
         self.copies_locks = False
         self.private_scopes: dict[int, dict[str, Any]] = {}
         self.spans: list[Span] = []
-        self._known_regions = known_regions
 
     def reduce_as_cloudpickle(self, value: Any) -> Any:
         return super().reducer_override(value)

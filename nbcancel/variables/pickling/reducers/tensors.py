@@ -74,15 +74,12 @@ def build_data(receiver: Receiver, data: tuple[Any, ...]) -> Any:
         _move_into_a_storage(region)
     start, size = region.start + offset, empty.element_size()
     for storage, address in region.storages:
-        covers = (
-            address <= region.start and region.start + region.size <= address + storage.nbytes()
-        )
+        covers = address <= region.start <= address + storage.nbytes() - region.size
         if covers and (start - address) % size == 0:
             return empty.set_(storage, (start - address) // size, shape, strides)
     skipped = offset % size
     if (storage := region.bases.get(f"torch{skipped}")) is None:
-        memory = region.as_array()[skipped:]
-        storage = torch.from_numpy(memory).untyped_storage()
+        storage = torch.from_numpy(region.as_array()[skipped:]).untyped_storage()
         region.bases[f"torch{skipped}"] = storage
     return empty.set_(storage, offset // size, shape, strides)
 
@@ -104,9 +101,7 @@ def forbid_resizing(region: Region) -> None:
         torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
 
 
-def _tensor(
-    receiver: Receiver, cls: Any, data: tuple[Any, ...], requires_grad: bool, is_leaf: bool
-) -> Any:
+def _tensor(receiver: Receiver, cls: Any, data: Any, requires_grad: bool, is_leaf: bool) -> Any:
     import torch
 
     tensor = build_data(receiver, data)
@@ -115,9 +110,8 @@ def _tensor(
     if is_leaf:
         return tensor.requires_grad_(requires_grad)
     with torch.enable_grad():
-        return _graph_left_behind().apply(
-            torch.empty(0, device="cpu", requires_grad=True), [tensor]
-        )
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        return _graph_left_behind().apply(anchor, [tensor])
 
 
 @functools.cache

@@ -56,9 +56,8 @@ def assigns_globals(module: str) -> bool:
 
 def is_filled_by(module: str, name: str) -> bool:
     """Whether the module's own code adds to the list or set of that name."""
-    return any(
-        f"{name}.{verb}(".encode() in _source(module) for verb in ("append", "add", "insert")
-    )
+    source = _source(module)
+    return any(f"{name}.{verb}(".encode() in source for verb in ("append", "add", "insert"))
 
 
 def _source(module: str) -> bytes:

@@ -16,11 +16,10 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from nbcancel._util import debug, describe_error, suppress_and_log
+from nbcancel._util import suppress_and_log
 from nbcancel.variables.modules import origins, paths
 from nbcancel.variables.modules.origins import package_of
-from nbcancel.variables.modules.paths import ABSENT, Path
-from nbcancel.variables.modules.references import Reference
+from nbcancel.variables.modules.paths import ABSENT, Path, Reference
 from nbcancel.variables.objects import ATOMS, IMMUTABLE_TYPE, is_constant
 
 from . import verdicts
@@ -30,14 +29,8 @@ _FOR_SETTINGS = re.compile(r"conf|setting|option|default|param|pref|flag|context
 _SMALL, _MANY, _DEPTH = 100, 100, 3
 _READING = ("items", "keys", "__iter__", "__len__", "__getitem__")
 
-
-class ValueChange(NamedTuple):
-    """A library's value that has changed."""
-
-    where: Reference
-    old: Any
-    new: Any
-    verdict: Verdict
+#: Where a library's value is, what it was, what it is now, and whether it is a setting.
+ValueChange = tuple[Reference, Any, Any, Verdict]
 
 
 class _Container(NamedTuple):
@@ -52,14 +45,12 @@ class _Container(NamedTuple):
     keys: frozenset[Any] | None = None
 
     def is_unchanged(self) -> bool:
-        try:
+        with suppress_and_log():  # an array has taken a number's place
             if type(self.then) is not dict:
                 return bool(self.now == self.then)
             grown = self.keys is not None and len(self.keys) != len(self.now)
             return not grown and bool(self.then.items() <= self.now.items())
-        except Exception as error:  # an array has taken a number's place
-            debug("ignored %s", describe_error(error))
-            return False
+        return False
 
 
 class ValueWatcher:
@@ -97,9 +88,8 @@ class ValueWatcher:
         for package in packages:
             for container in self._late.pop(package, ()):
                 _go_back_to_the_source(container)
-            yield from (
-                change for container in self._renew(package) for change in _changes_in(container)
-            )
+            for container in self._renew(package):
+                yield from _changes_in(container)
 
     def forget_changes(self, package: str) -> None:
         """Such as those that importing one of its plug-ins has made."""
@@ -160,10 +150,8 @@ def _inside(module: str, path: Path, value: Any) -> Any:
         is_wanted = is_wanted and "cache" not in str(path).lower()
         return value if is_wanted and all(map(is_constant, value)) else None
     # Looking into a dict with methods of its own could set it off.
-    if kind in (dict, OrderedDict, defaultdict) or (
-        issubclass(kind, dict)
-        and all(getattr(kind, name) is getattr(dict, name) for name in _READING)
-    ):
+    is_dict = issubclass(kind, dict) and all(getattr(kind, n) is getattr(dict, n) for n in _READING)
+    if is_dict or kind in (OrderedDict, defaultdict):
         held = value
     elif kind is SimpleNamespace or package_of(kind.__module__) == package_of(module):
         if issubclass(kind, ModuleType) or not kind.__dictoffset__:
@@ -193,7 +181,7 @@ def _changes_in(container: _Container) -> Iterator[ValueChange]:
             # If the library fills it, as with the names of plug-ins, more may belong with it.
             is_own = verdicts.is_filled_by(module, _last_name(path[:-1]))
             verdict = Verdict.UNCLEAR if is_own and not _is_for_settings(path) else Verdict.SETTING
-            yield ValueChange(Reference(module, path), then, now, verdict)
+            yield Reference(module, path), then, now, verdict
         return
     is_dict = owner is now
     for key, new in {**dict.fromkeys(then, ABSENT), **now}.items():
@@ -207,7 +195,7 @@ def _changes_in(container: _Container) -> Iterator[ValueChange]:
         homes = (module, type(owner).__module__)
         is_users = old is ABSENT or _holds_users_code(new)
         verdict = Verdict.SETTING if is_users else verdicts.judge(key, homes, is_constant(new))
-        yield ValueChange(Reference(module, (*path, (key,) if is_dict else key)), old, new, verdict)
+        yield Reference(module, (*path, (key,) if is_dict else key)), old, new, verdict
 
 
 def _is_addition(container: _Container, key: str, value: Any) -> bool:
@@ -245,13 +233,10 @@ def _as_it_is_now(container: _Container) -> _Container:
 
 def _go_back_to_the_source(container: _Container) -> None:
     """For a module that was imported unobserved: its file tells what its literals were."""
-    if type(container.then) is dict and (
-        not container.path or _is_for_settings(container.path[:1])
-    ):
-        then = verdicts.literals_of(container.module)
-        for step in container.path:
-            then = then.get(step if type(step) is str else step[0]) if type(then) is dict else None  # type: ignore[assignment]
-        if type(then) is dict:
-            container.then.update(
-                {k: then[k] for k in container.then.keys() & then if is_constant(then[k])}
-            )
+    path, then = container.path, container.then
+    if type(then) is dict and (not path or _is_for_settings(path[:1])):
+        found: Any = verdicts.literals_of(container.module)
+        for step in path:
+            found = found.get(_last_name((step,))) if type(found) is dict else None
+        if type(found) is dict:
+            then.update({key: found[key] for key in then.keys() & found if is_constant(found[key])})

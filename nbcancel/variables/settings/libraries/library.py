@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 
@@ -35,19 +36,14 @@ class Library(NamedTuple):
 
 
 def of_functions(
-    module: str, reach: Reach = Reach.FAR, *, is_per_thread: bool = False, **pairs: tuple[str, str]
+    module: str, reach: Reach = Reach.FAR, *, is_per_thread: bool = False, **names: Any
 ) -> Library:
-    """For settings that each have a getter and a setter, given by their dotted names."""
-
-    def call(library: Any, name: str, *args: Any) -> Any:
-        for part in name.split("."):
-            library = getattr(library, part)
-        return library(*args)
-
+    """For settings given by the dotted names of a getter and a setter, or of a ``set`` alone."""
+    pairs = {k: (v.replace("set", "get"), v) if type(v) is str else v for k, v in names.items()}
     return Library(
         module,
-        lambda library: {key: call(library, getter) for key, (getter, _) in pairs.items()},
-        lambda library, key, value: call(library, pairs[key][1], value),
+        lambda library: {key: attrgetter(getter)(library)() for key, (getter, _) in pairs.items()},
+        lambda library, key, value: attrgetter(pairs[key][1])(library)(value),
         reach,
         is_per_thread,
     )

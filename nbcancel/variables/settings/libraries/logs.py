@@ -56,9 +56,8 @@ def _read_levels(_: Any) -> dict[str, Any]:
 
 
 def _users_filters(logger: logging.Logger) -> tuple[Any, ...]:
-    return tuple(
-        f for f in logger.filters if type(f) is logging.Filter or origins.was_written_by_user(f)
-    )
+    is_users = origins.was_written_by_user
+    return tuple(each for each in logger.filters if type(each) is logging.Filter or is_users(each))
 
 
 def _write_level(_: Any, key: str, value: Any) -> None:
@@ -90,9 +89,7 @@ def _notebooks(logger: logging.Logger, to_files: bool) -> tuple[logging.Handler,
 
 def _read_handlers(to_files: bool, _: Any) -> dict[str, Any]:
     theirs = set(made_by_libraries)
-    loggers = (
-        each for each in _loggers() if each.handlers and not theirs.issuperset(each.handlers)
-    )
+    loggers = (each for each in _loggers() if each.handlers and not theirs >= {*each.handlers})
     found = {each.name: _notebooks(each, to_files) for each in loggers}
     return {name: own for name, own in found.items() if own}
 

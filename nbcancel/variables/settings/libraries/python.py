@@ -8,8 +8,7 @@ import re
 import sys
 from typing import Any
 
-from nbcancel.variables.modules.origins import was_written_by_user
-from nbcancel.variables.modules.paths import ABSENT
+from nbcancel.variables.modules import origins, paths
 
 from .library import Library, Reach, of_functions
 
@@ -54,13 +53,12 @@ def _read_warnings(warnings: Any) -> dict[str, Any]:
     def plain(pattern: Any) -> Any:
         return (pattern.pattern, pattern.flags) if isinstance(pattern, re.Pattern) else pattern
 
-    return {
-        "filters": tuple(
-            (action, plain(message), _name(category), plain(module), line)
-            for action, message, categories, module, line in warnings.filters
-            for category in (categories if type(categories) is tuple else [categories])
-        )
-    }
+    filters = tuple(
+        (action, plain(message), _name(category), plain(module), line)
+        for action, message, categories, module, line in warnings.filters
+        for category in (categories if type(categories) is tuple else [categories])
+    )
+    return {"filters": filters}
 
 
 def _write_warnings(warnings: Any, _: str, filters: Any) -> None:
@@ -75,17 +73,14 @@ def _write_warnings(warnings: Any, _: str, filters: Any) -> None:
 
 
 def _read_signals(signal: Any) -> dict[str, Any]:
-    handlers = {number.name: signal.getsignal(number) for number in signal.Signals}
-    return {
-        name: handler
-        for name, handler in handlers.items()
-        # The kernel sets the handler of SIGINT anew for each cell.
-        if name != "SIGINT" and was_written_by_user(getattr(handler, "__func__", handler))
-    }
+    # The kernel sets the handler of SIGINT anew for each cell.
+    found = {each.name: signal.getsignal(each) for each in signal.Signals if each.name != "SIGINT"}
+    functions = {name: getattr(handler, "__func__", handler) for name, handler in found.items()}
+    return {name: found[name] for name in found if origins.was_written_by_user(functions[name])}
 
 
 def _write_signal(signal: Any, name: str, handler: Any) -> None:
-    signal.signal(signal.Signals[name], signal.SIG_DFL if handler is ABSENT else handler)
+    signal.signal(signal.Signals[name], signal.SIG_DFL if handler is paths.ABSENT else handler)
 
 
 def _reloader() -> Any:
@@ -105,9 +100,7 @@ def _read_autoreload(_: Any) -> dict[str, Any]:
 
 LIBRARIES = {
     "sys": of_functions(
-        "sys",
-        recursion_limit=("getrecursionlimit", "setrecursionlimit"),
-        int_max_str_digits=("get_int_max_str_digits", "set_int_max_str_digits"),
+        "sys", recursion_limit="setrecursionlimit", int_max_str_digits="set_int_max_str_digits"
     ),
     "gc": Library(
         "gc",
@@ -116,7 +109,7 @@ LIBRARIES = {
         Reach.NEAR,
     ),
     "csv": of_functions("csv", field_size_limit=("field_size_limit", "field_size_limit")),
-    "socket": of_functions("socket", default_timeout=("getdefaulttimeout", "setdefaulttimeout")),
+    "socket": of_functions("socket", default_timeout="setdefaulttimeout"),
     "decimal": Library("decimal", _read_decimal, _write_decimal, is_per_thread=True),
     "locale": Library(
         "locale",
