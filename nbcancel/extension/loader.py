@@ -16,7 +16,7 @@ from nbcancel._util import Patches, debug, on_main_thread, participants, platfor
 from nbcancel.adapters import runtimes
 from nbcancel.adapters.processes import child_process_group
 from nbcancel.devices.session import Session
-from nbcancel.kernel.clicks import ClickRouter
+from nbcancel.kernel.buttons.clicks import ClickRouter
 from nbcancel.kernel.private_names import Unsupported
 from nbcancel.kernel.stops import StopListener
 from nbcancel.recovery import reports

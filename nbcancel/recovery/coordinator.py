@@ -20,7 +20,7 @@ from nbcancel._util import Participant, Patches, debug, describe_error, particip
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import BlockScope, Scope, deliveries, main_thread_deadlines, transparent
 from nbcancel.kernel.application import KernelApp
-from nbcancel.kernel.clicks import ClickRouter
+from nbcancel.kernel.buttons.clicks import ClickRouter
 from nbcancel.kernel.private_names import Unsupported
 from nbcancel.kernel.stops import StopListener
 from nbcancel.steps import Step

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 
 from nbcancel._util import Recovery, call_and_log, debug, participants, suppress_and_log
 from nbcancel.kernel.application import KernelApp, RawRequest
-from nbcancel.kernel.clicks import ClickRouter
+from nbcancel.kernel.buttons.clicks import ClickRouter
 
 from . import reports
 from .connections import Connections

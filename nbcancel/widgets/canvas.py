@@ -19,7 +19,7 @@ import comm
 import ipywidgets
 
 from nbcancel._util import RateLimit
-from nbcancel.kernel.clicks import ClickRouter
+from nbcancel.kernel.buttons.clicks import ClickRouter
 
 _ID_BYTES = 16384
 

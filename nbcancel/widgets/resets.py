@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from nbcancel._util import debug, describe_error, list_names, spawn
 from nbcancel.cancel import summarize
-from nbcancel.kernel.clicks import ClickRouter
+from nbcancel.kernel.buttons.clicks import ClickRouter
 from nbcancel.steps import DeviceStatus, Outlet, Step, Stream, current_step
 
 

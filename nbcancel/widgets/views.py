@@ -16,9 +16,9 @@ import ipywidgets
 
 from nbcancel import _util
 from nbcancel._util import Participant, Patches, Recovery, Stage, clock, participants, spawn
-from nbcancel.kernel.clicks import ClickRouter
+from nbcancel.kernel.buttons.clicks import ClickRouter
+from nbcancel.kernel.buttons.page_reloads import retried
 from nbcancel.kernel.output.output_area import OutputArea, OutputWatch, empty_our_display
-from nbcancel.kernel.page_reloads import retried
 from nbcancel.steps import Step
 
 from .auto_panel import AutoPanel

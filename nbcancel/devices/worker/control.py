@@ -225,7 +225,7 @@ def _is_a_thread_stuck() -> bool:
 
 
 def _cancelled_threads() -> set[int]:
-    return {i for i, family in owned.running.copy().items() if family.manager.is_cancelled}
+    return {i for i, work in owned.running.copy().items() if work.manager.is_cancelled}
 
 
 def _computes(idents: set[int]) -> bool:

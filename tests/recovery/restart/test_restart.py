@@ -1,5 +1,6 @@
 """Without a snapshot, a force takes the variables to a fresh interpreter."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -68,6 +69,11 @@ def test_a_value_that_fails_to_load_costs_no_other(kernel):
 
 def test_cells_are_numbered_on(forced):
     assert [cell.replies[0]["execution_count"] for cell in (forced.cell, forced.after)] == [4, 5]
+
+
+def test_steps_are_numbered_on(forced):
+    abandoned = int(re.search(r"step (\d+)", forced.cell.stderr)[1])
+    assert forced.kernel.value("__import__('nbcancel').get_session().steps[0].id") > abandoned
 
 
 def test_what_the_cell_had_bound_is_kept(kernel):

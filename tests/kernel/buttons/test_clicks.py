@@ -62,7 +62,7 @@ def test_an_unknown_ipykernel_warns_once_and_the_rest_works(start_kernel, ipyker
 def test_a_click_is_read_with_a_short_switch_interval_which_is_put_back(each_kernel):
     each_kernel.run("import sys, time; usual = 0.005; seen = []\n%steps")
     each_kernel.run(
-        "from nbcancel.kernel.clicks import ClickRouter\n"
+        "from nbcancel.kernel.buttons.clicks import ClickRouter\n"
         "def noting(*args, real=ClickRouter._handler_for):\n"
         "    seen.append(sys.getswitchinterval())\n"
         "    return real(*args)\n"

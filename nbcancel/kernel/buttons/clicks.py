@@ -26,8 +26,8 @@ from zmq.eventloop.zmqstream import ZMQStream
 from nbcancel import _util
 from nbcancel._util import Participant, Patches, Recovery, Stage, participants, switch_interval
 from nbcancel.cancel import deliveries
+from nbcancel.kernel import private_names
 
-from . import private_names
 from .page_reloads import Handler, Message, Reloads
 
 _Frames = list[zmq.Frame]

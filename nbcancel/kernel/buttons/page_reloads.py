@@ -15,9 +15,8 @@ from typing import Any
 import comm
 
 from nbcancel.cancel import deliveries, transparent
-
-from . import private_names
-from .output.cell_outlet import publish
+from nbcancel.kernel import private_names
+from nbcancel.kernel.output.cell_outlet import publish
 
 Message = dict[str, Any]
 Handler = Callable[[Message], object]

@@ -1,0 +1,1 @@
+"""Keeps widgets working while a cell is busy: clicks on our buttons, and a reloaded page."""
