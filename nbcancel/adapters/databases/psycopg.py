@@ -9,13 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import select
+import threading
 import weakref
 from typing import Any, cast
 
 import psycopg
 from psycopg.pq import ExecStatus, TransactionStatus
 
-from nbcancel._util import spawn
+from nbcancel._util import ForkSafeLock, spawn
 from nbcancel.adapters.native_calls import blocked_calls
 from nbcancel.adapters.native_calls.blocked_calls import BlockedCall, note, owed_here
 from nbcancel.cancel import context, transparent
@@ -32,6 +33,9 @@ class PsycopgAdapter(blocked_calls.BlockedCallAdapter):
         # The one private name: rollback() itself would wait for the lock that the query holds.
         self._rollback = psycopg.Connection._rollback_gen
         self._with_savepoints: weakref.WeakSet[Any] = weakref.WeakSet()
+        #: By connection, the threads that ask the server to cancel its query.
+        self._requests = weakref.WeakKeyDictionary[Any, list[threading.Thread]]()
+        self._guard = ForkSafeLock()
         self._hook_blocking()
         self._hook_async()
         super().install()
@@ -40,8 +44,10 @@ class PsycopgAdapter(blocked_calls.BlockedCallAdapter):
         if waits := call.inside(self._wait_code):
             connection = waits[0]["connection"]
             active = connection.pgconn.transaction_status == TransactionStatus.ACTIVE
-            if active and call.begin_interrupt(self.module):
-                spawn("psycopg", _cancel_query, connection)
+            with self._guard.lock:
+                if active and call.begin_interrupt(self.module):
+                    request = spawn("psycopg", _cancel_query, connection)
+                    self._requests.setdefault(connection, []).append(request)
 
     def _hook_blocking(self) -> None:
         plain_wait, plain_execute = psycopg.Connection.wait, psycopg.Cursor.execute
@@ -62,6 +68,10 @@ class PsycopgAdapter(blocked_calls.BlockedCallAdapter):
             raise cancelled
 
         def recover(connection: Any, before: int) -> None:
+            with self._guard.lock:
+                requests = self._requests.pop(connection, [])
+            for request in requests:  # one that came late would cancel the next query
+                request.join()
             if self._should_roll_back(connection, before):
                 with contextlib.suppress(psycopg.Error):
                     plain_wait(connection, self._rollback(connection))

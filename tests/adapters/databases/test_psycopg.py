@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import select
 
 import pandas as pd
@@ -14,6 +15,7 @@ sqlalchemy = pytest.importorskip("sqlalchemy")
 pytestmark = pytest.mark.skipif(not postgres.find_programs(), reason="needs PostgreSQL")
 
 ENDLESS = "select pg_sleep(600)"
+SAVING = "select 1 from pg_stat_activity where query like 'insert%' and state = 'active'"
 BOTH_THREADS = pytest.mark.parametrize("way", [on_this_thread, in_background])
 
 
@@ -54,6 +56,27 @@ def test_the_query_stops_on_the_server_and_clean_up_code_can_write(db, waiting, 
 
     assert cancel(way, session, lambda: db.execute(ENDLESS), save, waiting) == ""
     assert waiting() == 0
+    assert rows(db) == [1]
+
+
+def test_a_slow_cancel_request_does_not_reach_the_clean_up(db, admin, waiting, session):
+    requests, send = [], db.cancel_safe
+
+    def save():
+        db.execute("insert into t select 1 from pg_sleep(0.5)")
+
+    def send_late(**options):
+        """The first goes when a second has been made, and that when the next query has begun."""
+        requests.append(None)
+        if len(requests) == 1:
+            wait_until(lambda: len(requests) > 1)
+        else:
+            with contextlib.suppress(AssertionError):  # no query may begin before this is sent
+                wait_until(lambda: admin.execute(SAVING).fetchall(), timeout=0.2)
+        send(**options)
+
+    db.cancel_safe = send_late
+    assert cancel(in_background, session, lambda: db.execute(ENDLESS), save, waiting) == ""
     assert rows(db) == [1]
 
 
