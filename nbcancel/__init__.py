@@ -16,13 +16,12 @@ from __future__ import annotations
 
 import sys as _sys
 
-from ._version import __version__ as __version__
-
 TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 if TYPE_CHECKING:
     from typing import Any as _Any
 
     from ._api import *  # noqa: F403
+    from ._version import __version__ as __version__
     from .devices.session import Session
 del TYPE_CHECKING
 
@@ -34,6 +33,10 @@ __all__ = [  # noqa: F405
 
 
 def __getattr__(name: str) -> _Any:
+    if name == "__version__":
+        from ._version import __version__
+
+        return __version__
     if name not in __all__:
         raise AttributeError(f"module 'nbcancel' has no attribute {name!r}")
     from . import _api

@@ -39,7 +39,7 @@ class Stage(IntEnum):
     NOTEBOOK = 4
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Recovery:
     """One rollback or restart, as its participants see it."""
 

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from . import procfs
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class StuckWatch:
     """Watches a thread, of any process, that has been asked to run Python and has yet to do so.
 

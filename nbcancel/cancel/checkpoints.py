@@ -16,11 +16,12 @@ from .delivery.frames import transparent
 from .state import CancelState
 
 _T = TypeVar("_T")
+_current_context = context.current  # one look-up fewer, as checkpoints stand in tight loops
 
 
 def checkpoint() -> None:
     """Raise ``Cancelled`` if the current manager is cancelled and no shield is up."""
-    manager = context.current().checked
+    manager = _current_context().checked
     if manager and manager.level and (manager := context.live().checked) and manager.level:
         raise cancellation(manager)
 

@@ -30,7 +30,7 @@ class Level(IntEnum):
     BREAK_SHIELD = 3
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class GracePeriods:
     """How many seconds cancelled work gets when nobody is there to press Stop again."""
 

@@ -36,7 +36,7 @@ class Holder(Protocol):
         """Run one there before its next job. Takes no lock, so a finalizer may call it."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Job:
     """One call that a device makes for a step. A partial run has one for each stage.
 

@@ -10,7 +10,7 @@ from nbcancel._util import list_names
 _MOST_NAMES = 5
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Round:
     """How things stand when the members of cancelled work are visited."""
 
