@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from types import FrameType
 from typing import Any, TypeVar
 
+from nbcancel._util import suppress_and_log
+
 from . import context
 from .block_scope import cancellation, scope_here
 from .delivery.frames import transparent
@@ -48,11 +50,11 @@ def track(items: Iterable[_T], total: int | None = None) -> Iterator[_T]:
 
 def as_count(value: Any) -> float | None:
     """A plain number, as a panel's thread must not compute with a framework's."""
-    try:
-        number = value if type(value) is int else float(value)
-        return number if math.isfinite(number) else None
-    except Exception:
-        return None
+    if value is not None:
+        with suppress_and_log():
+            number = value if type(value) is int else float(value)
+            return number if math.isfinite(number) else None
+    return None
 
 
 @transparent

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import concurrent.futures
 
+from nbcancel._util import suppress_and_log
+
 
 class Cancelled(KeyboardInterrupt):
     """Raised inside work that has been asked to stop. ``except Exception`` lets it by."""
@@ -37,8 +39,7 @@ class SessionClosed(RuntimeError):
 
 def summarize(error: BaseException) -> str:
     """The error's type and first line, even if its ``__str__`` is broken."""
-    try:
+    lines = []
+    with suppress_and_log():
         lines = str(error).strip().splitlines()
-    except Exception:
-        lines = []
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -12,6 +12,8 @@ _RUNNER = "nbcancel.devices.cells.runner"
 
 @dataclass
 class CellRequest:
+    """A cell to run, with the variables that it may use."""
+
     #: Python, after IPython has rewritten magics and shell commands.
     source: str
     filename: str
@@ -24,6 +26,8 @@ class CellRequest:
 
 @dataclass
 class CellReply:
+    """What the cell changed, and its packed error if it raised one."""
+
     variables: Any
     error: Any
     #: The variables that stay in the worker only because the kernel has no memory for them.
@@ -61,6 +65,8 @@ class Prompt:
 
 @dataclass
 class VariableQuestion:
+    """The worker asks for more of the notebook's variables."""
+
     question: Any
 
 

@@ -23,6 +23,8 @@ _IDLE_SECONDS = 120.0
 
 
 class Lane(Enum):
+    """Which workers a job may get."""
+
     HOME = "needs the home worker"
     FOREGROUND = "gets the home worker if that is free, and else a spare"
     MAP = "a spare, for a caller that waits"

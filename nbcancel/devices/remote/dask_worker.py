@@ -42,6 +42,8 @@ _END_SECONDS = 30.0
 
 
 class ContextPlugin(WorkerPlugin):  # type: ignore[misc]
+    """Runs a ``ContextServer`` in this Dask worker for each context that a client opens."""
+
     name = WORKER_OPERATION
 
     def setup(self, worker: Any) -> None:

@@ -19,6 +19,8 @@ from nbcancel.variables import origins
 
 
 class NotebookEnvironment(NamedTuple):
+    """What a remote worker takes on of the notebook's folder, path and environment."""
+
     folder: str | None
     path: list[str]
     #: None for a variable that has been deleted.

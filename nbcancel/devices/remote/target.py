@@ -17,6 +17,8 @@ _EXAMPLE = "write the scheduler's address, such as tcp://10.0.0.5:8786"
 
 
 class Target(NamedTuple):
+    """The cluster to connect to, and how."""
+
     address: str
     #: Seconds, or None for never.
     keep_alive: float | None

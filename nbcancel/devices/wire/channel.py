@@ -48,6 +48,8 @@ class Transport(Protocol):
 
 
 class SocketTransport(Transport):
+    """A transport over a stream socket."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)  # whatever socket.setdefaulttimeout() says
         with contextlib.suppress(OSError):

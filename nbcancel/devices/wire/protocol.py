@@ -43,6 +43,8 @@ class Endpoints(NamedTuple):
 
 
 class JobRequest(NamedTuple):
+    """A job on its way to a worker."""
+
     #: A ``Call`` if ``raw``, else what ``variables.pack_call`` made.
     call: Any
     raw: bool
@@ -57,6 +59,8 @@ class JobRequest(NamedTuple):
 
 
 class JobReply(NamedTuple):
+    """How a job ended in its worker."""
+
     failed: bool
     #: The result, packed unless the job is raw, or else the packed error.
     value: Any
