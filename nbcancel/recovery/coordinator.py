@@ -150,7 +150,7 @@ class Coordinator(Participant):
     def _on_owed(self, owed: Scope) -> None:
         if (cell := self._cell) is None or not owed.on_main_thread:
             return
-        if not cell.attempt.locked() and cell.is_stuck(owed) and cell.attempt.acquire(False):
+        if not cell.recovering.locked() and cell.is_stuck(owed) and cell.recovering.acquire(False):
             spawn("recovery", self._recover, cell, owed.manager.reason)
 
     def _should_suspend(self) -> bool:
@@ -160,7 +160,7 @@ class Coordinator(Participant):
 
     def _on_suspend(self) -> None:
         self._forker.shared.gil_holder = 0
-        if (cell := self._cell) and cell.attempt.acquire(False):
+        if (cell := self._cell) and cell.recovering.acquire(False):
             spawn("recovery", self._hand_over, cell, None)
 
     def _recover(self, cell: RunningCell, reason: object) -> None:
@@ -203,13 +203,13 @@ class Coordinator(Participant):
     def _wait_for_work(self, cell: RunningCell) -> None:
         """A cancelled cell is not over while a framework, or its own forced thread, computes."""
         step, forced_at = cell.step, math.inf
-        if step.manager.is_forced and cell.has_stuck_thread() and cell.attempt.acquire(False):
+        if step.manager.is_forced and cell.has_stuck_thread() and cell.recovering.acquire(False):
             self._recover(cell, step.manager.reason)
         while name := busy_runtime():
             if step.manager.is_forced:
                 forced_at = min(forced_at, time.monotonic())
             if time.monotonic() - forced_at > _LAST_CHANCE_SECONDS:
-                if cell.attempt.acquire(False):
+                if cell.recovering.acquire(False):
                     self._restart(cell, step.manager.reason)
                 step.note(f"{name} is still computing for {step.title}.")
                 return

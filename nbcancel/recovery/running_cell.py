@@ -36,7 +36,7 @@ class RunningCell:
     snapshot: Snapshot | None = None
     why_no_snapshot: str = "NbCancel.snapshot is off"
     #: Taken by whoever begins a recovery, so that there is only one.
-    attempt: threading.Lock = field(default_factory=threading.Lock)
+    recovering: threading.Lock = field(default_factory=threading.Lock)
     _watch: StuckWatch | None = None
     _first_owed: float = 0.0
 
