@@ -38,7 +38,8 @@ del leftovers, step
 _DROP_WHAT_IS_KEPT = """
 getattr(get_ipython().history_manager, "outputs", {}).clear()
 for step in nbcancel.get_session().steps:
-    getattr(step.salvaged, "_packed", {}).clear()
+    if step.salvaged:
+        step.salvaged._values.clear()
     step.withheld.clear()
 """
 # IPython keeps each cell's text, output and traceback.
