@@ -90,11 +90,18 @@ class Device(abc.ABC):
         """Take the job. Only a foreground job may make this block."""
 
     def start_or_fail(self, job: Job) -> None:
-        """Start the job, or finish it with the error that keeps it from starting."""
+        """Start the job, or finish it with the error that keeps it from starting.
+
+        An interrupt, which may come while the job is being packed, is the caller's too.
+        """
         try:
             self.start(job)
         except Exception as error:
             job.finish(error=error)
+        except KeyboardInterrupt as error:
+            job.step.cancel()
+            job.finish(error=error)
+            raise
 
     @abc.abstractmethod
     def status(self) -> DeviceStatus:

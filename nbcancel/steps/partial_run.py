@@ -17,6 +17,7 @@ from nbcancel.cancel import Cancelled, DeviceLost, context, transparent
 from .device import Device, Holder, Job
 from .step import Step
 
+_Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
 _suspended: dict[bytes, Generator[Any, Any, Any]] = {}
 
 
@@ -26,7 +27,7 @@ class PartialRun(Step):
     __module__ = "nbcancel"
 
     _in_stage: bool
-    _recipe: tuple[Callable[..., Any], tuple[Any, ...]] | None
+    _recipe: _Recipe | None
 
     def send(self, value: Any = None) -> Any:
         """Run to the next ``yield`` and return what it yields; raise ``StopIteration`` at the end.
@@ -57,7 +58,7 @@ class PartialRun(Step):
         self._holder: Holder | None = None
         self.manager.watch(self._unwind_if_suspended)
 
-    def _run_stage(self, recipe: object, value: Any) -> tuple[Any] | None:
+    def _run_stage(self, recipe: _Recipe | None, value: Any) -> tuple[Any] | None:
         """What the stage yielded, or None if the step is over."""
         outcomes: queue.SimpleQueue[tuple[Any] | None] = queue.SimpleQueue()
 
@@ -87,6 +88,9 @@ class PartialRun(Step):
                 self._runs_on.start(job)
                 yielded = outcomes.get()
             except BaseException as error:
+                if isinstance(error, Cancelled) and outcomes.empty():  # while it was being packed
+                    self._in_stage, self._recipe = False, recipe
+                    self._unwind_if_suspended()
                 if isinstance(error, KeyboardInterrupt):
                     self.cancel()
                 else:
@@ -117,9 +121,7 @@ class PartialRun(Step):
 
 
 @transparent
-def advance(
-    key: bytes, recipe: tuple[Callable[..., Any], tuple[Any, ...]] | None, value: Any
-) -> tuple[bool, Any]:
+def advance(key: bytes, recipe: _Recipe | None, value: Any) -> tuple[bool, Any]:
     """Run one stage. Returns whether the generator yielded, and what it yielded or returned."""
     if recipe is not None:
         generator = recipe[0](*recipe[1])

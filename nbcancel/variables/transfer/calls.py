@@ -9,7 +9,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbcancel._util import suppress_and_log
-from nbcancel.cancel import DeviceLost
+from nbcancel.cancel import DeviceLost, call_interruptibly
 from nbcancel.steps import Holder, current_step
 from nbcancel.variables.handles import residents
 from nbcancel.variables.handles.handle import Handle, WorkerPicker
@@ -70,7 +70,7 @@ def _pack(
     if (places := sender.dump(packer) if sender else {}) is None:
         return None
     try:
-        packer.dump((fn, args))
+        call_interruptibly(packer.dump, (fn, args))
     except (DeviceLost, MemoryError):
         raise
     except Exception as error:
@@ -114,7 +114,7 @@ def _name_of(fn: Any) -> str:
 
 def _dump_global(packer: Packer, name: str, value: Any, fn: Any) -> None:
     try:
-        packer.dump_checked(value)
+        call_interruptibly(packer.dump_checked, value)
     except DeviceLost:
         raise
     except Exception as error:
