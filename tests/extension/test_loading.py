@@ -131,7 +131,9 @@ def test_uncancelled_cells_behave_as_on_a_stock_kernel(start_kernel):
     assert transcript(start_kernel(load=False), "%load_ext nbcancel") == stock
 
 
-def test_terminal_ipython(tmp_path):
+@pytest.fixture
+def terminal(tmp_path, no_process_is_left_behind):
+    """IPython in a terminal, which must exit cleanly after the test."""
     terminal = pexpect.spawn(
         sys.executable,
         ["-m", "IPython", "--simple-prompt", "--no-banner", "--ext=nbcancel"],
@@ -140,18 +142,30 @@ def test_terminal_ipython(tmp_path):
         timeout=PATIENCE,
         echo=False,
     )
-
-    def type_in(code, expected):
-        terminal.expect(r"In \[\d+\]: ")
-        terminal.sendline(code)
-        terminal.expect(expected)
-
     with terminal:
-        type_in("import time; kept = 41; print('beg' + 'an'); time.sleep(600)", "began")
-        terminal.sendintr()
-        terminal.expect("Stop was pressed")
-        type_in("%steps", r"Step +Name +Device +State[^\n]*\n1 +import time.* cancelled")
-        type_in("get_ipython().run_cell_magic('timeout', '10ms', 'time.sleep(600)')", "timed out")
-        type_in("get_ipython().run_cell_magic('step', '', 'kept + 1')", r"Out\[4\]: 42")
-        type_in("exit", pexpect.EOF)
+        yield terminal
+        type_in(terminal, "exit", pexpect.EOF)
     assert terminal.exitstatus == 0
+
+
+def type_in(terminal, code, expected):
+    terminal.expect(r"In \[\d+\]: ")
+    terminal.sendline(code)
+    terminal.expect(expected)
+
+
+def test_ctrl_c_in_a_terminal_cancels_the_step(terminal):
+    type_in(terminal, "import time; print('beg' + 'an'); time.sleep(600)", "began")
+    terminal.sendintr()
+    terminal.expect("Stop was pressed")
+    type_in(terminal, "%steps", r"Step +Name +Device +State[^\n]*\n1 +import time.* cancelled")
+
+
+def test_a_timeout_in_a_terminal(terminal):
+    cell = "get_ipython().run_cell_magic('timeout', '10ms', 'import time; time.sleep(600)')"
+    type_in(terminal, cell, "timed out")
+
+
+def test_a_step_cell_in_a_terminal(terminal):
+    cell = "kept = 41; get_ipython().run_cell_magic('step', '', 'kept + 1')"
+    type_in(terminal, cell, r"Out\[1\]: 42")

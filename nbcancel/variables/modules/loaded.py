@@ -21,6 +21,8 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from nbcancel._util import suppress_and_log
+
 from . import origins, paths, scanning
 from .paths import Path
 
@@ -198,10 +200,10 @@ def _wrapped_by(value: Any) -> Any:
 
 
 def _has_a_name(value: Any) -> bool:
-    try:
-        return callable(value) and type(value.__qualname__) is type(value.__module__) is str
-    except Exception:
-        return False
+    if callable(value):
+        with suppress_and_log():
+            return type(value.__qualname__) is type(value.__module__) is str
+    return False
 
 
 def _is_found_by_name(value: Any) -> bool:

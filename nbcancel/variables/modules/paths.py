@@ -8,6 +8,8 @@ import importlib
 import sys
 from typing import Any, NamedTuple
 
+from nbcancel._util import suppress_and_log
+
 #: Each step is an attribute's name, an item's key in a tuple, or one of the two below.
 Path = tuple[Any, ...]
 #: As a last step: what a list or a set holds, which is then replaced in place.
@@ -103,10 +105,9 @@ def reference_to(value: object) -> Reference | None:
 
 def reference_to_displaced(function: Any) -> Reference | None:
     """For the native function that a patch has replaced and still calls."""
-    try:
+    module = name = None
+    with suppress_and_log():
         module, name = function.__module__, function.__name__
-    except Exception:
-        return None
     if type(name) is not str or type(module) is not str or module not in sys.modules:
         return None
     if vars(sys.modules[module]).get(name, function) is function:

@@ -146,11 +146,10 @@ class _PlainPickler(pickle.Pickler):
 
 def _freeze(value: Any) -> bytes | None:
     file = io.BytesIO()
-    try:
+    with suppress_and_log():
         _PlainPickler(file, 5).dump(value)
-    except Exception:
-        return None
-    return file.getvalue()
+        return file.getvalue()
+    return None
 
 
 def _thaw(value: Any) -> Any:

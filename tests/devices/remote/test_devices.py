@@ -61,10 +61,26 @@ def test_a_force_spares_the_dask_worker_and_other_clients(cluster, remote, tmp_p
         assert theirs.result() == their_pid
         assert other.run(next, handle, device="cluster:0") == 0
         assert set(client.gather(plain)) <= {worker.pid for worker in cluster.workers}
+
+
+def test_a_step_finds_a_file_that_the_client_uploaded(cluster, session, tmp_path):
+    from distributed import Client
+
+    with Client(cluster.address, set_as_default=False) as client:
+        session.connect(client)
+        session.run(int, device="cluster:0")
         (tmp_path / "uploaded.py").write_text("VALUE = 4")
         client.upload_file(str(tmp_path / "uploaded.py"), load=False)
-        assert other.run(eval, "__import__('uploaded').VALUE", device="cluster:0") == 4
-        other.disconnect("cluster")
+        assert session.run(eval, "__import__('uploaded').VALUE", device="cluster:0") == 4
+
+
+def test_a_client_goes_on_after_its_device_is_disconnected(cluster, session):
+    from distributed import Client
+
+    with Client(cluster.address, set_as_default=False) as client:
+        session.connect(client)
+        session.run(int, device="cluster:0")
+        session.disconnect("cluster")
         assert cluster.contexts() == []
         assert client.submit(abs, -1).result() == 1
 
@@ -138,23 +154,40 @@ def test_a_dead_relay_fails_the_step_and_the_next_one_clears_up(cluster, remote,
     assert not is_alive(pid)
 
 
-def test_the_magics_and_residents_across_devices(cluster, kernel):
+@pytest.fixture
+def lab(cluster, kernel):
+    """A kernel that is connected, and has the generator ``rows`` in the worker of ``lab:1``."""
+    kernel.run(f"%devices connect {cluster.address} --name lab")
+    kernel.run("%%step --device lab:1\nimport os\nrows = (n for n in range(9)); home = os.getpid()")
+    yield kernel
+    kernel.attempt("%devices disconnect lab")  # a killed kernel's context waits out its keep-alive
+
+
+def test_the_magic_connects_without_importing_dask_into_the_kernel(cluster, kernel):
     cell = kernel.run(f"%devices connect {cluster.address} --name lab --keep-alive 2 min")
     assert cell.stdout == f"Connected lab to {cluster.address}: 2 Dask workers, keep-alive 2 min.\n"
     assert not kernel.value("'distributed' in __import__('sys').modules")
-    kernel.run("%%step --device lab:1\nimport os\nrows = (n for n in range(9)); home = os.getpid()")
-    assert cluster.worker_above(kernel.value("home")) == 1
-    assert kernel.run("%%step --device lab\nnext(rows), os.getpid() == home").result == "(0, True)"
-    assert re.search(r"lab:1 +ready .* MB .*rows", kernel.run("%devices").stdout)
-    kernel.run("%%step --device lab:1\nimport jax.numpy as jnp\nweights = jnp.arange(4)")
-    assert "Handle" in kernel.run("weights").result
+
+
+def test_a_cell_goes_to_the_worker_that_holds_its_resident(cluster, lab):
+    assert cluster.worker_above(lab.value("home")) == 1
+    assert re.search(r"lab:1 +ready .* MB .*rows", lab.run("%devices").stdout)
+    assert lab.run("%%step --device lab\nnext(rows), os.getpid() == home").result == "(0, True)"
+
+
+def test_only_a_resident_with_data_can_be_used_on_another_device(lab):
+    lab.run("%%step --device lab:1\nimport jax.numpy as jnp\nweights = jnp.arange(4)")
+    assert "Handle" in lab.run("weights").result
     for device in ("lab:0", "cpu"):
-        cell = kernel.run(f"%%step --device {device}\nint(weights.sum()), os.getpid() != home")
+        cell = lab.run(f"%%step --device {device}\nint(weights.sum()), os.getpid() != home")
         assert cell.result == "(6, True)"
-    assert "rows" in kernel.attempt("%%step --device lab:0\nnext(rows)").evalue
-    assert kernel.run("%devices disconnect lab").stdout == "Disconnected lab.\n"
-    assert cluster.contexts() == [] and "lab" not in kernel.run("%devices").stdout
-    assert "lab was disconnected" in kernel.attempt("weights.fetch()").evalue
+    assert "rows" in lab.attempt("%%step --device lab:0\nnext(rows)").evalue
+
+
+def test_the_magic_disconnects_and_handles_say_so(cluster, lab):
+    assert lab.run("%devices disconnect lab").stdout == "Disconnected lab.\n"
+    assert cluster.contexts() == [] and "lab" not in lab.run("%devices").stdout
+    assert "lab was disconnected" in lab.attempt("rows.fetch()").evalue
 
 
 def test_the_panel_shows_and_cancels_a_remote_step(cluster, kernel):
