@@ -108,12 +108,13 @@ def test_a_bare_wait_does_not_raise_for_a_step_that_was_being_cancelled(kernel):
         "def slow_to_stop():\n"
         "    with nbcancel.shield():\n"
         "        began.set()\n"
-        "        while not (step and step._bells): time.sleep(0.01)\n"
-        "step = None; step = nbcancel.get_session().submit(slow_to_stop)\n"
+        "        while not (step and step._wakeups): time.sleep(0.01)\n"
+        "        waited_for.append(step.state)\n"
+        "waited_for, step = [], None; step = nbcancel.get_session().submit(slow_to_stop)\n"
         "began.wait(); step.cancel()\n"
         "%wait"
     )
-    assert kernel.value("step.state") == "cancelled"
+    assert kernel.value("waited_for, step.state") == (["cancelling"], "cancelled")
 
 
 def test_stop_cancels_all_that_wait_is_waiting_for(kernel):
