@@ -34,6 +34,7 @@ _BUILT_IN = [
     ("joblib.parallel", "engines.joblib:JoblibAdapter"),
     ("IPython", "processes.process_starts:ShellEscapeAdapter"),
     ("tensorflow", "tensorflow:TensorFlowAdapter"),
+    ("keras", "keras:KerasAdapter"),
     ("sqlite3", "databases.sqlite:SqliteAdapter"),
     ("duckdb", "databases.duckdb:DuckDBAdapter"),
     ("psycopg", "databases.psycopg:PsycopgAdapter"),

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import itertools
+import queue
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import pytest
 import nbcancel
 from nbcancel import Cancelled, DeadlineExceeded, Session
 from nbcancel._util import clock, platform
+from nbcancel.cancel import deliveries
 from nbcancel.cancel.delivery import interrupts
 from tests.harness.waiting import PATIENCE, wait_until
 
@@ -56,6 +58,31 @@ def test_clean_up_runs_to_its_end(run):
     with pytest.raises(nbcancel.StepCancelled):
         run(work)
     assert log == [Cancelled, "finally"]
+
+
+def test_a_cancel_does_not_wait_for_the_hooks_that_are_told_of_it(run, monkeypatch):
+    """A collection may hold a hook up for seconds, as when it frees a TensorFlow iterator."""
+    told, seen_by_hook = threading.Event(), []
+
+    def hook(owed):
+        seen_by_hook.append(told.wait(PATIENCE))
+
+    monkeypatch.setattr(deliveries, "on_owed", [hook])
+
+    def work():
+        try:
+            go.put(nbcancel.context())
+            spin_for(2 * PATIENCE)
+        finally:
+            told.set()
+
+    go = queue.SimpleQueue()
+    canceller = threading.Thread(target=lambda: go.get().start_cancel())
+    canceller.start()
+    with pytest.raises(nbcancel.StepCancelled):
+        run(work)
+    canceller.join()
+    assert seen_by_hook and all(seen_by_hook)
 
 
 def test_callbacks_run_before_the_work_is_interrupted(run):
@@ -326,6 +353,7 @@ def test_no_collection_runs_while_python_lists_the_threads_frames():
     """There, on 3.11, whatever starts or ends a thread deadlocks."""
     script = """
 import gc, threading
+from nbcancel.cancel import deliveries
 from nbcancel.cancel.delivery import interrupts
 def start_a_thread(phase, info):
     if threading.current_thread() is threading.main_thread():

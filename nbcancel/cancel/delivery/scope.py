@@ -164,13 +164,14 @@ class Scope:
             return
         now = time.monotonic()
         self._owed_since = self._owed_since or now
-        for hook in deliveries.on_owed:
-            call_and_log(hook, self)
         if self._is_due(now):
             self._send()
         if self.is_owed and not self._sent_at:
             delay = min(_REPEAT_SECONDS, 0.001 + (now - self._owed_since) / 8)
             self._retry = clock.call_later(delay, self.attempt)
+        # Last, as a hook that starts a thread can set off a collection that takes seconds.
+        for hook in deliveries.on_owed:
+            call_and_log(hook, self)
 
     def error_for_signal(self, frame: FrameType) -> Cancelled | None:
         """What the main thread's signal handler should raise at ``frame``, if anything."""
@@ -314,7 +315,7 @@ class Deliveries(Participant):
         self.main_scopes: list[Scope] = []
         #: By thread id, the scope that has sent that thread an exception which it has yet to get.
         self.in_flight: dict[int, Scope] = {}
-        #: Each is told when a scope is owed a cancel, before that is sent. They must not block.
+        #: Each is told of every attempt to deliver a cancel that is owed. They must not block.
         self.on_owed: list[Callable[[Scope], None]] = []
         #: Each is shown the error that the main thread's signal handler is about to raise.
         self.before_raising: list[Callable[[FrameType, Cancelled], None]] = []

@@ -183,6 +183,24 @@ def keras_fit_stops_and_the_model_can_be_saved_and_trained(session):
     assert model.optimizer.iterations.numpy() == 4
 
 
+def keras_does_not_swallow_a_cancel_while_it_converts_its_logs(session):
+    class Loss:
+        def __float__(self):
+            nbcancel.context().start_cancel()
+            while True:
+                time.sleep(0.001)
+
+    def end_an_epoch():
+        keras.callbacks.CallbackList([]).on_epoch_end(0, {"loss": Loss()})
+        went_on.append(True)
+
+    went_on = []
+    for run_step in (session.run, lambda fn: session.submit(fn).result()):
+        with pytest.raises(nbcancel.StepCancelled):
+            run_step(end_an_epoch)
+    assert not went_on
+
+
 def other_steps_and_shielded_calls_go_on(session):
     queue = tf.queue.FIFOQueue(2, tf.int32)
     taken = []
