@@ -8,7 +8,6 @@ because ids are used again. psutil is imported late, as only a cancel should pay
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import signal
 import sys
@@ -16,78 +15,19 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from nbcancel._util import ForkSafeLock, debug, platform, spawn
+from nbcancel._util import debug, platform, spawn
 from nbcancel.adapters.imports import LateModule
 from nbcancel.cancel import ChildWork, Member, Round
 
-if platform.LINUX:
-    import resource
+from .process_marks import marks
 
 if TYPE_CHECKING:
     import psutil
 else:
     psutil = LateModule("psutil")
 
-NO_MARK = 0
-_RLIMIT_LOCKS = 10
 _CLOCK_SLACK = 1.0
 _KILL_SECONDS = 2.0
-
-
-class ProcessMarks(ForkSafeLock):
-    """Marks new processes, so that their orphaned descendants can be found later.
-
-    The mark is the soft limit on file locks: Linux has not enforced it since 2.4.25, and every
-    descendant inherits it, through ``setsid``, a double fork and an emptied environment alike. It
-    is set on this process between ``begin`` and ``end``. If starts overlap that need different
-    marks, a child may get the wrong one, so those marks are never used.
-    """
-
-    def __init__(self) -> None:
-        self._serials = itertools.count(1)
-        self._ambiguous: set[int] = set()
-        self._stock_limits = (0, 0)
-        super().__init__()
-
-    def after_fork(self, is_snapshot: bool) -> None:
-        super().after_fork(is_snapshot)
-        self._starting: list[int] = []
-
-    def new(self) -> int:
-        return 1 << 62 | os.getpid() << 36 | next(self._serials) if platform.LINUX else NO_MARK
-
-    def begin(self, mark: int) -> None:
-        """Call before starting a process, even one that is to have no mark."""
-        if not platform.LINUX:
-            return
-        with self.lock:
-            if not self._starting:
-                self._stock_limits = resource.getrlimit(_RLIMIT_LOCKS)
-            elif set(self._starting) != {mark}:
-                self._ambiguous.update(self._starting, [mark])
-            self._starting.append(mark)
-            if mark and self._stock_limits[1] == resource.RLIM_INFINITY:
-                resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
-
-    def end(self, mark: int) -> None:
-        with self.lock:
-            if mark in self._starting:  # not in a forked child, which keeps its mark
-                self._starting.remove(mark)
-                if not self._starting and (mark or self._ambiguous):
-                    resource.setrlimit(_RLIMIT_LOCKS, self._stock_limits)
-
-    def find(self, wanted: set[int]) -> list[int]:
-        """The ids of the other processes that have one of these marks."""
-        found, wanted = [], wanted - self._ambiguous - {NO_MARK}
-        for name in os.listdir("/proc") if wanted else ():
-            if name.isdigit() and int(name) != os.getpid():
-                with contextlib.suppress(OSError):
-                    if resource.prlimit(int(name), _RLIMIT_LOCKS)[0] in wanted:
-                        found.append(int(name))
-        return found
-
-
-marks = ProcessMarks()
 
 
 def _now() -> float:

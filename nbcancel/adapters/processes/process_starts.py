@@ -19,14 +19,30 @@ from nbcancel.adapters.registry import Adapter, hook, patches_of
 from nbcancel.cancel import call_interruptibly, deliveries, owned, transparent
 
 from . import child_process_group, child_processes
-from .child_processes import NO_MARK, marks
+from .process_marks import NO_MARK, marks
 
-_STARTERS = ("anyio", "asyncio", "os", "pexpect", "psutil", "pty", "ptyprocess", "subprocess")
-_MULTIPROCESSING = ("context", "popen_fork", "popen_spawn_posix", "process", "util")
-_IPYTHON_UTILS = [f"IPython.utils._process_{kind}" for kind in ("common", "posix", "win32")]
 _rules = OwnerRules(
-    relays=[*_STARTERS, *(f"multiprocessing.{module}" for module in _MULTIPROCESSING)],
-    for_user=["IPython.core.interactiveshell", *_IPYTHON_UTILS],
+    relays=[
+        "anyio",
+        "asyncio",
+        "multiprocessing.context",
+        "multiprocessing.popen_fork",
+        "multiprocessing.popen_spawn_posix",
+        "multiprocessing.process",
+        "multiprocessing.util",
+        "os",
+        "pexpect",
+        "psutil",
+        "pty",
+        "ptyprocess",
+        "subprocess",
+    ],
+    for_user=[
+        "IPython.core.interactiveshell",
+        "IPython.utils._process_common",
+        "IPython.utils._process_posix",
+        "IPython.utils._process_win32",
+    ],
     loop=USER,
 )
 

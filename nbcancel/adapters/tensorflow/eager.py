@@ -32,12 +32,27 @@ _GET_NEXT = "IteratorGetNext"
 RESETS = {"DeserializeIterator", "MakeIterator", "MultiDeviceIteratorInit"}
 _HARMLESS = {"DeleteIterator", "DeleteMultiDeviceIterator", "SerializeIterator"}
 # Ops that can wait or loop for ever. The fast path, which other ops keep, takes no manager.
-_READS = {"IteratorGetNextAsOptional", "IteratorGetNextSync", "MultiDeviceIteratorGetNextFromShard"}
-_DATASETS = {"DatasetToSingleElement", "DatasetToTFRecord", "ReduceDataset", "SaveDataset"}
-_COLLECTIVES = ("AllToAll", "BcastRecv", "BcastSend", "Gather", "Reduce")
-_QUEUE_OPS = ("Dequeue", "DequeueMany", "DequeueUpTo", "Enqueue", "EnqueueMany")
-_WAITS = {f"Collective{op}V2" for op in _COLLECTIVES} | {f"Queue{op}V2" for op in _QUEUE_OPS}
-_DIVERTED = {_GET_NEXT, *_READS, *_DATASETS, *_WAITS, *RESETS}
+_BLOCKING = {
+    _GET_NEXT,
+    "CollectiveAllToAllV2",
+    "CollectiveBcastRecvV2",
+    "CollectiveBcastSendV2",
+    "CollectiveGatherV2",
+    "CollectiveReduceV2",
+    "DatasetToSingleElement",
+    "DatasetToTFRecord",
+    "IteratorGetNextAsOptional",
+    "IteratorGetNextSync",
+    "MultiDeviceIteratorGetNextFromShard",
+    "QueueDequeueManyV2",
+    "QueueDequeueUpToV2",
+    "QueueDequeueV2",
+    "QueueEnqueueManyV2",
+    "QueueEnqueueV2",
+    "ReduceDataset",
+    "SaveDataset",
+}
+_DIVERTED = _BLOCKING | RESETS
 
 
 @dataclass(slots=True)

@@ -1,12 +1,6 @@
 """Cancels one ``Session.run`` of TensorFlow 1, and leaves the session open.
 
-TensorFlow can cancel a run only by closing its session, or when one of its ops fails. So each run
-also waits on a private queue. The end of the real work puts an item there. ``abort`` closes the
-queue, which fails the wait and with it the run, and then deletes it; the next use makes it anew.
-
-Invariants: a queue is idle only when no run waits on it and no thread will abort it. Its ops exist
-only in the native session. They are never part of the user's ``tf.Graph``, so nothing that lists,
-saves or exports it can see them, and op seeds do not shift.
+Invariant: an abort queue is idle only when no run waits on it and no thread will abort it.
 """
 
 from __future__ import annotations
@@ -14,7 +8,6 @@ from __future__ import annotations
 import os
 import threading
 import time
-import uuid
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -29,6 +22,7 @@ from nbcancel.adapters.registry import Adapter
 from nbcancel.cancel import context, summarize, transparent
 
 from . import private_api
+from .abort_queues import AbortQueue, OpNames
 from .eager import LOST_PLACE, RESETS, cancelled_here
 
 v1 = tf.compat.v1
@@ -38,70 +32,6 @@ _HARMLESS = {"IteratorToStringHandle", "SerializeIterator"}
 # TensorFlow plans and keeps a run anew for each queue, so equal runs at once get only so many.
 _MOST_EQUAL_RUNS = 8
 _ABORT_AGAIN_SECONDS = 0.01
-_INT32 = tf.int32.as_datatype_enum
-_INTS = v1.AttrValue(list=v1.AttrValue.ListValue(type=[_INT32]))
-
-#: The names of the ops that a run asks for.
-OpNames = tuple[str, ...]
-
-
-class AbortQueue:
-    """The queue of one run at a time. It does not hold its session, so that this can be freed."""
-
-    def __init__(self, names: private_api.SessionApi, session: Any) -> None:
-        self._tf = names
-        self._prefix = f"nbcancel/{uuid.uuid4().hex}/"
-        self._placeholders = tf.Graph()
-        self._targets: dict[OpNames, list[Any]] = {}
-        zero = v1.AttrValue(tensor=tf.make_tensor_proto(0))
-        self._extend(
-            session,
-            self._node("queue", "FIFOQueueV2", component_types=_INTS),
-            self._node("item", "Const", dtype=v1.AttrValue(type=_INT32), value=zero),
-            self._node("wait", "QueueDequeueV2", "queue", component_types=_INTS),
-            self._node("close", "QueueCloseV2", "queue"),
-            self._node("abort", "DestroyResourceOp", "queue", after=[self._prefix + "close"]),
-        )
-        self._wait, self._abort = self._handle("wait"), self._handle("abort")
-        # The first time plans the run, which is slow in a big graph and so must not wait for a
-        # cancel. The second proves that the queue comes back.
-        self.abort(session)
-        self.abort(session)
-
-    def serves(self, ops: OpNames) -> bool:
-        return ops in self._targets
-
-    def targets(self, session: Any, ops: OpNames) -> list[Any]:
-        """What a run of ``ops`` must also ask for."""
-        if ops not in self._targets:
-            done, release = f"done{len(self._targets)}", f"release{len(self._targets)}"
-            trigger = self._node(done, "ControlTrigger", after=ops)  # NoOp would skip dead branches
-            options: dict[str, Any] = {"after": [self._prefix + done], "Tcomponents": _INTS}
-            put = self._node(release, "QueueEnqueueV2", "queue", "item", **options)
-            self._extend(session, trigger, put)
-            self._targets[ops] = [self._wait, self._handle(release)]
-        return self._targets[ops]
-
-    def abort(self, session: Any) -> None:
-        # On this thread, as the run that is being cancelled may occupy all of the session's.
-        self._tf.plain_run(session, self._tf.on_this_thread, {}, [], [self._abort], None)
-
-    def _node(
-        self, name: str, op: str, *inputs: str, after: Iterable[str] = (), **attrs: Any
-    ) -> Any:
-        sources = [*(self._prefix + source for source in inputs), *(f"^{x}" for x in after)]
-        return v1.NodeDef(
-            name=self._prefix + name, op=op, input=sources, attr=attrs, device="/device:CPU:0"
-        )
-
-    def _extend(self, session: Any, *nodes: Any) -> None:
-        graph_def = v1.GraphDef(node=nodes, versions=session.graph.graph_def_versions)
-        self._tf.extend(session, graph_def.SerializeToString())
-
-    def _handle(self, name: str) -> Any:
-        """A run takes handles of ops, but uses only their names."""
-        substitute = self._placeholders.create_op("NoOp", [], [], name=self._prefix + name)
-        return self._tf.handle_of(substitute)
 
 
 class _SessionState:
@@ -260,7 +190,8 @@ def _iterator_uses(session: Any, state: _SessionState, ops: OpNames) -> list[tup
 def _upstream(ops: Iterable[Any]) -> Iterator[Any]:
     todo, seen = list(ops), set()
     while todo:
-        if (op := todo.pop()).name not in seen:
+        op = todo.pop()
+        if op.name not in seen:
             seen.add(op.name)
             yield op
             todo += [*(source.op for source in op.inputs), *op.control_inputs]

@@ -17,19 +17,16 @@ import sys
 import threading
 import time
 from types import FrameType
-from typing import Any
-
-from threadpoolctl import ThreadpoolController
 
 from nbcancel._util import Participant, call_and_log, debug, participants, platform, procfs, spawn
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import Level, frames, owned, private_signal
-from nbcancel.devices.resources import usable_cores
 from nbcancel.devices.wire.channel import SocketChannel
 from nbcancel.devices.wire.protocol import PROBE, StepProxy
 from nbcancel.steps import activity
 
 from . import imported_packages
+from .thread_limit import ThreadLimit
 
 _TICK_SECONDS = 0.1
 # A cancelled thread that has run no Python for this long is in native code.
@@ -37,8 +34,6 @@ _MOMENT = 0.03
 _PROBE_SECONDS = 0.005
 # Sending back what a stopped cell changed may hold the GIL for a while, and is worth the wait.
 _WRAP_UP_SECONDS = 1.0
-_LIBRARIES = ("OMP", "OPENBLAS", "MKL", "BLIS")
-_LIMITS = (*(f"{library}_NUM_THREADS" for library in _LIBRARIES), "VECLIB_MAXIMUM_THREADS")
 
 
 class Control(Participant):
@@ -169,40 +164,6 @@ class Control(Participant):
             self._is_limiting = True
             call_and_log(self._limit.set, self._threads)
             self._is_limiting = False
-
-
-class ThreadLimit:
-    """Keeps numerical libraries to a share of the cores."""
-
-    def __init__(self) -> None:
-        self._limit: int | None = None
-        self._modules = 0
-        self._pools: list[Any] = []
-
-    def set(self, limit: int | None) -> None:
-        """Call it on the main thread, as OpenMP keeps a limit for each thread. None lifts it.
-
-        Where the user has set a lower one in the environment, that holds.
-        """
-        if limit == self._limit:
-            return
-        self._limit = limit
-        chosen = {name: os.environ.get(name, "") for name in _LIMITS}
-        count = min([limit or usable_cores(), *(int(v) for v in chosen.values() if v.isdigit())])
-        count = max(1, count)
-        # For libraries that are loaded later. These stay out of os.environ, the notebook's own.
-        for name, value in chosen.items():
-            if limit or value:
-                os.putenv(name, str(count) if limit else value)
-            else:
-                os.unsetenv(name)
-        if self._modules != len(sys.modules):
-            self._pools = ThreadpoolController().lib_controllers
-            self._modules = len(sys.modules)
-        for pool in self._pools:
-            pool.set_num_threads(count)
-        if set_torch_threads := getattr(sys.modules.get("torch"), "set_num_threads", None):
-            set_torch_threads(count)
 
 
 def _ignore_sigint(*_: object) -> None:

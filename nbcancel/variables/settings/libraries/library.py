@@ -36,10 +36,9 @@ class Library(NamedTuple):
 
 
 def of_functions(
-    module: str, reach: Reach = Reach.FAR, *, is_per_thread: bool = False, **names: Any
+    module: str, reach: Reach = Reach.FAR, *, is_per_thread: bool = False, **pairs: tuple[str, str]
 ) -> Library:
-    """For settings given by the dotted names of a getter and a setter, or of a ``set`` alone."""
-    pairs = {k: (v.replace("set", "get"), v) if type(v) is str else v for k, v in names.items()}
+    """For settings that each have a getter and a setter, given by their dotted names."""
     return Library(
         module,
         lambda library: {key: attrgetter(getter)(library)() for key, (getter, _) in pairs.items()},

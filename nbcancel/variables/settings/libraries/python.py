@@ -100,7 +100,9 @@ def _read_autoreload(_: Any) -> dict[str, Any]:
 
 LIBRARIES = {
     "sys": of_functions(
-        "sys", recursion_limit="setrecursionlimit", int_max_str_digits="set_int_max_str_digits"
+        "sys",
+        recursion_limit=("getrecursionlimit", "setrecursionlimit"),
+        int_max_str_digits=("get_int_max_str_digits", "set_int_max_str_digits"),
     ),
     "gc": Library(
         "gc",
@@ -109,7 +111,7 @@ LIBRARIES = {
         Reach.NEAR,
     ),
     "csv": of_functions("csv", field_size_limit=("field_size_limit", "field_size_limit")),
-    "socket": of_functions("socket", default_timeout="setdefaulttimeout"),
+    "socket": of_functions("socket", default_timeout=("getdefaulttimeout", "setdefaulttimeout")),
     "decimal": Library("decimal", _read_decimal, _write_decimal, is_per_thread=True),
     "locale": Library(
         "locale",

@@ -14,8 +14,8 @@ from typing import Any
 
 import xxhash
 
+from .frameworks import keras_state, tensorflow_context
 from .library import Library
-from .scientific import keras_state, tensorflow_context
 
 STATE = "random state"
 # PyTorch's state has this size, and its first word at this offset.
