@@ -51,15 +51,19 @@ class Runtime:
         """Give back memory that no value uses. Only called while the runtime is live."""
 
 
+def tensorflow_context() -> Any:
+    """It holds ``tf.random``'s seed, as ``_seed``, and the generator of each op's, as ``_rng``."""
+    module = sys.modules.get("tensorflow.python.eager.context")
+    return getattr(module, "context_safe", lambda: None)()
+
+
 class TensorFlow(Runtime):
     name = "TensorFlow"
     module = "tensorflow"
     packages = frozenset({"tensorflow"})
 
     def is_live(self) -> bool:
-        eager = sys.modules.get("tensorflow.python.eager.context")
-        context = getattr(eager, "context_safe", lambda: None)()
-        if getattr(context, "_initialized", False):
+        if getattr(tensorflow_context(), "_initialized", False):
             return True
         client = sys.modules.get("tensorflow.python.client.session")
         counter = getattr(client, "_python_session_create_counter", None)

@@ -353,7 +353,6 @@ def test_no_collection_runs_while_python_lists_the_threads_frames():
     """There, on 3.11, whatever starts or ends a thread deadlocks."""
     script = """
 import gc, threading
-from nbcancel.cancel import deliveries
 from nbcancel.cancel.delivery import interrupts
 def start_a_thread(phase, info):
     if threading.current_thread() is threading.main_thread():

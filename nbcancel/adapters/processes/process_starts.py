@@ -16,7 +16,7 @@ from typing import Any
 from nbcancel._util import on_main_thread
 from nbcancel.adapters.ownership import USER, OwnerRules, hide_own_frame
 from nbcancel.adapters.registry import Adapter, hook, patches_of
-from nbcancel.cancel import call_interruptibly, deliveries, owned, transparent
+from nbcancel.cancel import call_interruptibly, owned, transparent
 
 from . import child_process_group, child_processes
 from .process_marks import NO_MARK, marks
@@ -46,13 +46,6 @@ _rules = OwnerRules(
     loop=USER,
 )
 
-_SHELL_ESCAPES = {
-    ("IPython.core.interactiveshell", "system_raw"),
-    ("IPython.core.magics.script", "shebang"),
-    ("IPython.utils._process_common", "process_handler"),
-    ("IPython.utils._process_posix", "getoutput"),
-    ("IPython.utils._process_posix", "system"),
-}
 _SAME_GROUP = -1
 # Where `_posixsubprocess.fork_exec` takes `call_setsid`; the process group comes next.
 _SETSID_POSITION = 15
@@ -239,11 +232,3 @@ class ForkedProcessAdapter(Adapter):
         if hasattr(os, "waitid"):
             popen = sys.modules[self.module].Popen
             self.patch(popen, "poll", _keeping_status(popen.poll))
-
-
-class ShellEscapeAdapter(Adapter):
-    """IPython's shell escapes, which end their command on an interrupt and then carry on."""
-
-    def install(self) -> None:
-        for escape in _SHELL_ESCAPES:
-            patches_of(self).append(deliveries.swallowers, escape)

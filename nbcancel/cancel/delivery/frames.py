@@ -36,6 +36,16 @@ _FRAGILE = {
     "logging": {"_acquireLock", "_releaseLock", "acquire", "release"},
     "importlib._bootstrap": _WITH | {"acquire", "cb", "release"},
 }
+# Library code that eats an interrupt meant for its caller too. IPython's shell escapes end their
+# command and carry on, and Keras converts each batch's logs under a bare `except`.
+_SWALLOWERS = {
+    ("IPython.core.interactiveshell", "system_raw"),
+    ("IPython.core.magics.script", "shebang"),
+    ("IPython.utils._process_common", "process_handler"),
+    ("IPython.utils._process_posix", "getoutput"),
+    ("IPython.utils._process_posix", "system"),
+    ("keras.src.utils.python_utils", "pythonify_logs"),
+}
 
 
 def add_boundary(code: CodeType) -> None:
@@ -126,6 +136,10 @@ def is_fragile(frame: FrameType) -> bool:
     """Whether to wait a moment: an exception here would leak a lock or be dropped."""
     name = frame.f_code.co_name
     return name == "__del__" or name in _FRAGILE.get(frame.f_globals.get("__name__", ""), ())
+
+
+def swallows_interrupts(frame: FrameType) -> bool:
+    return name_of(frame) in _SWALLOWERS
 
 
 def is_asking_after_a_thread(frame: FrameType) -> bool:

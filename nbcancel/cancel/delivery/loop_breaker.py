@@ -20,6 +20,7 @@ from types import FrameType
 from typing import Any
 
 from .frames import entry_to_ours
+from .tasks import is_cancellation
 
 _JUMPS_BACK = [name for name in opcode.opmap if "JUMP_BACKWARD" in name]
 _LOOP_JUMPS = frozenset(opcode.opmap[name] for name in _JUMPS_BACK if "NO_INTERRUPT" not in name)
@@ -135,11 +136,9 @@ class _Rearm:
 
 
 def _is_handling_cancel() -> bool:
-    asyncio = sys.modules.get("asyncio")
-    kinds = (KeyboardInterrupt, asyncio.CancelledError) if asyncio else KeyboardInterrupt
     error = sys.exception()
     for _ in range(100):  # hand-made chains can be circular
-        if error is None or isinstance(error, kinds):
+        if error is None or is_cancellation(error):
             break
         error = error.__context__
-    return isinstance(error, kinds)
+    return is_cancellation(error)

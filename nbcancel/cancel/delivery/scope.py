@@ -257,7 +257,7 @@ class Scope:
             self._breaker.trace(frames.of_the_work(stack))
             return
         self._stop_tracing()
-        if eaters := [frame for frame in stack if frames.name_of(frame) in deliveries.swallowers]:
+        if eaters := [frame for frame in stack if frames.swallows_interrupts(frame)]:
             raise_on_return(eaters[-1], lambda: new_error(self.manager, self))
 
     def _note_miss(self, frame: FrameType, now: float) -> None:
@@ -319,8 +319,6 @@ class Deliveries(Participant):
         self.on_owed: list[Callable[[Scope], None]] = []
         #: Each is shown the error that the main thread's signal handler is about to raise.
         self.before_raising: list[Callable[[FrameType, Cancelled], None]] = []
-        #: (module, function) of library code that eats an interrupt meant for its caller too.
-        self.swallowers: list[tuple[str, str]] = []
         self._releases_when_idle = False
         private_signal.ring_at(self._next_due)
         participants.add(self)

@@ -88,13 +88,9 @@ def _execute(shell: WorkerShell, request: CellRequest) -> tuple[object, BaseExce
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     result = ExecutionResult(None)
     shell.cell_awaits = shell.should_run_async(source, transformed_cell=source)
-    prompts = Patches()
-    prompts.replace(builtins, "input", _input)
-    prompts.replace(getpass, "getpass", _getpass)
-    with contextlib.ExitStack() as stack:
-        stack.callback(prompts.undo)
-        stack.enter_context(shell.builtin_trap)
-        stack.enter_context(shell.display_trap)
+    with Patches() as prompts, shell.builtin_trap, shell.display_trap:
+        prompts.replace(builtins, "input", _input)
+        prompts.replace(getpass, "getpass", _getpass)
         shell.follow_matplotlib()
         _trigger(shell, "pre_execute")
         tree: Any = shell.compile.ast_parse(source, filename)

@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
-from nbcancel._util import HelperThread, suppress_and_log
+from nbcancel._util import HelperThread, on_main_thread, suppress_and_log
 from nbcancel.adapters import runtimes
 from nbcancel.cancel import call_interruptibly, summarize
 from nbcancel.variables.changes.baseline import Baseline
@@ -152,8 +152,7 @@ class WorkerSide:
 
     def _look_up(self, name: str) -> Any:
         """The module's ``__getattr__``: ``pickle.load`` finds the notebook's classes this way."""
-        is_main = threading.current_thread() is threading.main_thread()
-        may_ask = is_main and not self._request.is_background and not name.startswith("__")
+        may_ask = on_main_thread() and not self._request.is_background and not name.startswith("__")
         if may_ask and name not in self._before and (packed := self._ask(NameQuestion(name))):
             worker_state.add(packed.sent)
             self._take(packed)

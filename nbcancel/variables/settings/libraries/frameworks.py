@@ -81,12 +81,6 @@ def _write_tensorflow(tf: Any, key: str, on: bool) -> None:
     getattr(owner, f"{'enable' if on else 'disable'}_{key}")()
 
 
-def tensorflow_context() -> Any:
-    """It holds ``tf.random``'s seed, as ``_seed``, and the generator of each op's, as ``_rng``."""
-    module = sys.modules.get("tensorflow.python.eager.context")
-    return getattr(module, "context_safe", lambda: None)()
-
-
 def keras_state() -> dict[str, Any]:
     """What Keras keeps for this thread."""
     module = sys.modules.get("keras.src.backend.common.global_state")

@@ -14,7 +14,9 @@ from typing import Any
 
 import xxhash
 
-from .frameworks import keras_state, tensorflow_context
+from nbcancel.adapters.runtimes import tensorflow_context
+
+from .frameworks import keras_state
 from .library import Library
 
 STATE = "random state"
