@@ -12,7 +12,6 @@ import sys
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -199,8 +198,14 @@ class WorkerCells(Participant):
         """Have the device replay it. What its names and places hold now counts as its own."""
 
         def replay(step: Step, is_home: bool) -> Job:
-            make = partial(CellJob, self._shell, setup.body, device.name, background=True)
-            cell_job = make(wants_variables=is_home, own_places=setup.own_places())
+            cell_job = CellJob(
+                self._shell,
+                setup.body,
+                device.name,
+                background=True,
+                wants_variables=is_home,
+                own_places=setup.own_places(),
+            )
             return self._background_job(cell_job, step, setup)
 
         names, setup.bound, setup.places = setup.bound, {}, identify(setup.places)

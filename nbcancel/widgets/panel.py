@@ -27,18 +27,18 @@ class Panel:
     """Its widgets. Any thread may call ``say``; the rest is for whoever has the canvas."""
 
     def __init__(
-        self, canvas: Canvas, host: ResetTarget, refresh: Callable[[], None], shown_as: str | None
+        self, canvas: Canvas, target: ResetTarget, refresh: Callable[[], None], shown_as: str | None
     ) -> None:
         #: Noted between cells: asking a framework that is half imported could break it.
         self.kernel_runtimes: list[str] = []
-        self._canvas, self._host, self._refresh = canvas, host, refresh
-        self._resets = Resets(host, canvas.router, self.say)
+        self._canvas, self._target, self._refresh = canvas, target, refresh
+        self._resets = Resets(target, canvas.router, self.say)
         self.notice = self._shown_notice = Notice()
         self._is_new = True
         self._memory: dict[str, collections.deque[int]] = {}
         self._sampled_at = 0.0
         # The first look imports and finds the devices, which must not go on beside a fork.
-        self._sample_memory(host.session_to_show().statuses([]))
+        self._sample_memory(target.session_to_show().statuses([]))
         self._device_buttons: dict[str, RowButton] = {}
         cancel_all = self._button("Cancel all", self._cancel_all)
         self._reset_all = self._button("Reset devices", self._resets.ask)
@@ -59,7 +59,7 @@ class Panel:
         self._refresh()
 
     def paint(self, running: RunningSteps) -> None:
-        session = self._host.session_to_show()
+        session = self._target.session_to_show()
         self._paint_notice()
         self._steps.paint(self._step_rows(session.unfinished_steps(), running))
         self._paint_devices(session.statuses(self.kernel_runtimes))
@@ -71,7 +71,7 @@ class Panel:
         return self._canvas.button(label, functools.partial(self._resets.act, action), **traits)
 
     def _cancel_all(self) -> None:
-        session = self._host.session_to_show()
+        session = self._target.session_to_show()
         if not session.unfinished_steps():
             self.say(Notice("No step is running."))
         session.cancel_all()
@@ -130,7 +130,7 @@ class Panel:
 
     def _can_be_reset(self, status: DeviceStatus) -> bool:
         if status.name == "kernel":
-            return bool(status.runtimes) and self._host.can_reset_deeply()
+            return bool(status.runtimes) and self._target.can_reset_deeply()
         return status.state != "not started"
 
     def _reset_button(self, name: str) -> RowButton:

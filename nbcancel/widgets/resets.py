@@ -49,7 +49,7 @@ class Notice(NamedTuple):
 class Resets:
     """The actions of those buttons."""
 
-    _host: ResetTarget
+    _target: ResetTarget
     _router: ClickRouter
     _say: Callable[[Notice], None]
     is_busy: bool = False
@@ -64,7 +64,7 @@ class Resets:
 
     def ask(self, names: tuple[str, ...] = (), accepted: frozenset[str] = frozenset()) -> None:
         """Reset, but first ask if that would lose more than the user has ``accepted``."""
-        session = self._host.session_to_show()
+        session = self._target.session_to_show()
         values = session.reset_losses(*names)
         at_work = {step for device in session.worker_devices(names) for step in device.steps()}
         steps = [s.title for s in session.unfinished_steps() if s.is_background and s in at_work]
@@ -86,10 +86,10 @@ class Resets:
             self._say(Notice(f"A deep reset cannot keep: {losses}.", confirm))
 
         self._say(Notice("Moving the variables, once no cell is running…"))
-        self._router.on_main_thread(self.act, self._host.reset_deeply, accepted, ask)
+        self._router.on_main_thread(self.act, self._target.reset_deeply, accepted, ask)
 
     def _reset(self, names: tuple[str, ...]) -> None:
-        session, transcript = self._host.session_to_show(), _Transcript()
+        session, transcript = self._target.session_to_show(), _Transcript()
 
         def reset_devices() -> Any:
             current_step().outlet = transcript  # type: ignore[union-attr]

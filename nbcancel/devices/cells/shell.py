@@ -77,8 +77,12 @@ class WorkerShell(InteractiveShell):
     @classmethod
     def around(cls, module: ModuleType) -> WorkerShell:
         config = Config({"HistoryManager": {"enabled": False}})
-        classes = {"display_pub_class": _Publisher, "displayhook_class": _ResultHook}
-        shell: WorkerShell = cls.instance(user_module=module, config=config, **classes)
+        shell: WorkerShell = cls.instance(
+            user_module=module,
+            config=config,
+            display_pub_class=_Publisher,
+            displayhook_class=_ResultHook,
+        )
         for kind, names in _KERNEL_ONLY_MAGICS.items():
             for name in names:
                 shell.register_magic_function(_refusal(kind, name), kind, name)

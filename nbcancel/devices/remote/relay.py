@@ -37,6 +37,7 @@ from nbcancel.devices.wire.channel import SocketChannel
 from . import plugin_installer
 from .scheduler import reliable_stream
 from .scheduler.reliable_stream import Countdown, ReliableStream, beat_seconds, lease_seconds
+from .target import Target
 
 _CONNECT_SECONDS = 5
 _OPEN_SECONDS = 20
@@ -64,7 +65,7 @@ def serve(channel: SocketChannel, settings: tuple[Any, ...]) -> None:
     # The kernel reads nothing while its GIL is held, so sending needs a thread.
     sender = spawn("relay", channel.offer_all, outbox)
     try:
-        asyncio.run(_Relay(channel, outbox, settings).run())
+        asyncio.run(_Relay(channel, outbox, *settings).run())
     except ImportError as error:
         outbox.put(("lost", "setup", f"Dask cannot be imported ({error})"))
     except Exception as error:
@@ -79,20 +80,27 @@ class _Relay:
     """One lease's event loop. It tells the kernel what happens through ``outbox``."""
 
     def __init__(
-        self, channel: SocketChannel, outbox: queue.SimpleQueue[Any], settings: tuple[Any, ...]
+        self,
+        channel: SocketChannel,
+        outbox: queue.SimpleQueue[Any],
+        target: Target,
+        token: str,
+        kernel: int,
+        check: bool,
+        stale: list[str],
     ) -> None:
         import dask.config
         from distributed.security import Security
 
         from .scheduler import scheduler_plugin  # late, as it imports Dask
 
-        target, self._token, kernel, self._check, self._stale = settings
         config, security = pickle.loads(target.access)
         if config and kernel != psutil.Process().pid:
             dask.config.update(dask.config.config, {"distributed": config})
         self._security = security or Security()
         self._channel, self._outbox = channel, outbox
         self._address, self._keep_alive = target.address, target.keep_alive
+        self._token, self._check, self._stale = token, check, stale
         self._kernel = psutil.Process(kernel)
         modules = {"reliable_stream": reliable_stream, "scheduler_plugin": scheduler_plugin}
         self._sources = {name: inspect.getsource(module) for name, module in modules.items()}
@@ -220,10 +228,13 @@ class _Relay:
         if reply["status"] == "OK":
             for token in self._stale:
                 await self._ask(comm, "release", token)
-            versions = {"version": __version__, "python": "{}.{}".format(*sys.version_info)}
-            installer = plugin_installer.request("run", source, "install_in_worker", **versions)
-            terms = {"keep_alive": self._keep_alive, "installer": installer, "check": self._check}
-            reply = await self._ask(comm, "open", **terms)
+            python = "{}.{}".format(*sys.version_info)
+            installer = plugin_installer.request(
+                "run", source, "install_in_worker", version=__version__, python=python
+            )
+            reply = await self._ask(
+                comm, "open", keep_alive=self._keep_alive, installer=installer, check=self._check
+            )
         if "exception_text" in reply:
             return {"problem": f"the scheduler refused nbcancel: {reply['exception_text']}"}
         return dict(reply)

@@ -90,7 +90,9 @@ def main(*descriptors: int) -> None:
                 tree = {p for p in tree if is_alive(p)} | {*worker.children(recursive=True)}
                 peak = max(peak, worker.memory_info().rss)
     child.kill()
-    debug("ending the tree of worker %d, which has died: %s", child.pid, not ordered)
+    debug(
+        "ending the tree of worker %d, %s", child.pid, "as asked" if ordered else "which has died"
+    )
     code = child.wait()
     if sys.platform != "win32":
         for process in psutil.process_iter():
@@ -98,8 +100,10 @@ def main(*descriptors: int) -> None:
                 if process.pid != os.getpid() and os.getsid(process.pid) == os.getpid():
                     tree.add(process)
     began = time.monotonic()
-    while (tree := set(filter(is_alive, tree))) and _kill(list(tree), began):
-        pass
+    while living := [process for process in tree if is_alive(process)]:
+        tree = {*living}
+        if not _kill(living, began):
+            break
     _report(caller, code, peak)
 
 

@@ -168,8 +168,12 @@ def _stand_in(frame: _Frame) -> FrameType:
     for node in ast.walk(tree):  # its columns say nothing about the real line's
         vars(node).update(col_offset=-1, end_col_offset=-1)
     exec(compile(tree, "<stand-in>", "exec"), scope)
-    code = scope["stand_in"].__code__.replace(co_name=frame.function, co_qualname=frame.function)
-    code = code.replace(co_filename=frame.filename, co_firstlineno=frame.first_line)
+    code = scope["stand_in"].__code__.replace(
+        co_filename=frame.filename,
+        co_name=frame.function,
+        co_qualname=frame.function,
+        co_firstlineno=frame.first_line,
+    )
     generator = FunctionType(code, {"__name__": frame.module})()
     next(generator)
     made: FrameType = generator.gi_frame

@@ -111,8 +111,16 @@ def _view_of_objects(root: Any, first: int, shape: Any, strides: Any, writeable:
     return _protected(numpy.ndarray(shape, object, root, first * root.itemsize, strides), writeable)
 
 
-def _view(receiver: Receiver, location: Any, first: int, is_owner: bool, *layout: Any) -> Any:
-    shape, strides, dtype, writeable = layout
+def _view(
+    receiver: Receiver,
+    location: Any,
+    first: int,
+    is_owner: bool,
+    shape: Any,
+    strides: Any,
+    dtype: Any,
+    writeable: bool,
+) -> Any:
     region, offset = receiver.locate(location)
     if (base := region.bases.get("numpy")) is None:
         if region.storages:
@@ -134,8 +142,9 @@ def _view_as(cls: type, *arguments: Any) -> Any:
     return _view(*arguments).view(cls)
 
 
-def _view_of_file(cls: type, file: Any, first: int, *layout: Any) -> Any:
-    shape, strides, dtype, writeable = layout
+def _view_of_file(
+    cls: type, file: Any, first: int, shape: Any, strides: Any, dtype: Any, writeable: bool
+) -> Any:
     path, inode, writable, offset, size = file
     if os.stat(path).st_ino != inode:
         raise pickle.UnpicklingError(f"its file, {path}, was replaced while it was on its way")
