@@ -1,4 +1,4 @@
-"""How much more memory this process may use, as Linux tells it."""
+"""How much more memory a process may use, as Linux tells it."""
 
 from __future__ import annotations
 
@@ -6,72 +6,154 @@ import contextlib
 import functools
 import os
 from pathlib import Path
+from typing import NamedTuple
 
+from .formatting import format_bytes
 from .procfs import read
 
 _LEAST_RESERVE = 192 * 2**20
 _MOST_RESERVE = 1024 * 2**20
+_NEAR_SHARE = 0.25
+
+
+class Pressure(NamedTuple):
+    """The tightest limit on a process, be it a cgroup's or the machine's."""
+
+    limit: int
+    #: The bytes that can be filled before a process is killed, with all caches dropped.
+    room: int
+    #: Whether the system would then kill all processes of the group at once.
+    kills_group: bool = False
+
+    @property
+    def reserve(self) -> int:
+        return _reserve(self.limit)
+
+    @property
+    def is_short(self) -> bool:
+        return self.room < self.reserve
+
+    def describe_if_near(self) -> str:
+        used, limit = format_bytes(self.limit - self.room), format_bytes(self.limit)
+        return f"memory: {used} of {limit}" if self.room < _NEAR_SHARE * self.limit else ""
+
+
+class _Cgroup(NamedTuple):
+    folder: str
+    is_version_2: bool
+
+    def number(self, *names: str) -> int:
+        """Of the file with the name for this version. "max" is no number, and raises."""
+        return int(read(f"{self.folder}/memory.{names[-self.is_version_2]}"))
+
+    def limit_and_room(self) -> tuple[int, int]:
+        limit = self.number("limit_in_bytes", "max")
+        return limit, limit - self.number("usage_in_bytes", "current")
+
+    def cached(self, *keys: str) -> int:
+        words = read(f"{self.folder}/memory.stat").split()
+        names = (key if self.is_version_2 else f"total_{key}" for key in keys)
+        return sum(int(words[words.index(name) + 1]) for name in names if name in words)
+
+    def swap_room(self, free: int) -> int:
+        with contextlib.suppress(OSError, ValueError):
+            return min(free, self.number("swap.max") - self.number("swap.current"))
+        return free
+
+    def kills_all(self) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(self.number("oom.group"))
+        return False
+
+
+def pressure(pid: int | str = "self") -> Pressure:
+    """Raises ``OSError`` where there is no /proc."""
+    total, available, swap = _figures("/proc/meminfo", "MemTotal:", "MemAvailable:", "SwapFree:")
+    if os.path.exists("/proc/spl/kstat/zfs"):  # whose cache Linux does not count as available
+        available = total
+    tightest, groups = Pressure(total, available + swap), _cgroups(pid)
+    for group in groups:
+        with contextlib.suppress(OSError, ValueError):
+            limit, room = group.limit_and_room()
+            if room < tightest.room:
+                room += group.cached("inactive_file", "active_file", "slab_reclaimable")
+                room += swap and group.swap_room(swap)
+            if room < tightest.room:
+                tightest = Pressure(limit, room)
+    kills_group = tightest.is_short and any(group.kills_all() for group in groups)
+    return tightest._replace(kills_group=kills_group)
 
 
 def spare() -> int:
     """Bytes that may still be used, less a reserve, under the tightest limit. Can be negative."""
-    total, available = _of_the_machine("MemTotal:", "MemAvailable:")
+    total, available = _figures("/proc/meminfo", "MemTotal:", "MemAvailable:")
     least = available - _reserve(total)
-    for limit_file, usage_file, stat_file in _cgroup_files():
-        with contextlib.suppress(OSError, ValueError):  # "max" is no number, and no limit
-            limit = int(read(limit_file))
-            room = limit - int(read(usage_file)) - _reserve(limit)
-            if room < least:
-                least = min(least, room + _cached(stat_file, "inactive_file"))
+    for group in _cgroups("self"):
+        with contextlib.suppress(OSError, ValueError):
+            limit, room = group.limit_and_room()
+            if (room := room - _reserve(limit)) < least:
+                least = min(least, room + group.cached("inactive_file"))
     return least
 
 
 def would_be_fatal(size: int) -> bool:
     """Whether filling that many new bytes must get a process killed, with all caches dropped."""
     try:
-        available, swap = _of_the_machine("MemAvailable:", "SwapFree:")
-        groups = _cgroup_files()
+        return size > pressure().room
     except (OSError, ValueError):
         return False
-    if os.path.exists("/proc/spl/kstat/zfs"):  # whose cache Linux does not count as available
-        available = _of_the_machine("MemTotal:")[0]
-    for limit_file, usage_file, stat_file in groups:
-        with contextlib.suppress(OSError, ValueError):
-            room = int(read(limit_file)) - int(read(usage_file))
-            available = min(available, room + _cached(stat_file, "inactive_file", "active_file"))
-    return size > available + swap
 
 
-def _of_the_machine(*keys: str) -> list[int]:
-    words = read("/proc/meminfo").split()
+def resident(pid: int) -> int:
+    """The bytes that the process has in memory, or 0 if it has ended."""
+    with contextlib.suppress(OSError):
+        return int(read(f"/proc/{pid}/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return 0
+
+
+def held_alone(pid: int) -> int:
+    """The bytes that the end of the process would free. This takes milliseconds for each GB."""
+    with contextlib.suppress(OSError, ValueError):
+        return _figures(f"/proc/{pid}/smaps_rollup", "Private_Dirty:")[0]
+    return 0
+
+
+def kills_so_far() -> int:
+    """How many processes the system has killed for lack of memory, in any cgroup."""
+    with contextlib.suppress(OSError, IndexError):
+        return int(read("/proc/vmstat").split("\noom_kill ")[1].split()[0])
+    return 0
+
+
+def _figures(path: str, *keys: str) -> list[int]:
+    words = read(path).split()
     return [1024 * int(words[words.index(key) + 1]) for key in keys]
-
-
-def _cached(stat_file: str, *keys: str) -> int:
-    words = read(stat_file).split()
-    prefix = "total_" if "total_inactive_file" in words else ""
-    return sum(int(words[words.index(prefix + key) + 1]) for key in keys)
 
 
 def _reserve(total: int) -> int:
     return min(max(total // 10, _LEAST_RESERVE), _MOST_RESERVE)
 
 
+def _cgroups(pid: int | str) -> list[_Cgroup]:
+    try:
+        return _named_in(read(f"/proc/{pid}/cgroup"))
+    except OSError:  # it has ended
+        return []
+
+
 @functools.cache
-def _cgroup_files() -> list[tuple[str, str, str]]:
+def _named_in(membership: str) -> list[_Cgroup]:
+    """The memory cgroups in a process's list, and those above them."""
     found = []
-    for line in read("/proc/self/cgroup").splitlines():
+    for line in membership.splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:
-            root, names = Path("/sys/fs/cgroup"), ("memory.max", "memory.current")
+            root, limit = Path("/sys/fs/cgroup"), "memory.max"
         elif "memory" in controllers.split(","):
-            root = Path("/sys/fs/cgroup/memory")
-            names = ("memory.limit_in_bytes", "memory.usage_in_bytes")
+            root, limit = Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes"
         else:
             continue
         own = Path(group.lstrip("/"))
-        for folder in (root / ancestor for ancestor in (own, *own.parents)):
-            if (folder / names[0]).exists():
-                limit, usage, stat = (str(folder / name) for name in (*names, "memory.stat"))
-                found.append((limit, usage, stat))
+        folders = (root / ancestor for ancestor in (own, *own.parents))
+        found += [_Cgroup(str(f), not controllers) for f in folders if (f / limit).exists()]
     return found

@@ -34,6 +34,14 @@ def is_running(pid: int, thread_id: int) -> bool:
     return text.value.rpartition(b") ")[2].startswith(b"R")
 
 
+def is_alive(pid: int) -> bool:
+    """Whether the process exists, and is no zombie."""
+    try:
+        return read(f"/proc/{pid}/stat").rpartition(") ")[2][:1] not in ("Z", "X", "")
+    except OSError:
+        return False
+
+
 def thread_ids(pid: int) -> list[int]:
     try:
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]

@@ -19,7 +19,15 @@ from .delivery import frames, interrupts, tasks
 from .delivery.frames import call_interruptibly, transparent
 from .delivery.scope import BLOCKED_SECONDS, Scope, deliveries
 from .delivery.signals import private_signal
-from .errors import Cancelled, DeadlineExceeded, DeviceLost, SessionClosed, StepCancelled, summarize
+from .errors import (
+    Cancelled,
+    DeadlineExceeded,
+    DeviceLost,
+    KernelCrashed,
+    SessionClosed,
+    StepCancelled,
+    summarize,
+)
 from .manager import AdapterSwitch, CancellationManager, adapters, join
 from .presses import PRESS_SECONDS, Presses
 from .state import CancelState, Expired, GracePeriods, Level, describe_reason
@@ -27,7 +35,8 @@ from .state import CancelState, Expired, GracePeriods, Level, describe_reason
 __all__ = [
     "BLOCKED_SECONDS", "PRESS_SECONDS", "AdapterSwitch", "BlockScope", "CancelState",
     "CancellationManager", "Cancelled", "ChildWork", "Deadline", "DeadlineExceeded", "DeviceLost",
-    "Exemption", "Expired", "GracePeriods", "Level", "Member", "OnCancel", "Presses", "Queue",
+    "Exemption", "Expired", "GracePeriods", "KernelCrashed",
+    "Level", "Member", "OnCancel", "Presses", "Queue",
     "Round", "Scope", "SessionClosed", "StepCancelled", "adapters", "as_count",
     "call_interruptibly", "cancellation", "checkpoint", "context", "current_work", "deliver_to",
     "deliveries", "describe_children", "describe_reason", "exemption", "frames", "interrupts",

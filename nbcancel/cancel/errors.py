@@ -31,6 +31,10 @@ class DeviceLost(RuntimeError):
     __module__ = "nbcancel"
 
 
+class KernelCrashed(RuntimeError):
+    """What a plain cell ends with if the kernel's process has died under it."""
+
+
 class SessionClosed(RuntimeError):
     """The session was used after ``close()``."""
 

@@ -7,7 +7,7 @@ import time
 
 from .state import Level
 
-#: Two presses closer than this count as one, so this is also when to ask for a second.
+#: A press this soon after one that counted does not, so this is also when to ask for a second.
 PRESS_SECONDS = 0.5
 
 
@@ -21,8 +21,8 @@ class Presses:
 
     def count(self, reached: int = Level.NONE) -> bool:
         """Note a press, and say whether it counts. The Cancel button has ``reached`` that level."""
-        last, self._last = self._last, time.monotonic()
-        if self._last - last < self._apart:
+        if (now := time.monotonic()) - self._last < self._apart:
             return False
+        self._last = now
         self.level = Level(min(max(self.level, reached) + 1, Level.BREAK_SHIELD))
         return True

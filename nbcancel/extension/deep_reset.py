@@ -33,10 +33,10 @@ class DeepReset:
         from nbcancel.recovery.restart.leave import Restart  # late: it imports only on Linux
 
         self._coordinator, self._session = notebook.coordinator, notebook.session()
-        self._runtimes, app = live_runtimes(), self._coordinator.app
+        self._runtimes, app, link = live_runtimes(), self._coordinator.app, self._coordinator.link
         self._coordinator.drop_snapshot()
         try:
-            self.restart = Restart(app, "as data", in_cell=in_cell, tries_loading=asks)
+            self.restart = Restart(app, link, "as data", in_cell=in_cell, tries_loading=asks)
         except reports.CannotRestart as why:
             raise UsageError(f"nothing was reset, as {why}") from None
 

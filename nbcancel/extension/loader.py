@@ -20,6 +20,7 @@ from nbcancel.kernel.buttons.clicks import ClickRouter
 from nbcancel.kernel.private_names import Unsupported
 from nbcancel.kernel.stops import StopListener
 from nbcancel.recovery import reports
+from nbcancel.recovery.link import Link
 from nbcancel.variables import tracker
 
 from . import deep_reset, transformers
@@ -32,7 +33,6 @@ class _Extension:
     """Puts the parts together. A process has one, which may be loaded again and again."""
 
     _notebook: Notebook | None = None
-    _router: ClickRouter | None = None
     _undo = Patches()
 
     def load(self, shell: InteractiveShell) -> None:
@@ -55,12 +55,9 @@ class _Extension:
         stops, router = StopListener(kernel), ClickRouter(kernel)
         notebook = Notebook(shell, stops)
         worker_cells = WorkerCells(notebook)
-        stops.start()
-        undo.callback(stops.stop)
+        # Neither is filled before the kernel serves, as the supervisor may fork it then.
+        listening, guarding = undo.enter_context(Patches()), Patches()
         if kernel:
-            undo.replace(self, "_router", router)
-            self._start_router(kernel, router)
-            undo.callback(router.stop)
             _start_views(kernel, notebook, router, undo)
         notebook.session()
         undo.callback(lambda: notebook.latest_session().close())
@@ -72,10 +69,7 @@ class _Extension:
             undo.callback(participants.remove, participant)
         if kernel:
             _start_child_group(kernel, undo)
-            if why := _start_recovery(kernel, notebook, stops, router, undo):
-                debug("plain cells cannot be forced with %s", why)
-                notebook.why_no_recovery = why
-                notebook.cells.force_advice = reports.without_recovery(why)
+        undo.enter_context(guarding)
         notebook.cells.install()
         undo.callback(notebook.cells.uninstall)
         undo.append(shell.configurables, notebook.settings)
@@ -88,21 +82,32 @@ class _Extension:
             undo.callback(shell.events.unregister, event, hook)
         atexit.register(self.unload)
         undo.callback(atexit.unregister, self.unload)
+
+        def start() -> None:
+            link = _supervise(kernel, notebook) if kernel else None
+            stops.start(has_supervisor=link is not None)
+            listening.callback(stops.stop)
+            if kernel:
+                _start_router(router)
+                listening.callback(router.stop)
+            if link:
+                _start_recovery(kernel, link, notebook, stops, guarding)
+
+        if kernel and not hasattr(kernel, "io_loop"):  # loaded by a setting, or in a restart
+            IOLoop.current().add_callback(lambda: start() if self._notebook is notebook else None)
+        else:
+            start()
         return notebook
 
-    def _start_router(self, kernel: Any, router: ClickRouter) -> None:
-        if router is not self._router:  # it has been unloaded meanwhile
-            return
-        if not hasattr(kernel, "io_loop"):  # loaded by a setting, before the kernel serves
-            IOLoop.current().add_callback(self._start_router, kernel, router)
-            return
-        try:
-            router.start()
-        except Unsupported as error:
-            _warn_once(
-                f"nbcancel: with this ipykernel the panel's buttons work only between cells "
-                f"({error}). Stop and timeouts work as usual."
-            )
+
+def _start_router(router: ClickRouter) -> None:
+    try:
+        router.start()
+    except Unsupported as error:
+        _warn_once(
+            f"nbcancel: with this ipykernel the panel's buttons work only between cells "
+            f"({error}). Stop and timeouts work as usual."
+        )
 
 
 def _start_views(kernel: Any, notebook: Notebook, router: ClickRouter, undo: Patches) -> None:
@@ -133,21 +138,34 @@ def _start_child_group(kernel: Any, undo: Patches) -> None:
     undo.replace(kernel, "do_shutdown", shut_down)
 
 
+def _supervise(kernel: Any, notebook: Notebook) -> Link | None:
+    """Start the supervisor, or note what that does not work with."""
+    try:
+        if not platform.LINUX:
+            raise Unsupported("this operating system")
+        from nbcancel.recovery import supervision  # late: it imports only on Linux
+
+        return supervision.start(kernel)
+    except Unsupported as why:
+        debug("plain cells cannot be forced with %s", why)
+        notebook.why_no_recovery = str(why)
+        notebook.cells.force_advice = reports.without_recovery(str(why))
+        return None
+
+
 def _start_recovery(
-    kernel: Any, notebook: Notebook, stops: StopListener, router: ClickRouter, undo: Patches
-) -> str | None:
-    """Let plain cells be forced, or return what that does not work with."""
-    if not platform.LINUX:
-        return "this operating system"
+    kernel: Any, link: Link, notebook: Notebook, stops: StopListener, undo: Patches
+) -> None:
     from nbcancel.recovery.coordinator import Coordinator  # late: it imports only on Linux
 
-    try:
-        made = Coordinator(kernel, stops, router, lambda: notebook.settings.snapshot != "off")
-    except Unsupported as why:
-        return str(why)
-    notebook.coordinator, notebook.cells.guard = made, made.guarding
+    views, settings = notebook.views, notebook.settings
+    assert views is not None
+    views.draw_with(link.tell)
+    made = Coordinator(
+        kernel, link, stops, lambda: settings.snapshot != "off", lambda: views.shows_line
+    )
+    notebook.coordinator = notebook.cells.guard = made
     undo.callback(made.close)
-    return None
 
 
 def _register_magics(shell: Any, magics: NbCancelMagics, undo: Patches) -> None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import json
 import os
+import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import zmq
@@ -16,14 +18,16 @@ from ipykernel.kernelapp import IPKernelApp
 
 from nbcancel._util import Participant, Patches, debug, describe_error
 from nbcancel.cancel import tasks
+from nbcancel.supervisor.protocol import ROUTING_ID, RawMessage
 
 from . import private_names
 
-RawRequest = list[bytes]
-
+#: How the comm ids of our own buttons begin.
+BUTTON_PREFIX = "nbcancel-"
 _VERSION: str = sys.modules["ipykernel"].__version__
+_HEADER, _CONTENT = 1, 4
 _NEEDED = {
-    "app": "context init_sockets init_heartbeat iopub_thread control_thread",
+    "app": "context init_sockets init_heartbeat iopub_thread control_thread _bind_socket",
     "kernel": "shell_stream control_stream debugpy_stream _publish_status _parent_ident",
     "stream": "_master_pid _io_loop _buffers _buffer_lock _flush_pending",
 }
@@ -36,11 +40,13 @@ class KernelApp(Participant):
         app, major = getattr(kernel, "parent", None), _VERSION.split(".")[0]
         if not isinstance(app, IPKernelApp) or app.trio_loop or major not in ("6", "7"):
             raise private_names.Unsupported(f"this kind of kernel (ipykernel {_VERSION})")
+        try:
+            json.loads(app.session.pack({}))
+        except ValueError:
+            raise private_names.Unsupported("messages that are not JSON") from None
         self.stock: Any = app
         self.kernel = kernel
         self.shell: Any = app.shell
-        #: The process that Jupyter started and watches. After a rollback it is the waiter.
-        self.first_pid = os.getpid()
         #: What the rewirings have replaced, which must never be collected.
         self.retired: list[object] = []
         self._streams: dict[str, OutStream] = {}
@@ -75,6 +81,18 @@ class KernelApp(Participant):
             numbers |= {getattr(stream, n, None) for n in ("_fid", "_original_stdstream_copy")}
         return numbers - {None}
 
+    def owns(self, each: socket.socket) -> bool:
+        """Whether the socket leads to the supervisor, or takes forked children's output."""
+        if each.family == socket.AF_UNIX:
+            peer, shell = (
+                os.fsdecode(each.getpeername()),
+                f"{self.stock.ip}-{self.stock.shell_port}",
+            )
+            return peer == shell or (peer.startswith("/proc/self/fd/") and "/nbcancel-" in peer)
+        if each.getsockname() == ("127.0.0.1", self.children_output_port()):
+            return True
+        return bool(each.getpeername()[1] == self.stock.shell_port)  # the debugger's
+
     def children_output_port(self) -> int | None:
         """Where forked children send what they print."""
         return getattr(self.stock.iopub_thread, "_pipe_port", None)
@@ -107,41 +125,101 @@ class KernelApp(Participant):
                 setattr(sys, stream.name, stream)
                 yield f"your replacement of sys.{stream.name}"
 
+    def original_stderr(self) -> int:
+        """The descriptor that leads to Jupyter's log."""
+        return int(getattr(self._streams.get("stderr"), "_original_stdstream_copy", 2))
+
+    def keep_cell_files_of(self, pid: int) -> None:
+        """The debugger's front end knows a cell's file by the pid that the kernel began with."""
+        compiler = sys.modules["ipykernel.compiler"]
+        folder = f"{compiler.get_tmp_directory().rpartition('_')[0]}_{pid}"
+        for module in (compiler, sys.modules.get("ipykernel.debugger")):
+            if hasattr(module, "get_tmp_directory"):
+                vars(module)["get_tmp_directory"] = lambda: folder
+
     def flush_output(self) -> None:
         for stream in self.out_streams():
             stream.flush()
+        self.send_queued_output()
+
+    def send_queued_output(self) -> None:
+        """Wait until ZeroMQ has all messages so far. It sends them even with the GIL held."""
         sent = threading.Event()
-        self.stock.iopub_thread.schedule(sent.set)  # a flush only queues its message
+        self.stock.iopub_thread.schedule(sent.set)
         sent.wait(1)
 
-    def being_served(self) -> tuple[Any, Any]:
-        """The main thread's request, and who sent it."""
-        return self.kernel.get_parent("shell"), self.kernel._parent_ident["shell"]
+    def being_served(self) -> str | None:
+        """The id of the main thread's request."""
+        request_id: str | None = self.kernel.get_parent("shell").get("header", {}).get("msg_id")
+        return request_id
 
-    def as_sent(self, message: Any, senders: Any) -> RawRequest:
-        return [bytes(part) for part in self.kernel.session.serialize(message, ident=senders)]
+    def take_requests(self) -> list[RawMessage]:
+        """The main shell's unanswered requests, for a supervisor that is about to start.
 
-    def without_repeats(self, new: list[RawRequest], known: list[RawRequest]) -> list[RawRequest]:
+        Those that the kernel goes on to serve are readdressed, so that their answers pass by it.
+        """
+        self._catch_up()
+        requests, waiting = [], self._waiting_requests()
+        if message := self.kernel.get_parent("shell"):
+            senders = self.kernel._parent_ident["shell"]
+            requests.append(self.kernel.session.serialize(message, ident=senders))
+            senders.insert(0, ROUTING_ID)
+        for frames in waiting:
+            requests.append([frame.bytes for frame in frames])
+            frames.insert(0, zmq.Frame(ROUTING_ID))
+        return [[*map(bytes, request)] for request in (*requests, *self._unread_requests())]
+
+    def waiting_ids(self) -> set[str]:
+        """The ids of the requests that the main thread has read, but not served."""
+        return {self._part_of(frames, _HEADER)["msg_id"] for frames in self._waiting_requests()}
+
+    def enqueue(self, requests: Mapping[str, RawMessage], but: set[str | None]) -> None:
+        """Have the requests served, except those with these ids."""
+        kernel = self.kernel
+        for request_id, request in requests.items():
+            frames = [zmq.Frame(part) for part in request]
+            if request_id in but or self._is_stale_click(frames):
+                continue
+            if private_names.reads_shell_on_a_thread(kernel):
+                kernel.shell_stream.io_loop.add_callback(kernel.shell_channel_thread_main, frames)
+            else:
+                kernel.schedule_dispatch(kernel.dispatch_shell, frames)
+
+    def _part_of(self, frames: list[zmq.Frame], part: int) -> Any:
         session = self.kernel.session
+        return session.unpack(session.feed_identities(frames, copy=False)[1][part].bytes)
 
-        def id_of(request: RawRequest) -> str:
-            return str(session.unpack(session.feed_identities(request)[1][1])["msg_id"])
+    def _is_stale_click(self, frames: list[zmq.Frame]) -> bool:
+        """Our buttons are served with no status, so the supervisor cannot tell that they were."""
+        if self._part_of(frames, _HEADER)["msg_type"] != "comm_msg":
+            return False
+        content = self._part_of(frames, _CONTENT)
+        return str(content.get("comm_id")).startswith(BUTTON_PREFIX)
 
-        seen, by_id = set(map(id_of, known)), {id_of(request): request for request in new}
-        return [request for key, request in by_id.items() if key not in seen]
+    def _catch_up(self) -> None:
+        """Wait until all that has reached the shell socket has been passed to the main thread."""
+        stream, done = self.kernel.shell_stream, threading.Event()
 
-    def waiting_requests(self) -> list[RawRequest]:
-        """Those that the main thread has taken from its socket but not served yet, oldest first."""
+        async def flush() -> None:
+            stream.flush()
+            for _ in range(3):  # each message is passed on by a task
+                await asyncio.sleep(0)
+            done.set()
+
+        if private_names.reads_shell_on_a_thread(self.kernel):
+            stream.io_loop.add_callback(flush)
+            done.wait(1)
+
+    def _waiting_requests(self) -> list[list[zmq.Frame]]:
         if not private_names.reads_shell_on_a_thread(self.kernel):
             found = [args[0] for _, _, args in list(self.kernel.msg_queue._queue) if args]
         else:
             pending = asyncio.all_tasks(self.kernel.io_loop.asyncio_loop)
             by_age = sorted(pending, key=lambda task: (len(task.get_name()), task.get_name()))
             found = [message for task in by_age for message in _messages_in(task)]
-        return [[frame.bytes for frame in message] for message in found if len(message) > 1]
+        return [message for message in found if len(message) > 1]
 
-    def unread_requests(self) -> Iterator[RawRequest]:
-        """Take what waits in the main thread's socket. That thread must never read it again."""
+    def _unread_requests(self) -> Iterator[RawMessage]:
         if private_names.reads_shell_on_a_thread(self.kernel):
             manager = self.kernel.shell_channel_thread.manager
             inbox = manager.get_shell_channel_to_subshell_pair(None).to_socket
@@ -150,13 +228,6 @@ class KernelApp(Participant):
         while inbox.poll(0):
             if len(request := inbox.recv_multipart()) > 1:
                 yield request
-
-    def enqueue(self, request: RawRequest) -> None:
-        kernel, frames = self.kernel, [zmq.Frame(part) for part in request]
-        if private_names.reads_shell_on_a_thread(kernel):
-            kernel.shell_stream.io_loop.add_callback(kernel.shell_channel_thread_main, frames)
-        else:
-            kernel.schedule_dispatch(kernel.dispatch_shell, frames)
 
     def start_quietly(self) -> None:
         """Start serving, without telling the front end that a kernel is starting."""

@@ -12,11 +12,11 @@ import functools
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from types import CodeType, TracebackType
-from typing import Any, TypeVar
+from types import CodeType, FrameType, TracebackType
+from typing import Any, Protocol, TypeVar
 
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
@@ -24,6 +24,7 @@ from nbcancel._util import Patches, on_main_thread
 from nbcancel.cancel import BlockScope, Cancelled, describe_reason, frames, tasks
 from nbcancel.steps import FORCE_ADVICE, BaseSession, Step, current_step
 
+from . import private_names
 from .output.cell_outlet import CellOutlet
 from .output.pacing import Pace
 from .stops import StopListener
@@ -38,6 +39,19 @@ _SETS_THE_DEADLINE = re.compile(
 _IMPORTS = re.compile(r"^(from \S+ )?import (\([^)]*\)|[\w., *]+)( *#.*)?$", re.MULTILINE)
 
 
+class Guard(Protocol):
+    """What makes a plain cell survive a force or a crash."""
+
+    def guarding(self, step: Step, scope: BlockScope, cell: str, /) -> AbstractContextManager[None]:
+        """A block around the whole cell."""
+
+    def note_statement(self, code: CodeType | None) -> None:
+        """The cell is in this top-level statement, or in none."""
+
+    def note_error(self, is_showing: bool) -> None:
+        """IPython begins or ends to format the cell's own error."""
+
+
 @dataclass
 class _Cell:
     step: Step
@@ -46,6 +60,7 @@ class _Cell:
     # The default deadline starts only with the first statement that does not set it.
     deadline_waits: bool = False
     awaits: bool = False
+    guard: Guard | None = None
     # An error from a worker, and the part of its traceback that is the cell's own.
     remote: tuple[BaseException, TracebackType | None] | None = None
     # What IPython wanted to show after the cancel.
@@ -58,8 +73,7 @@ class CellSteps:
     def __init__(
         self, shell: InteractiveShell, session: Callable[[], BaseSession], stops: StopListener
     ) -> None:
-        #: Entered around each plain cell, so that it can be forced.
-        self.guard: Callable[[Step, BlockScope, str], AbstractContextManager[None]] | None = None
+        self.guard: Guard | None = None
         self.force_advice = FORCE_ADVICE
         #: Entered around each cell that the user has run in the main shell.
         self.around_cell: Callable[[Step], AbstractContextManager[object]] = contextlib.nullcontext
@@ -68,7 +82,7 @@ class CellSteps:
         self._stops = stops
         self._patches = Patches()
         self._pace = Pace(shell)
-        self._installed = False
+        self._installed = self._has_run_a_cell = False
         # By thread, as ipykernel's subshells run cells on threads of their own.
         self._running: dict[int, _Cell] = {}
         self._run_cell_async = shell.run_cell_async
@@ -87,7 +101,8 @@ class CellSteps:
         # ipykernel reads the signature, to learn which arguments it may pass.
         @functools.wraps(self._run_cell_async)
         async def run_cell_async(raw_cell: str, *args: Any, **kwargs: Any) -> ExecutionResult:
-            return await self._run_as_step(raw_cell, *args, **kwargs)
+            run = functools.partial(self._run_cell_async, raw_cell, *args, **kwargs)
+            return await self._run_as_step(raw_cell, run, kwargs)
 
         self._patches.replace(self._shell, "run_cell_async", run_cell_async)
         self._patches.replace(self._shell, "run_code", self._run_statement)
@@ -141,8 +156,10 @@ class CellSteps:
             step.conclude()
             session.forget(step)
 
-    async def _run_as_step(self, raw_cell: str, *args: Any, **kwargs: Any) -> ExecutionResult:
-        run = functools.partial(self._run_cell_async, raw_cell, *args, **kwargs)
+    async def _run_as_step(
+        self, raw_cell: str, run: Callable[[], Awaitable[ExecutionResult]], kwargs: dict[str, Any]
+    ) -> ExecutionResult:
+        self._has_run_a_cell = True
         if step := self.current_step:
             with step.own_deadline_afterwards():  # a nested cell may have a %%timeout
                 return await run()
@@ -161,12 +178,14 @@ class CellSteps:
         step.mark_started()
         silent = kwargs.get("silent")
         is_seen = on_main_thread() and not silent
-        guard = self.guard if is_seen and not _RUNS_IN_A_WORKER.match(raw_cell) else None
+        if is_seen and not _RUNS_IN_A_WORKER.match(raw_cell):
+            cell.guard = self.guard
+        guarding = cell.guard and cell.guard.guarding(step, cell.scope, raw_cell)
         try:
             with (
                 self._stops.aimed_at(step),
                 self.around_cell(step) if is_seen else contextlib.nullcontext(),
-                guard(step, cell.scope, raw_cell) if guard else contextlib.nullcontext(),
+                guarding or contextlib.nullcontext(),
             ):
                 cell.scope.open()
                 try:
@@ -210,6 +229,10 @@ class CellSteps:
     ) -> bool:
         cell = self._running.get(threading.get_ident())
         if cell is None:
+            if result and result.info and (rest := self._rest_of_loading_cell(sys._getframe(1))):
+                with self._stops.listening():
+                    await self._run_as_step(result.info.raw_cell or "", rest, {})
+                return not result.success
             return bool(await self._run_code(code, result, async_=async_))
         scope = cell.scope
         if cell.deadline_waits and not _sets_the_deadline(code):
@@ -224,16 +247,31 @@ class CellSteps:
                 result.error_in_exec = error
             return True
         outer_code, scope.code = scope.code, code
+        guard, has_failed = cell.guard if outer_code is None else None, False
+        if guard:
+            guard.note_statement(code)
         frames.add_boundary(code)
         try:
             running = self._run_code(code, result, async_=async_)
             cell.awaits |= async_ and outer_code is None
-            return bool(await (scope.relay(running, boundary=False) if async_ else running))
+            has_failed = bool(await (scope.relay(running, boundary=False) if async_ else running))
+            return has_failed
         finally:
             frames.remove_boundary(code)
+            if guard:
+                guard.note_error(has_failed)  # IPython goes on to format it for its history
+                guard.note_statement(None)
             scope.code = outer_code
             if cell.held_error and outer_code is None and result is not None:
                 result.error_in_exec = None  # or IPython formats it for its history, which is slow
+
+    def _rest_of_loading_cell(
+        self, caller: FrameType
+    ) -> Callable[[], Awaitable[ExecutionResult]] | None:
+        """The cell that has loaded the extension began as no step, but may go on as one."""
+        is_ours = self._installed and not self._has_run_a_cell and on_main_thread()
+        is_ours &= not current_step()
+        return private_names.take_remaining_statements(self._shell, caller) if is_ours else None
 
     def _show_or_hold(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         cell = self._running.get(threading.get_ident())
@@ -249,7 +287,11 @@ class CellSteps:
             frames.without_our_frames(error)
             if isinstance(error.__cause__, Cancelled):  # that of a step which was waited for
                 _fold_library_frames(error.__cause__)
-            self._showtraceback(exc_tuple, *args, **kwargs)
+            with contextlib.ExitStack() as stack:
+                if cell.guard:
+                    cell.guard.note_error(True)
+                    stack.callback(cell.guard.note_error, False)
+                self._showtraceback(exc_tuple, *args, **kwargs)
 
     def _hold(self, cell: _Cell, error: BaseException) -> None:
         frames.without_our_frames(error)  # IPython formats it for its history, source and all
@@ -263,9 +305,10 @@ class CellSteps:
         step, held = cell.step, cell.held_error
         error = held or result.error_before_exec or result.error_in_exec
         step.conclude(error=error)
-        if step.state not in ("cancelled", "timed_out") or (error and not held):
+        was_stopped = step.state in ("cancelled", "timed_out") and not (error and not held)
+        if not (was_stopped or step.crash):
             return
-        final = step.exception() if step.state == "timed_out" else None
+        final = step.exception() if step.state in ("timed_out", "failed") else None
         final = final or Cancelled(describe_reason(step.manager))
         if held is None or tasks.is_cancellation(held):
             final.__cause__ = None

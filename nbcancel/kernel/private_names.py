@@ -1,9 +1,10 @@
-"""Every private name of ipykernel, pyzmq and ipywidgets that nbcancel uses, each checked first."""
+"""The private names of ipykernel, IPython, pyzmq and ipywidgets, each checked first."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import zmq
@@ -76,6 +77,25 @@ def swap_socket(stream: Any, socket: zmq.Socket[bytes]) -> None:
     stream.io_loop.add_handler(socket, stream._handle_events, stream.io_loop.READ)
     # The descriptor signals only new events, so look for those that are waiting already.
     stream.io_loop.add_callback(lambda: stream._handle_events(stream.socket, 0))
+
+
+def take_remaining_statements(shell: Any, frame: FrameType) -> Callable[[], Any] | None:
+    """End the loop of the ``run_ast_nodes`` in ``frame``, and return what runs the rest instead.
+
+    The rest begins with the statement that it was about to run.
+    """
+    names, needed = frame.f_locals, ("to_run", "node", "cell_name", "interactivity", "compiler")
+    if frame.f_code.co_name != "run_ast_nodes" or not names.keys() >= {*needed, "result"}:
+        return None
+    statements, current, *arguments = (names[name] for name in needed)
+    nodes, result = [node for node, _ in statements], names["result"]
+    del statements[(start := nodes.index(current)) + 1 :]
+
+    async def run() -> Any:
+        await shell.run_ast_nodes(nodes[start:], *arguments, result)
+        return result
+
+    return run
 
 
 def widget_internals(module: Any) -> tuple[Any, Any, Any]:

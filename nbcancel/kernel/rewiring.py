@@ -15,7 +15,6 @@ import gc
 import os
 import select
 import threading
-import time
 import warnings
 from typing import Any
 
@@ -25,12 +24,12 @@ from zmq.utils import garbage
 
 from nbcancel._util import Patches
 
-from . import private_names
+from . import ports, private_names
 from .application import KernelApp
 
 
 def rewire(app: KernelApp) -> None:
-    """Renew it all, on the main thread of a fork whose parent has let go of the ports."""
+    """Renew it all, on the main thread of a fork. The new sockets are not connected yet."""
     kernel, retired = app.kernel, app.retired
     reply_stream = _reply_stream(kernel)
     retired.append((vars(app.stock).copy(), kernel.trait_values(), app.stock.trait_values()))
@@ -40,12 +39,11 @@ def rewire(app: KernelApp) -> None:
         _renew_out_stream(stream)
     _renew_streams(app.stock, retired)
     _serve_again(app)
-    _redirect_one_reply(kernel, reply_stream)
+    if app.being_served():
+        _redirect_one_reply(kernel, reply_stream)
     # What these two open must be there when the caller looks, or nobody would ever close it.
     garbage.gc._lock = threading.Lock()  # a lost thread may hold it
     zmq.Frame(b".", copy=False)  # starts pyzmq's collector, as the first large message would
-    while app.stock.heartbeat.is_alive() and not hasattr(app.stock.heartbeat, "socket"):
-        time.sleep(0.001)
 
 
 def _reply_stream(kernel: Any) -> Any:
@@ -95,8 +93,8 @@ def _renew_sockets(app: Any, retired: list[object]) -> None:
     level = app.log.level
     app.log.setLevel("ERROR")  # it has said these things once
     try:
-        app.init_sockets()
-        app.init_heartbeat()
+        with ports.unbound(app):
+            app.init_sockets()
     finally:
         app.log.setLevel(level)
     publisher.__dict__ = vars(app.iopub_thread)

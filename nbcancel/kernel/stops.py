@@ -6,7 +6,8 @@ write there, because each is blind to some presses:
 - Python's C-level handler, through ``set_wakeup_fd``. A thread reads that even while the main
   thread is in native code. Other code may take that descriptor over.
 - Our Python-level handler, which runs late or, if the cell has replaced it, never.
-- A watchdog process in the kernel's group, for cells that have set SIGINT to be ignored.
+- The supervisor, for cells that have set SIGINT to be ignored. Where there is none, a watchdog
+  process in the kernel's group does that.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -32,7 +33,6 @@ from nbcancel.steps import Step
 from . import private_names, watchdog
 
 _HANDLER_RAN = 255
-_PROBE = 253
 _GETSIG = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)
 _c_level_handler = _GETSIG(("PyOS_getsig", ctypes.pythonapi))
 
@@ -43,8 +43,6 @@ class StopListener(Participant):
     stage = Stage.TIMERS
 
     def __init__(self, kernel: Any) -> None:
-        #: Called on a thread of ours for each ``probe``, which proves that the GIL is free.
-        self.on_probe: Callable[[], object] = lambda: None
         self._kernel: Any = kernel if private_names.has_signal_hooks(kernel) else None
         self._patches = Patches()
         self._lock = threading.RLock()
@@ -59,13 +57,14 @@ class StopListener(Participant):
         self._awaiting_handler = False
         self._left_to_foreign_handler: list[Scope] = []
 
-    def start(self) -> None:
+    def start(self, *, has_supervisor: bool) -> None:
         self._reader, self._writer = socket.socketpair()
         self._reader.setblocking(False)
         self._writer.setblocking(False)
         self._listening = True
         participants.add(self)
-        watchdog.start(self._writer)
+        if not has_supervisor:
+            watchdog.start(self._writer)
         self._thread = _util.spawn("stops", self._watch)
         if self._kernel:
             self._patches.replace(self._kernel, "pre_handler_hook", self._before_request)
@@ -82,10 +81,10 @@ class StopListener(Participant):
     def before_snapshot(self) -> set[int]:
         return {self._reader.fileno(), self._writer.fileno()}
 
-    def probe(self) -> None:
-        """Have the kernel call ``on_probe``. For a snapshot, which shares the socket with it."""
+    def note_press(self) -> None:
+        """The supervisor has seen a press, which counts if no handler of ours hears it."""
         with contextlib.suppress(OSError):
-            self._writer.send(bytes([_PROBE]))
+            self._writer.send(bytes([watchdog.SAW_SIGINT]))
 
     def after_fork(self, is_snapshot: bool) -> None:
         """A forked child gets stock signals, and must not report its own to the kernel."""
@@ -200,8 +199,6 @@ class StopListener(Participant):
                     self._press()
                 self._awaiting_handler = False
                 self._take_delivery_back()
-            elif report == _PROBE:
-                self.on_probe()
             elif report == watchdog.SAW_SIGINT and self._is_deaf():
                 self._press()
 

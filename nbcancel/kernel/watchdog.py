@@ -1,6 +1,7 @@
 """A tiny process that sees Stop when the kernel cannot, because SIGINT is being ignored there.
 
-It shares the kernel's process group, and ends when the other end of its socket closes.
+It is for kernels with no supervisor. It shares the kernel's process group,
+and ends when the other end of its socket closes.
 """
 
 from __future__ import annotations

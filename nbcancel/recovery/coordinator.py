@@ -7,26 +7,43 @@ until the process is gone.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, NoReturn
 
 from nbcancel import cancel
-from nbcancel._util import Participant, Patches, debug, describe_error, participants, spawn
+from nbcancel._util import (
+    Participant,
+    Patches,
+    call_and_log,
+    debug,
+    describe_error,
+    participants,
+    spawn,
+)
 from nbcancel.adapters.runtimes import live_runtimes
-from nbcancel.cancel import BlockScope, Scope, deliveries, main_thread_deadlines, transparent
+from nbcancel.cancel import (
+    BlockScope,
+    Expired,
+    Scope,
+    deliveries,
+    main_thread_deadlines,
+    transparent,
+)
 from nbcancel.kernel.application import KernelApp
-from nbcancel.kernel.buttons.clicks import ClickRouter
-from nbcancel.kernel.private_names import Unsupported
 from nbcancel.kernel.stops import StopListener
 from nbcancel.steps import Step
+from nbcancel.supervisor.protocol import CellStart, Order
 
-from . import handover, reports
-from .connections import Connections
+from . import cell_state, handover, reports
+from .crash_reports import CrashReports
+from .link import Link
 from .restart.leave import Restart
 from .restore.history import History
 from .restore.pools import Pools, ResourceTrackers, UserThreads
@@ -38,38 +55,54 @@ from .snapshot.forking import Forker, NoSnapshot
 from .successor import Successor
 
 _LAST_CHANCE_SECONDS = 0.3
+# For ZeroMQ's own thread, which cannot be asked whether it has caught up.
+_IN_FLIGHT_SECONDS = 0.005
+_LONGEST_REASON = 1000
 
 
 class Coordinator(Participant):
-    """Forces plain cells. Use it on the main thread. Making one may raise ``Unsupported``."""
+    """Guards plain cells. Use it on the main thread."""
 
     def __init__(
-        self, kernel: Any, stops: StopListener, router: ClickRouter, may_fork: Callable[[], bool]
+        self,
+        kernel: Any,
+        link: Link,
+        stops: StopListener,
+        may_fork: Callable[[], bool],
+        shows_line: Callable[[], bool],
     ) -> None:
-        if not native.is_available():
-            raise Unsupported("this C library or processor")
         self.app = app = KernelApp.of(kernel)
-        self._router, self._may_fork = router, may_fork
+        self.link, self._shared, self._stops = link, link.shared, stops
+        self._may_fork, self._shows_line = may_fork, shows_line
         self._cell: RunningCell | None = None
         self._ending = threading.Lock()
-        self._connections, history = Connections(app), History(app.shell)
-        files = UserFiles(app, history)
-        self._successor = Successor(app, self._connections, history, files)
-        suspender = native.ThreadSuspender(self._should_suspend, self._on_suspend)
+        history = History(app.shell)
+        files, crashes = UserFiles(app, history), CrashReports(link)
+        self._successor = Successor(app, link, history, files)
+        first_pid = link.contact.first_pid
+        suspender = native.ThreadSuspender(self._should_suspend, self._on_suspend, first_pid)
         must_wait = self._successor.must_be_waited_for
-        self._forker = Forker(suspender, stops.probe, history.at_rest, must_wait)
-        self._patches, own = Patches(), (self, app, self._forker, suspender, history, files)
+        self._forker = Forker(suspender, link, history.at_rest, must_wait)
+        self._patches, own = (
+            Patches(),
+            (self, app, self._forker, suspender, history, files, crashes),
+        )
         for participant in (*own, Pools(), ResourceTrackers(), UserThreads()):
             participants.add(participant)
             self._patches.callback(participants.remove, participant)  # which keeps it alive
+        self._patches.callback(crashes.remove)
         for name in ("wait", "wait3"):
             self._patches.replace(os, name, self._without_snapshot(getattr(os, name)))
-        stops.on_probe = self._forker.shared.answer_probe
         self._patches.append(deliveries.on_owed, self._on_owed)
         self._patches.append(main_thread_deadlines.observers, self.refresh)
+        if link.is_first_pid:
+            trigger = native.ExecTrigger(ctypes.pointer(link.shared), link.contact.waiter_arguments)
+            self._patches.callback(lambda: trigger.remove() if link.is_first_pid else None)
+        link.listen(self._hear)
 
     def close(self) -> None:
         self._end_cell()
+        self.link.stop_listening()
         self._patches.undo()
         self._forker.close()
 
@@ -84,7 +117,8 @@ class Coordinator(Participant):
         baseline, number = CellBaseline(app.shell.user_ns), app.shell.execution_count
         cell = RunningCell(step, cell_scope, raw_cell, baseline, app.being_served(), number)
         self._cell = cell
-        step.force_advice = lambda: reports.advice(cell.why_restart, live_runtimes())
+        step.force_advice = lambda: reports.advice(self._why_restart(cell), live_runtimes())
+        app.send_queued_output()
         try:
             self._take_snapshot(cell)
         except NoSnapshot as why:
@@ -93,6 +127,8 @@ class Coordinator(Participant):
         except (OSError, MemoryError) as error:  # the cell may be the one that makes room
             cell.why_no_snapshot = f"it could not be taken ({cancel.summarize(error)})"
             debug("no snapshot for step %d: %s", step.id, describe_error(error))
+        if not step.crash and step.manager.level < cancel.Level.BREAK_SHIELD:  # or it is over
+            self._announce(cell)
         try:
             yield
             if step.manager.is_cancelled and self._cell is cell:
@@ -101,32 +137,62 @@ class Coordinator(Participant):
             self._end_cell()
 
     def refresh(self) -> None:
-        """Tell the snapshot how the cell stands. Any thread may call this."""
+        """Tell the supervisor how the cell stands. Any thread may call this."""
         if cell := self._cell:
-            self._forker.shared.describe(cell.step)
+            cell_state.describe(self._shared, cell.step)
+
+    def note_statement(self, code: CodeType | None) -> None:
+        if self._cell:
+            cell_state.locate(self._shared, code)
+
+    def note_error(self, is_showing: bool) -> None:
+        if self._cell:
+            self._shared.is_showing_error = is_showing
 
     def drop_snapshot(self, why: str = "it was dropped for a move") -> None:
-        """End the snapshot. Needed before packing, which it might take for a held GIL."""
+        """End the snapshot. Needed before packing, which might be taken for a held GIL."""
         if (cell := self._cell) and (snapshot := cell.snapshot):
             debug("no more snapshot for step %d, as %s", cell.step.id, why)
-            cell.snapshot, cell.why_no_snapshot = None, why
+            cell.snapshot, cell.why_no_snapshot, self._shared.snapshot = None, why, 0
             self._forker.drop(snapshot, wait=True)
 
     def leave(self, restart: Restart) -> NoReturn:
         """Go to the fresh interpreter. The main thread must be the caller, or out of action."""
         participants.before_recovery(restart.recovery)
         self._forker.reap()
-        peers = self._connections.count()
-        requests = handover.unserved_requests(self.app, self._router)
-        restart.leave(self._cell, requests + handover.hang_up(self.app, self._router), peers)
+        self._shared.step_id = 0
+        call_and_log(self.app.flush_output)
+        time.sleep(_IN_FLIGHT_SECONDS)
+        restart.leave(self._cell)
+
+    def _hear(self, *message: Any) -> None:
+        cell = self._cell
+        match message:
+            case ("ping",):
+                self._shared.answered_at = time.monotonic()
+            case ("press",):
+                self._stops.note_press()
+            case ("cancel", step_id, force) if cell and cell.step.id == step_id:
+                cell.step.cancel(force)
+            case ("advised", step_id) if cell and cell.step.id == step_id:
+                cell.step.skip_advice()
+
+    def _announce(self, cell: RunningCell) -> None:
+        step, snapshot = cell.step, cell.snapshot
+        cell_state.begin(self._shared, step, snapshot.pid if snapshot else 0)
+        why, runtimes = cell.why_restart, live_runtimes()
+        advice = reports.advice_with_gil_held(why, runtimes, has_snapshot=bool(snapshot))
+        request = cell.request_id or ""
+        self.link.tell("cell", CellStart(step.id, request, cell.number, advice, self._shows_line()))
+
+    def _why_restart(self, cell: RunningCell) -> str | None:
+        return cell.why_restart or (reports.ARCHIVED if self._shared.is_archived else None)
 
     def _take_snapshot(self, cell: RunningCell) -> None:
         if why := self.app.obstacle() if self._may_fork() else cell.why_no_snapshot:
             raise NoSnapshot(why)
-        self._forker.shared.clear()
-        self.refresh()
         in_snapshot = functools.partial(self._successor.run, cell)
-        cell.snapshot = self._forker.fork(self.app.first_pid, in_snapshot)
+        cell.snapshot = self._forker.fork(in_snapshot)
 
     def _without_snapshot(self, wait: Callable[..., Any]) -> Callable[..., Any]:
         """Code that waits for all of its children would wait for the snapshot for ever."""
@@ -142,6 +208,8 @@ class Coordinator(Participant):
     def _end_cell(self) -> None:
         with self._ending:
             cell, self._cell = self._cell, None
+        if cell:  # first, or the supervisor might end this kernel for a snapshot that is gone
+            self._shared.step_id = self._shared.snapshot = 0
         if cell and cell.snapshot:
             self._forker.drop(cell.snapshot)
         if cell:
@@ -155,16 +223,16 @@ class Coordinator(Participant):
 
     def _should_suspend(self) -> bool:
         """Other threads come by too, once the holder has begun to run Python."""
-        holder: int = self._forker.shared.gil_holder
+        holder: int = self._shared.gil_holder
         return self._cell is not None and holder == threading.get_native_id()
 
     def _on_suspend(self) -> None:
-        self._forker.shared.gil_holder = 0
+        self._shared.gil_holder = 0
         if (cell := self._cell) and cell.recovering.acquire(False):
             spawn("recovery", self._hand_over, cell, None)
 
     def _recover(self, cell: RunningCell, reason: object) -> None:
-        (self._restart if cell.why_restart else self._hand_over)(cell, reason)
+        (self._restart if cell.why_restart else self._hand_over)(cell, reason or "cancelled")
 
     def _hand_over(self, cell: RunningCell, reason: object) -> None:
         with self._ending:
@@ -172,9 +240,12 @@ class Coordinator(Participant):
             if self._cell is not cell or snapshot is None:
                 return
             debug("step %d is stuck: handing over to snapshot %d", cell.step.id, snapshot.pid)
+            if reason is not None:  # or the supervisor has called on the snapshot already
+                kind = Expired if isinstance(reason, Expired) else str
+                self.link.tell("stuck", kind(str(reason)[:_LONGEST_REASON]))
             with contextlib.suppress(OSError, EOFError):
-                handover.send(self.app, self._router, cell, snapshot, reason)
-            while snapshot.is_alive:  # it ends this process, unless it has just given up
+                handover.send(self.app, cell, snapshot)
+            while snapshot.is_alive:  # it has this process ended, unless it has just given up
                 time.sleep(0.01)
         self._restart(cell, reason or "Stop was pressed")
 
@@ -187,7 +258,7 @@ class Coordinator(Participant):
             debug("step %d is stuck: restarting, as %s", step.id, why.partition(" (")[0])
             self.drop_snapshot()
         try:
-            restart = Restart(self.app, "whole", in_cell=False)
+            restart = Restart(self.app, self.link, "whole", in_cell=False)
         except Exception as error:
             cause = error if isinstance(error, reports.CannotRestart) else cancel.summarize(error)
             step.note(f"{step.title} cannot be forced, as {cause}. The kernel is left as it is.")
@@ -196,7 +267,8 @@ class Coordinator(Participant):
             if self._cell is cell:
                 stuck_at = reports.whereabouts(step)
                 cell.scope.kill_processes()
-                restart.describe_force(step.title, reason, stuck_at, why)
+                restart.abandon_cell(cell, why)
+                restart.state.conclude(Order(reason), stuck_at)
                 self.leave(restart)
         restart.abandon()
 

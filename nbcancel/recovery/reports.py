@@ -6,7 +6,9 @@ from collections.abc import Iterable
 
 from nbcancel._util import list_names
 from nbcancel.steps import Step
+from nbcancel.supervisor.protocol import Order
 
+ARCHIVED = "memory was short, so they had been saved to disk"
 _MOST_NAMES = 12
 _OUTSIDE = "What the cell did outside this process (files, databases, requests) stands."
 
@@ -49,6 +51,27 @@ def advice(why: str | None, runtimes: list[str]) -> str:
     )
 
 
+def advice_with_gil_held(why: str | None, runtimes: list[str], *, has_snapshot: bool) -> str:
+    if has_snapshot:
+        return advice(why, runtimes)
+    return f"Its native call holds the GIL and must return first: {why}."
+
+
+def loaded_late(why: str) -> str:
+    return (
+        f"nbcancel was loaded while {why}. Stop works, and a crash keeps your variables, but "
+        "until the first such recovery they are lost if the kernel is killed or C code calls "
+        "exit(). To cover those too, load nbcancel in the first cell."
+    )
+
+
+def no_supervisor(cause: str) -> str:
+    return (
+        f"nbcancel could not start its supervisor ({cause}). Stop works, but a plain cell cannot "
+        "be forced, and a crash loses your variables. Run %reload_ext nbcancel to try again."
+    )
+
+
 def without_recovery(why: str) -> str:
     return (
         "Press Stop again, or Force stop, to interrupt its clean-up code too. Native code must "
@@ -62,14 +85,29 @@ def whereabouts(step: Step) -> list[str]:
     return [f"It was at {seen.place}: {seen.source}"] if seen.source else []
 
 
+def stuck_at(told: list[str], order: Order) -> list[str]:
+    """What the kernel has told, or else what the supervisor knows."""
+    return told or ([f"It was {order.place}"] if order.place else [])
+
+
+def not_kept(gone: list[str]) -> list[str]:
+    return [f"Did not survive: {'; '.join(gone)}."] if gone else []
+
+
+def after_crash(error: BaseException, losses: list[str], why_restart: str = "") -> BaseException:
+    """The supervisor's error, with what has become of the variables."""
+    moved = why_restart and f", and have moved to a fresh interpreter ({why_restart})"
+    fate = f"Your variables are as they were before it{moved}. Files that it wrote stay written."
+    return type(error)("\n".join([str(error), fate, *losses]))
+
+
 def after_rollback(step: Step, stuck_at: list[str], gone: list[str], unsalvaged: list[str]) -> str:
     lines = [
         f"{step.title} was stuck in native code and has been abandoned. Variables are rolled back "
         f"to how they were before it. {_OUTSIDE}",
         *stuck_at,
+        *not_kept(gone),
     ]
-    if gone:
-        lines.append(f"Did not survive: {'; '.join(gone)}.")
     if step.salvaged:
         how = step.how_to_take("salvaged")
         lines.append(f"Saved from the abandoned cell: {listed(step.salvaged)}. {how}")

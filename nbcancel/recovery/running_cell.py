@@ -6,9 +6,9 @@ import os
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 from nbcancel._util import StuckWatch, procfs
+from nbcancel.adapters.processes.process_marks import marks
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import BlockScope, Level, Scope, deliveries, frames, interrupts
 from nbcancel.steps import Step
@@ -31,8 +31,10 @@ class RunningCell:
     scope: BlockScope
     raw_cell: str
     baseline: CellBaseline
-    request: tuple[Any, Any]
+    request_id: str | None
     number: int
+    #: Each process that it starts gets a later mark.
+    first_mark: int = field(default_factory=marks.new)
     snapshot: Snapshot | None = None
     why_no_snapshot: str = "NbCancel.snapshot is off"
     #: Taken by whoever begins a recovery, so that there is only one.
@@ -46,7 +48,7 @@ class RunningCell:
         if self.snapshot is None:
             return f"there is no snapshot, as {self.why_no_snapshot}"
         if not self.snapshot.is_alive:
-            return "the snapshot has ended, as it does when memory runs short"
+            return "the snapshot has ended, as it may when memory runs short"
         return self.snapshot.why_no_rollback
 
     def is_stuck(self, owed: Scope) -> bool:

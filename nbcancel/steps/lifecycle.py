@@ -48,11 +48,13 @@ class StepLifecycle(concurrent.futures.Future[Any]):
     #: Once it has ended: its error in one line, and the error that a cancel raised in the work.
     summary = ""
     work_error: BaseException | None = None
+    #: What a plain cell ends with, whatever else happens, because the kernel was lost under it.
+    crash: BaseException | None = None
 
     _started: float | None = None
     _ended: float | None = None
     _outcome: State | None = None
-    _stop_noticed = False
+    _stop_noticed = _skips_advice = False
     _on_change: Callable[[], None] | None = None
     _on_end: Callable[[Any, bool], None] | None = None
 
@@ -213,7 +215,7 @@ class StepLifecycle(concurrent.futures.Future[Any]):
 
     def skip_advice(self) -> None:
         """Do not tell the user, after a cancel, what a second Stop would do."""
-        self._stop_noticed = True
+        self._skips_advice = True
 
     def is_shielded_by(self, key: object) -> bool:
         return key in self._shields
@@ -232,6 +234,8 @@ class StepLifecycle(concurrent.futures.Future[Any]):
 
     def _advise(self) -> None:
         if self._outcome or self.callees or self.manager.level is Level.BREAK_SHIELD:
+            return
+        if self._skips_advice:
             return
         if self.is_shielded:
             self.note(
@@ -277,6 +281,8 @@ class StepLifecycle(concurrent.futures.Future[Any]):
     def _judge(
         self, error: BaseException | None, got_away: bool
     ) -> tuple[State, BaseException | None]:
+        if self.crash:
+            return "failed", self.crash
         if isinstance(error, cancel.DeviceLost) and not self.manager.is_cancelled:
             return "lost", error
         if not cancel.tasks.is_cancellation(error) and (got_away or not self.manager.is_cancelled):

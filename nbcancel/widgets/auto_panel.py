@@ -9,10 +9,12 @@ from __future__ import annotations
 import functools
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
-from nbcancel.kernel.output.output_area import OutputArea
+from nbcancel._util import call_and_log
 from nbcancel.steps import Step
+from nbcancel.supervisor.output_area import OutputArea
 
 from . import markup
 from .canvas import Canvas
@@ -24,10 +26,10 @@ _CALM_SECONDS = 2.0
 
 
 class AutoPanel:
-    """That line, for one cell."""
+    """That line, for one cell. ``between_prints`` calls on the thread that sends prints."""
 
-    def __init__(self, step: Step, area: OutputArea) -> None:
-        self.area = area
+    def __init__(self, step: Step, area: OutputArea, between_prints: Callable[..., object]) -> None:
+        self.area, self._between_prints = area, between_prints
         self._step = step
         self._rows: Rows | None = None
         self._lock = threading.Lock()
@@ -58,15 +60,16 @@ class AutoPanel:
         if self._is_due():
             # A front end without widgets shows the text.
             data = {**self._rows.widget._repr_mimebundle_(), "text/plain": ""}
-            self.area.between_prints(functools.partial(self._show, data))
+            text = self._rows.text.model_id
+            self._between_prints(functools.partial(call_and_log, self._show, data, text))
         return True
 
     def _is_due(self) -> bool:
         was_cleared = self._shown_at < self.area.cleared_at < time.monotonic() - _CALM_SECONDS
         return (not self._shown_at or was_cleared) and self.area.takes_output and not self._is_over
 
-    def _show(self, data: dict[str, Any]) -> None:
+    def _show(self, data: dict[str, Any], text: str) -> None:
         with self._lock:
             if self._is_due():
                 self._shown_at = time.monotonic()
-                self.area.display(data)
+                self.area.display(data, text=text)  # which tells the supervisor where to write

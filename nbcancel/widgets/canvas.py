@@ -19,6 +19,7 @@ import comm
 import ipywidgets
 
 from nbcancel._util import RateLimit
+from nbcancel.kernel.application import BUTTON_PREFIX
 from nbcancel.kernel.buttons.clicks import ClickRouter
 
 _ID_BYTES = 16384
@@ -31,6 +32,8 @@ class Canvas:
         #: Once it is set, nothing waits its turn any longer.
         self.closing = threading.Event()
         self.router = router
+        #: Told the id of a step, and the comm of a button that cancels it.
+        self.on_step_button: Callable[[int, str], None] = lambda step_id, comm_id: None
         router.answer_for(ipywidgets.widgets.widget)
         self._open: dict[str, Any] = {}
         self._shared: dict[str, Any] = {}
@@ -43,11 +46,7 @@ class Canvas:
         return all(widget.comm is not None for widget in list(self._open.values()))
 
     def style_sheet(self) -> Any:
-        def make() -> Any:
-            css = resources.files(__package__).joinpath("panel.css").read_text("utf-8")
-            return self.html(f"<style>{css}</style>", "nbcancel-style")
-
-        return self._once("sheet", make)
+        return self._once("sheet", lambda: self.html(style_sheet(), "nbcancel-style"))
 
     def html(self, value: str = "", *classes: str) -> Any:
         style = self._once("text", lambda: self._make(ipywidgets.widgets.widget_string.HTMLStyle))
@@ -66,7 +65,7 @@ class Canvas:
 
     def button(self, label: str, action: Callable[[], object], *classes: str, **traits: str) -> Any:
         style = self._once("button", lambda: self._make(ipywidgets.ButtonStyle))
-        comm_id = uuid.uuid4().hex
+        comm_id = BUTTON_PREFIX + uuid.uuid4().hex
         self.router.add(comm_id, action)
         traits.update(description=label, style=style, model_id=comm_id)
         button = self._visible(ipywidgets.Button, classes, **traits)
@@ -140,6 +139,10 @@ class Canvas:
 
     def _share_ids(self) -> None:
         self._open_ids[:] = " ".join(self._open).encode()[:_ID_BYTES].ljust(_ID_BYTES, b"\0")
+
+
+def style_sheet() -> str:
+    return f"<style>{resources.files(__package__).joinpath('panel.css').read_text('utf-8')}</style>"
 
 
 def sendable(words: str) -> str:

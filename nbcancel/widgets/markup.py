@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 
-from nbcancel._util import format_bytes, format_duration, list_names
+from nbcancel._util import format_bytes, format_duration, list_names, memory, platform
 from nbcancel.steps import Activity, DeviceStatus, Step
 
 from .canvas import sendable
@@ -65,7 +65,7 @@ def running_step(step: Step, shown: ShownStep, activity: Activity) -> str:
 def compact_step(step: Step, shown: ShownStep, activity: Activity, counted: Step) -> str:
     """``counted`` is the step whose progress is shown."""
     where = [text(f"on {step.device}", "quiet")] if step.device != "kernel" else []
-    parts = [_state(step.state), text(_elapsed(step), "time"), *where]
+    parts = [_state(step.state), text(_elapsed(step), "time"), *where, *_memory()]
     return _joined([*parts, *_progress(counted, shown), *_deadline(step), *_whereabouts(activity)])
 
 
@@ -76,13 +76,13 @@ def ended_step(step: Step) -> str:
 
 
 def device(status: DeviceStatus, memory_history: Sequence[int]) -> str:
-    count, memory = len(status.pids), status.memory_bytes
+    count, used = len(status.pids), status.memory_bytes
     processes = f"process{'es' * (count > 1)} {_some([str(pid) for pid in status.pids])}"
     cells = [
         _state(_DEVICE_LOOKS_LIKE.get(status.state, "lost"), status.state),
         f"<span>{text(status.name, 'name')} {text(processes if count else '', 'quiet')}</span>",
-        _plot(memory_history) if memory is not None else "<span></span>",
-        text("" if memory is None else format_bytes(memory), "time"),
+        _plot(memory_history) if used is not None else "<span></span>",
+        text("" if used is None else format_bytes(used), "time"),
     ]
     held = {"Live runtimes": status.runtimes, "Residents": status.residents}
     details = [text(f"{what}: {_some(names)}", "clipped") for what, names in held.items() if names]
@@ -102,6 +102,11 @@ def _state(state: str, words: str = "") -> str:
 
 def _elapsed(step: Step) -> str:
     return _whole_seconds(step.elapsed) if step.running() else ""
+
+
+def _memory() -> list[str]:
+    words = memory.pressure().describe_if_near() if platform.LINUX else ""
+    return [text(words, "deadline")] if words else []
 
 
 def _deadline(step: Step) -> list[str]:

@@ -34,16 +34,16 @@ class Rows:
         self._kind = kind
         self._extra = extra
         markup, buttons = self._arrange(rows)
-        self._text = canvas.html(markup, "nbcancel-text")
-        self.widget = canvas.box([*extra, self._text, *buttons], "nbcancel-rows", kind)
+        self.text = canvas.html(markup, "nbcancel-text")
+        self.widget = canvas.box([*extra, self.text, *buttons], "nbcancel-rows", kind)
 
     def paint(self, rows: Iterable[Row]) -> None:
         markup, buttons = self._arrange(rows)
-        self._canvas.change(self._text, value=markup)
-        self._canvas.change(self.widget, children=(*self._extra, self._text, *buttons))
+        self._canvas.change(self.text, value=markup)
+        self._canvas.change(self.widget, children=(*self._extra, self.text, *buttons))
 
     def close(self) -> None:
-        for widget in (self.widget, self._text):
+        for widget in (self.widget, self.text):
             self._canvas.close(widget)
 
     def _arrange(self, rows: Iterable[Row]) -> tuple[str, list[Any]]:

@@ -29,6 +29,8 @@ class ShownStep:
     def add_button(self) -> RowButton:
         if self.button is None:
             self.button = RowButton(self._canvas, "Cancel", self._on_click, self._tooltip())
+            if self._step.is_cell:
+                self._canvas.on_step_button(self._step.id, self.button.widget.model_id)
         return self.button
 
     def paint_button(self) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ipywidgets
@@ -18,16 +18,17 @@ from nbcancel import _util
 from nbcancel._util import Participant, Patches, Recovery, Stage, clock, participants, spawn
 from nbcancel.kernel.buttons.clicks import ClickRouter
 from nbcancel.kernel.buttons.page_reloads import retried
-from nbcancel.kernel.output.output_area import OutputArea, OutputWatch, empty_our_display
+from nbcancel.kernel.output.output_watch import OutputWatch, area_of
 from nbcancel.steps import Step
+from nbcancel.supervisor.output_area import LINE_SECONDS
+from nbcancel.supervisor.protocol import Look
 
 from .auto_panel import AutoPanel
-from .canvas import Canvas
+from .canvas import Canvas, style_sheet
 from .panel import Panel
 from .resets import Notice, ResetTarget
 from .shown_steps import RunningSteps
 
-_AUTO_PANEL_SECONDS = 1.0
 _FRAME_SECONDS = 0.1
 _TICK_SECONDS = 0.4
 _STOPPING_TICK_SECONDS = 0.1
@@ -55,11 +56,13 @@ class Views(Participant):
 
     @contextlib.contextmanager
     def around_cell(self, step: Step) -> Iterator[None]:
-        area, timer = OutputArea(self._kernel), None
-        if area.is_attended and self._target.wants_auto_panel():
-            self._auto, self._watch.area = AutoPanel(step, area), area
+        request, timer = self._kernel.get_parent("shell"), None
+        # nbclient, and so nbconvert and papermill, say that there is nobody to ask.
+        if request.get("content", {}).get("allow_stdin") and self._target.wants_auto_panel():
+            area = self._watch.area = area_of(self._kernel, request["header"])
+            self._auto = AutoPanel(step, area, self._kernel.iopub_thread.schedule)
             show = functools.partial(self._show_auto_panel, self._auto)
-            timer = clock.call_later(_AUTO_PANEL_SECONDS, show)
+            timer = clock.call_later(LINE_SECONDS, show)
         try:
             yield
         finally:
@@ -68,6 +71,17 @@ class Views(Participant):
             self._hide_auto_panel()
             if panel := self._panel:
                 panel.kernel_runtimes = self._target.live_runtimes()
+
+    @property
+    def shows_line(self) -> bool:
+        """Whether the running cell has a line, or will get one."""
+        return self._auto is not None
+
+    def draw_with(self, tell_supervisor: Callable[..., None]) -> None:
+        """Let the supervisor stand in for the line and its button while the GIL is held."""
+        self._canvas.on_step_button = functools.partial(tell_supervisor, "button")
+        versions = ipywidgets.HTML._model_module_version.default(), ipywidgets.__protocol_version__
+        tell_supervisor("look", Look(style_sheet(), *versions))
 
     def _hide_auto_panel(self) -> None:
         auto, self._auto, self._watch.area = self._auto, None, None
@@ -116,7 +130,7 @@ class Views(Participant):
     def _replace(self, report: str, panel: str | None, widgets: list[str], cell: Any) -> None:
         """Replace what a process that is gone has left in the front end."""
         if cell and widgets:
-            empty_our_display(self._kernel, cell)
+            area_of(self._kernel, cell).empty()
         if panel:
             self.open_panel(panel)
         if self._panel:

@@ -203,6 +203,13 @@ def kill_all(processes: Iterable[Any]) -> None:
             process.kill()
 
 
+def kill_marked_since(mark: int) -> None:
+    """Kill what a lost kernel has started since it made ``mark``, of which no record is left."""
+    for pid in marks.find_since(mark):
+        with contextlib.suppress(psutil.Error):
+            kill_all([psutil.Process(pid)])
+
+
 def is_alive(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+from collections.abc import Container
 
 from nbcancel._util import ForkSafeLock, platform
 
@@ -18,6 +19,7 @@ if platform.LINUX:
     import resource
 
 _RLIMIT_LOCKS = 10
+_SERIAL_BITS = 36
 NO_MARK = 0
 
 
@@ -35,7 +37,8 @@ class ProcessMarks(ForkSafeLock):
         self._starting: list[int] = []
 
     def new(self) -> int:
-        return 1 << 62 | os.getpid() << 36 | next(self._serials) if platform.LINUX else NO_MARK
+        mark = 1 << 62 | os.getpid() << _SERIAL_BITS | next(self._serials)
+        return mark if platform.LINUX else NO_MARK
 
     def begin(self, mark: int) -> None:
         """Call before starting a process, even one that is to have no mark."""
@@ -59,13 +62,22 @@ class ProcessMarks(ForkSafeLock):
 
     def find(self, wanted: set[int]) -> list[int]:
         """The ids of the other processes that have one of these marks."""
-        found, wanted = [], wanted - self._ambiguous - {NO_MARK}
-        for name in os.listdir("/proc") if wanted else ():
-            if name.isdigit() and int(name) != os.getpid():
-                with contextlib.suppress(OSError):
-                    if resource.prlimit(int(name), _RLIMIT_LOCKS)[0] in wanted:
-                        found.append(int(name))
-        return found
+        wanted = wanted - self._ambiguous - {NO_MARK}
+        return _marked(wanted) if wanted else []
+
+    def find_since(self, mark: int) -> list[int]:
+        """Those whose mark the same process has made after this one. A fork of it may ask."""
+        return _marked(range(mark, (mark | (1 << _SERIAL_BITS) - 1) + 1))
+
+
+def _marked(wanted: Container[int]) -> list[int]:
+    found = []
+    for name in os.listdir("/proc"):
+        if name.isdigit() and int(name) != os.getpid():
+            with contextlib.suppress(OSError):
+                if resource.prlimit(int(name), _RLIMIT_LOCKS)[0] in wanted:
+                    found.append(int(name))
+    return found
 
 
 marks = ProcessMarks()

@@ -11,12 +11,10 @@ between cells, so a thread of ours takes the socket over and feeds the kernel th
 
 from __future__ import annotations
 
-import asyncio
 import atexit
 import contextlib
 import os
 import queue
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +43,6 @@ class ClickRouter(Participant):
         self._handlers: dict[str, Handler] = {}
         self._reloads: Reloads | None = None
         self._undo: Callable[[], None] | None = None
-        self._pump: _Pump | None = None
 
     def start(self) -> None:
         """Begin, on the main thread. Raises ``Unsupported``, and changes nothing, if it cannot."""
@@ -55,8 +52,7 @@ class ClickRouter(Participant):
             self._undo = self._filter(stream)
         else:
             private_names.check_swappable(self._kernel, stream)
-            self._pump = _Pump(stream, self._take, self._read_promptly)
-            self._undo = self._pump.stop
+            self._undo = _Pump(stream, self._take, self._read_promptly).stop
         self._thread = _util.spawn("clicks", self._handle_clicks)
         participants.add(self)
 
@@ -73,25 +69,6 @@ class ClickRouter(Participant):
             atexit.unregister(self._undo)
             recovery.retired.append(self._undo)
             self.start()
-
-    def catch_up(self) -> None:
-        """Wait until all that has reached the shell socket has been passed on to the kernel."""
-        done = threading.Event()
-        if self._pump:
-            self._pump.catch_up(done)
-        elif private_names.reads_shell_on_a_thread(self._kernel):
-            stream = private_names.shell_stream(self._kernel)
-
-            async def flush() -> None:
-                stream.flush()
-                for _ in range(3):  # each message is passed on by a task
-                    await asyncio.sleep(0)
-                done.set()
-
-            stream.io_loop.add_callback(flush)
-        else:
-            return
-        done.wait(1)
 
     def on_main_thread(self, action: Callable[..., object], *args: object) -> None:
         """Call it there, as soon as no cell is blocking the kernel."""
@@ -199,10 +176,6 @@ class _Pump:
         private_names.swap_socket(self._stream, self._front_end)
         self._context.destroy(linger=0)
 
-    def catch_up(self, done: threading.Event) -> None:
-        self._caught_up = done
-        self._stopper.send(b"catch up")
-
     def _pair(self, name: str) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
         ends = self._context.socket(zmq.PAIR), self._context.socket(zmq.PAIR)
         for end in ends:
@@ -227,6 +200,4 @@ class _Pump:
             if self._front_end in ready:
                 self._read_promptly(self._pass_on)
             elif self._stop_signal in ready:
-                if not self._stop_signal.recv():
-                    return
-                self._caught_up.set()
+                return

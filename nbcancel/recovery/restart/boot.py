@@ -1,4 +1,4 @@
-"""The fresh interpreter: it takes the old one's ports, answers its cell, and unpacks.
+"""The fresh interpreter: it takes the old one's place, answers its cell, and unpacks.
 
 Invariant: no cell runs before the variables are back.
 """
@@ -15,15 +15,14 @@ from typing import IO, Any
 import psutil
 
 from nbcancel._util import Patches, Stage, debug, participants
-from nbcancel.adapters.processes import child_process_group
-from nbcancel.adapters.processes.child_processes import reap_later
+from nbcancel.adapters.processes import child_process_group, child_processes
 from nbcancel.cancel import Cancelled, summarize
+from nbcancel.kernel import ports
 from nbcancel.kernel.application import KernelApp
 from nbcancel.kernel.cells import CellSteps
 from nbcancel.recovery import reports
-from nbcancel.recovery.connections import Connections
+from nbcancel.recovery.link import Link
 from nbcancel.recovery.restore.pools import ResourceTrackers
-from nbcancel.recovery.snapshot import native
 from nbcancel.variables import notebook_settings
 from nbcancel.variables.archive import Loader
 
@@ -34,11 +33,12 @@ def main(state_file: int) -> None:
     """Run the kernel. ``leave`` has left a ``BootState`` under that descriptor."""
     with open(state_file, "rb") as file:
         state, variables = pickle.load(file)
-    debug("the fresh interpreter is up, with %d requests", len(state.requests))
-    if state.first_pid != os.getpid():
-        native.die_with_parent()
+    link = Link(state.contact)
+    if state.waits:
+        _wait_for_order(link, state)
+    debug("the fresh interpreter is up")
     for child in psutil.Process().children():
-        reap_later(child.pid)  # whatever would have waited for it has gone
+        child_processes.reap_later(child.pid)  # whatever would have waited for it has gone
     sys.argv[1:] = state.arguments
     # These two do not wait for the extension, as IPython's start-up files may start children.
     child_process_group.start()
@@ -46,22 +46,36 @@ def main(state_file: int) -> None:
     participants.after_recovery(state.recovery, Stage.INTERPRETER)
     participants.remove(trackers)
     app = state.app_class.instance()
-    app.initialize(state.arguments)
+    with ports.unbound(app):
+        app.initialize(state.arguments)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    _Boot(KernelApp.of(app.kernel), state, open(variables, "rb"))  # noqa: SIM115 (`_load` closes it)
+    file = open(variables, "rb")  # noqa: SIM115 (`_load` closes it)
+    _Boot(KernelApp.of(app.kernel), link, state, file)
     app.start()
+
+
+def _wait_for_order(link: Link, state: BootState) -> None:
+    try:
+        _, order = link.wait_on_standby("order")
+    except EOFError:
+        os._exit(0)
+    link.take_over(state.request_id)
+    assert state.abandoned is not None
+    child_processes.kill_marked_since(state.abandoned.first_mark)
+    state.conclude(order, [])
 
 
 class _Boot:
     """Stands in for the kernel's ``start`` and ``do_execute`` until the variables are back."""
 
-    def __init__(self, app: KernelApp, state: BootState, variables: IO[bytes]) -> None:
+    def __init__(self, app: KernelApp, link: Link, state: BootState, variables: IO[bytes]) -> None:
         self._app, self._kernel, self._shell, self._state = app, app.kernel, app.shell, state
         self._variables: IO[bytes] | None = variables
-        app.first_pid = state.first_pid
+        self._link = link
+        app.keep_cell_files_of(state.contact.first_pid)
         self._patches = Patches()
         self._do_execute = self._kernel.do_execute
-        self._unanswered = state.request is not None
+        self._unanswered = state.request_id is not None
         self._untold = ""
         self._restore_history()
         self._shell.extension_manager.load_extension("nbcancel")
@@ -79,11 +93,12 @@ class _Boot:
         self._shell.execution_count = state.cell_number
 
     def _start(self) -> None:
-        state = self._state
-        self._app.start_quietly()
-        for request in filter(None, [state.request, *state.requests]):
-            self._app.enqueue(request)
-        Connections(self._app).wait_for(state.peers)
+        app, inheritance = self._app, self._link.take_over(self._state.request_id)
+        self._unanswered &= self._state.request_id in inheritance.requests
+        app.start_quietly()
+        ports.restore_subshells(app, inheritance.subshells)
+        app.enqueue(inheritance.requests, but=set())
+        ports.connect(app, self._link.contact.addresses)
         if not self._unanswered:
             self._kernel.io_loop.add_callback(self._unpack)
 
@@ -93,7 +108,8 @@ class _Boot:
         if answering and state.error is not None:
             # Importing the user's libraries can take long, and the cell's answer need not wait.
             self._kernel.io_loop.call_later(0.1, self._unpack)
-            print(state.report, file=sys.stderr)
+            if state.report:
+                print(state.report, file=sys.stderr)
             return self._fail(state.error)
         stop = self._unpack()
         notebook_settings.restore_this_thread()  # the unpacking may have had a context of its own
@@ -129,6 +145,7 @@ class _Boot:
         cells = CellSteps.of(self._shell)
         step, _ = cells.run_between_cells("load the variables", self._load, seconds)
         participants.after_recovery(self._state.recovery, Stage.NOTEBOOK)
+        self._link.tell("serving")
         notebook_settings.remember_this_thread()
         if (folder := self._state.deleted_folder) is not None:
             os.fchdir(folder)  # or a relative path would lead to some other folder's file

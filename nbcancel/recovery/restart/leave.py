@@ -6,7 +6,6 @@ full, and a fresh interpreter has been seen to start and, if anybody can be aske
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import gc
 import os
@@ -14,39 +13,54 @@ import pickle
 import signal
 import sys
 from dataclasses import dataclass, field
-from typing import IO, NoReturn
+from typing import IO, NamedTuple, NoReturn
 
 from nbcancel._util import Recovery, debug, describe_error, memory, participants
+from nbcancel._util.files import file_in_memory, file_on_disk
 from nbcancel.cancel import Cancelled, DeadlineExceeded, Expired, summarize
-from nbcancel.kernel.application import KernelApp, RawRequest
+from nbcancel.kernel.application import KernelApp
 from nbcancel.kernel.hidden_references import is_ipythons_own
 from nbcancel.recovery import reports
-from nbcancel.recovery.connections import Connections
+from nbcancel.recovery.link import Contact, Link
 from nbcancel.recovery.reports import CannotRestart
 from nbcancel.recovery.running_cell import RunningCell
-from nbcancel.recovery.snapshot import descriptors
 from nbcancel.recovery.time_limit import run_with_timeout
+from nbcancel.supervisor.protocol import Order
 from nbcancel.variables import archive
 from nbcancel.variables.archive import RuntimesGo
 
 from .trial import TrialInterpreter
 
 _BOOT = """# nbcancel kernel
-import os, socket, sys
-for number in {listeners}:  # the user's forked children may hold copies of these
-    socket.socket(fileno=number).shutdown(socket.SHUT_RDWR)
+import os, sys
 for number in map(int, os.listdir("/proc/self/fd")):
     if number > 2 and number not in {kept}:
         os.closerange(number, number + 1)
+{wait}
 os.chdir({folder!r})
 sys.path[:] = {path}
 from nbcancel.recovery.restart.boot import main
 main({kept[0]})
 """
-# Room in the boot state's file for what is added at the last moment, such as queued requests.
+# A snapshot that has given up its memory imports nothing until the supervisor calls on it.
+_WAIT = """import select
+os.write({link}, {archived!r})
+poller = select.poll()
+poller.register({standby}, select.POLLIN)
+poller.poll()"""
+# Room in the boot state's file for what is added at the last moment, such as the report.
 _LATE_BYTES = 1 << 20
 # By its index, the names and the size of each group of the archive that might not load.
 _Doubtful = dict[int, tuple[list[str], int]]
+
+
+class AbandonedCell(NamedTuple):
+    """A cell that was forced, or has lost its kernel."""
+
+    title: str
+    why_no_rollback: str
+    losses: list[str]
+    first_mark: int
 
 
 @dataclass
@@ -57,7 +71,7 @@ class BootState:
     arguments: list[str]
     inputs: tuple[list[str], list[str]]
     extensions: list[str]
-    first_pid: int
+    contact: Contact
     recovery: Recovery
     #: The archive's groups that must not be loaded.
     fatal: set[int] = field(default_factory=set)
@@ -66,15 +80,28 @@ class BootState:
     #: That of the cell that is being served, or else of the next one.
     cell_number: int = 1
     #: The request that is being served, what to print for it, and the error that ends it.
-    request: RawRequest | None = None
+    request_id: str | None = None
     report: str = ""
     error: BaseException | None = None
     #: The rest of that request's cell.
     remainder: str = ""
-    requests: list[RawRequest] = field(default_factory=list)
-    peers: collections.Counter[str] = field(default_factory=collections.Counter)
     #: A descriptor of the working folder, if that has been deleted.
     deleted_folder: int | None = None
+    abandoned: AbandonedCell | None = None
+    #: Whether the cell is still running in the old kernel, and may yet end well.
+    waits: bool = False
+
+    def conclude(self, order: Order, stuck_at: list[str]) -> None:
+        """Have the abandoned cell end with the error and the report for this order."""
+        assert self.abandoned is not None
+        title, why, losses, _ = self.abandoned
+        if order.error:
+            self.error = reports.after_crash(order.error, losses, why)
+            return
+        reason, late = order.reason, isinstance(order.reason, Expired)
+        self.error = DeadlineExceeded(f"{title} {reason}") if late else Cancelled(str(reason))
+        summary = reports.after_restart(title, why, self.recovery.from_snapshot)
+        self.report = "\n".join([summary, *reports.stuck_at(stuck_at, order), *losses])
 
 
 class Restart:
@@ -87,13 +114,15 @@ class Restart:
     def __init__(
         self,
         app: KernelApp,
+        link: Link,
         runtimes_go: RuntimesGo,
         *,
         in_cell: bool,
         from_snapshot: bool = False,
+        tries_starting: bool = True,
         tries_loading: bool = False,
     ) -> None:
-        self._app, self._files = app, contextlib.ExitStack()
+        self._app, self._link, self._files = app, link, contextlib.ExitStack()
         self.recovery = Recovery(restarts=True, from_snapshot=from_snapshot)
         self._ended = participants.losses(self.recovery)  # first, as a step may finish in between
         self._bring_in_results(is_forced=runtimes_go != "as data")
@@ -103,6 +132,9 @@ class Restart:
             if not os.path.exists(app.stock.abs_connection_file):
                 raise CannotRestart("the kernel's connection file is gone")
             start = _interpreter(), _path(), _starting_folder(), type(app.stock).__module__
+            if not tries_starting:  # there is no memory for that
+                self._write(runtimes_go, in_cell)
+                return
             with contextlib.closing(TrialInterpreter(*start)) as trial:
                 doubtful = self._write(runtimes_go, in_cell)
                 trial.wait_for_start()
@@ -137,36 +169,32 @@ class Restart:
         }
         return [f"{heading}: {what}." for heading, what in parts.items() if what]
 
-    def describe_force(self, title: str, reason: object, stuck_at: list[str], why: str) -> None:
-        """Have the cell end with the error and the report of a force."""
-        late = isinstance(reason, Expired)
-        self.state.error = DeadlineExceeded(f"{title} {reason}") if late else Cancelled(str(reason))
-        summary = reports.after_restart(title, why, self.recovery.from_snapshot)
-        self.state.report = "\n".join([summary, *stuck_at, *self.report_lines()])
+    def abandon_cell(self, cell: RunningCell, why: str) -> None:
+        """Make ready for ``BootState.conclude``. There is no rollback, for the reason ``why``."""
+        losses = self.report_lines()
+        self.state.abandoned = AbandonedCell(cell.step.title, why, losses, cell.first_mark)
 
     def abandon(self) -> None:
         with contextlib.suppress(OSError):  # the disk is still full
             self._files.close()
 
-    def leave(
-        self, cell: RunningCell | None, requests: list[RawRequest], peers: collections.Counter[str]
-    ) -> NoReturn:
+    def leave(self, cell: RunningCell | None) -> NoReturn:
         """Become the fresh interpreter. The participants must have had ``before_recovery``."""
         app, state, variables, folder = self._app, self.state, self._file, _starting_folder()
         debug("restarting; lost %s and %d more", list(self._lost), len(self._ended))
-        state.request = app.as_sent(*cell.request) if cell else None
+        state.request_id = cell.request_id if cell else None
         state.cell_number = cell.number if cell else app.shell.execution_count
-        state.requests = app.without_repeats(requests, [state.request] if state.request else [])
-        state.peers, self.recovery.report = peers, "" if cell else state.report
+        self.recovery.report = "" if cell else state.report
         kept = [self._state_file.fileno(), variables.fileno(), *self.recovery.descriptors]
         if folder != os.curdir:
             state.deleted_folder = os.open(os.curdir, os.O_PATH)
             kept.append(state.deleted_folder)
         _overwrite(self._state_file, (state, variables.fileno()))
-        listeners = Connections(app).numbers(listening=True)
-        for number in (*kept, *listeners):
+        for number in kept:
             os.set_inheritable(number, True)
-        boot = _BOOT.format(listeners=listeners, kept=kept, folder=folder, path=_path())
+        archived = pickle.dumps(("archived", os.getpid()))
+        wait = _WAIT.format(archived=archived, **vars(state.contact.ends)) if state.waits else ""
+        boot = _BOOT.format(wait=wait, kept=kept, folder=folder, path=_path())
         app.restore_standard_streams()
         signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT})  # until it can be handled
         os.execve(sys.executable, [*_interpreter(), "-c", boot], os.environ)
@@ -189,13 +217,14 @@ class Restart:
         inputs = list(history.input_hist_parsed), list(history.input_hist_raw)
         arguments, extensions = list(app.stock.argv), sorted(shell.extension_manager.loaded)
         kind = type(app.stock)
-        self.state = BootState(kind, arguments, inputs, extensions, app.first_pid, self.recovery)
+        contact = self._link.contact
+        self.state = BootState(kind, arguments, inputs, extensions, contact, self.recovery)
         try:
             has_room = sum(group.size for group in packed.groups) < memory.spare()
-            file = descriptors.file_in_memory() if has_room else descriptors.file_on_disk()
+            file = file_in_memory() if has_room else file_on_disk()
             self._file = self._files.enter_context(file)
             packed.write(file)
-            self._state_file = self._files.enter_context(descriptors.file_in_memory())
+            self._state_file = self._files.enter_context(file_in_memory())
             _overwrite(self._state_file, (self.state, bytes(_LATE_BYTES)))
         except (OSError, MemoryError) as error:
             why = f"the variables could not be written ({summarize(error)})"

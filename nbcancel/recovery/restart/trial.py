@@ -20,10 +20,10 @@ from multiprocessing.connection import Connection
 from typing import IO, Any, NoReturn
 
 from nbcancel._util import Recovery, debug
+from nbcancel._util.files import file_in_memory
 from nbcancel.cancel import unowned
 from nbcancel.recovery.reports import CannotRestart
 from nbcancel.recovery.restore.pools import ResourceTrackers
-from nbcancel.recovery.snapshot import descriptors
 from nbcancel.recovery.time_limit import raise_if_stopped
 from nbcancel.variables import tracker
 from nbcancel.variables.archive import Loader
@@ -43,7 +43,7 @@ class TrialInterpreter:
     def _start(self) -> None:
         command, path, folder, app = self._arguments
         self._pipe, theirs = multiprocessing.Pipe()
-        self._log: IO[bytes] = descriptors.file_in_memory()
+        self._log: IO[bytes] = file_in_memory()
         self._recovery = Recovery(restarts=True)
         ResourceTrackers().before_recovery(self._recovery)
         program = _PROGRAM.format(path=path, module=__name__, pipe=theirs.fileno(), app=app)

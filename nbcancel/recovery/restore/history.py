@@ -38,12 +38,22 @@ class History(Participant):
         manager = self._shell.history_manager
         if recovery.restarts or manager is None or not manager.enabled:
             return
-        manager.db_input_cache_lock = threading.Lock()
-        manager.db_output_cache_lock = threading.Lock()
         with suppress_and_log(), manager.db:
             first = min([self._shell.execution_count, *(row[0] for row in manager.db_input_cache)])
             query = "DELETE FROM history WHERE session = ? AND line >= ?"
             manager.db.execute(query, (manager.session_number, first))
+        self.renew()
+
+    def write_out(self) -> None:
+        if manager := self._shell.history_manager:
+            manager.writeout_cache()
+
+    def renew(self) -> None:
+        """Replace the locks and the thread, in a fork that goes on as the kernel."""
+        if (manager := self._shell.history_manager) is None or not manager.enabled:
+            return
+        manager.db_input_cache_lock = threading.Lock()
+        manager.db_output_cache_lock = threading.Lock()
         if (thread := manager.save_thread) is not None and not thread.is_alive():
             thread.db = None  # older IPythons keep a dead thread, and so its connection, until exit
             manager.save_thread = type(thread)(manager)

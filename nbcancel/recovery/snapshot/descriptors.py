@@ -8,15 +8,13 @@ every operation fails, so a stale object can never write into a file that is ope
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import os
 import stat
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO
+
+from nbcancel._util.files import file_in_memory
 
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _NAMELESS = ("anon_inode:", "socket:")
@@ -69,15 +67,19 @@ def open_now() -> dict[int, str]:
     return targets
 
 
-def mark(number: int, target: str) -> None:
-    """Have the next rollback close it, as its owner will never touch it again.
+@contextlib.contextmanager
+def marking_new() -> Iterator[None]:
+    """Have the next rollback close what the block opens, as its owner will never touch it again.
 
     A list of numbers would not do: one may be closed and given to the user, and all eventfds and
     epolls look alike. A flag goes with the descriptor, and O_APPEND means nothing to these kinds.
     """
-    if target.startswith(_NAMELESS):
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(number, fcntl.F_SETFL, fcntl.fcntl(number, fcntl.F_GETFL) | os.O_APPEND)
+    before = open_now()
+    yield
+    for number, target in open_now().items() - before.items():
+        if target.startswith(_NAMELESS):
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(number, fcntl.F_SETFL, fcntl.fcntl(number, fcntl.F_GETFL) | os.O_APPEND)
 
 
 def any_is_written(ignored: set[int], ignored_path: str) -> bool:
@@ -105,14 +107,14 @@ def any_is_urgent(kept: set[int], kept_path: str, is_ours: Callable[[int, str], 
     )
 
 
-def cut_off(kept: set[int], kept_path: str, keeps: Callable[[int, str], bool]) -> list[Descriptor]:
+def cut_off(kept: set[int], kept_path: str) -> list[Descriptor]:
     """Let go of all other descriptors, and return what they were."""
     cut, targets = [], open_now()
     dead = os.open(os.devnull, os.O_PATH)
     for number, target in targets.items():
         flags = fcntl.fcntl(number, fcntl.F_GETFL)
         is_kept = number <= 2 or number in kept or target == kept_path
-        if is_kept or flags & os.O_PATH or keeps(number, target):
+        if is_kept or flags & os.O_PATH:
             continue
         status = os.fstat(number)
         offset = os.lseek(number, 0, os.SEEK_CUR) if stat.S_ISREG(status.st_mode) else 0
@@ -135,25 +137,6 @@ def reopen(descriptor: Descriptor) -> bool:
             _put_in_place(descriptor, descriptor.target)
             return True
     return False
-
-
-def file_in_memory() -> IO[bytes]:
-    """A nameless file. conda's Python is built without ``memfd_create``, and gets one on disk."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("nbcancel"), "w+b")
-    return tempfile.TemporaryFile()
-
-
-def file_on_disk() -> IO[bytes]:
-    """A nameless file. Many systems keep /tmp in memory, where it could get the kernel killed."""
-    mounts = [line.split() for line in Path("/proc/self/mountinfo").read_text().splitlines()]
-    in_memory = {words[2] for words in mounts if words[words.index("-") + 1] in ("tmpfs", "ramfs")}
-    for folder in (tempfile.gettempdir(), "/var/tmp", os.curdir):
-        with contextlib.suppress(OSError):
-            device = os.stat(folder).st_dev
-            if f"{os.major(device)}:{os.minor(device)}" not in in_memory:
-                return tempfile.TemporaryFile(dir=folder)
-    raise OSError(errno.ENOSPC, "memory is short, and no folder on a disk can be written to")
 
 
 def point_at_scratch(number: int) -> None:

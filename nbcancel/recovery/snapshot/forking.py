@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
-import mmap
 import multiprocessing
 import os
 import random
@@ -26,11 +25,14 @@ from multiprocessing.connection import Connection
 from nbcancel._util import HelperThread, Participant, clock, debug, memory, participants, procfs
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import unowned
+from nbcancel.recovery.link import Link
 
-from .native import ExecTrigger, ThreadSuspender
-from .snapshot_process import SharedCellState, SnapshotProcess
+from .native import ThreadSuspender
+from .snapshot_process import SnapshotProcess
 
 _READY_SECONDS = 2.0
+# For the page tables, and what the kernel and the snapshot each write to at once.
+_LEAST_ROOM = 48 * 2**20
 _IGNORE_ALL = ("ignore", None, Warning, None, 0)
 _OMP_PAUSE_SOFT = 1
 _RTLD_DI_LINKMAP = 2
@@ -51,7 +53,7 @@ class Snapshot:
 
     @property
     def is_alive(self) -> bool:
-        """Whether it is still there: it gives up by itself when memory runs short."""
+        """Whether it is still there: it is killed if memory runs short, and it is in the way."""
         try:
             return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
         except ChildProcessError:
@@ -63,25 +65,22 @@ class Forker(Participant):
     """Takes, drops and reaps the kernel's snapshots."""
 
     _suspender: ThreadSuspender
-    _probe: Callable[[], None]
+    _link: Link
     _around_fork: Callable[[], contextlib.AbstractContextManager[object]]
     _must_wait: Callable[[set[int]], bool]
 
     def __post_init__(self) -> None:
-        self.shared = SharedCellState.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))
         self.after_fork(False)
 
     def after_fork(self, is_snapshot: bool) -> None:
-        self._trigger: ExecTrigger | None = None
         self._dropped: set[int] = set()
 
-    def fork(self, first_pid: int, run: Callable[[SnapshotProcess], None]) -> Snapshot | None:
+    def fork(self, run: Callable[[SnapshotProcess], None]) -> Snapshot | None:
         """Take a snapshot, in which ``run`` is called. None is returned there, after a rollback."""
         pid = os.getpid()
-        if pid == first_pid and self._trigger is None:
-            self._trigger = ExecTrigger()
         self.reap()
-        trigger, runtimes, threads = self._trigger, live_runtimes(), users_threads()
+        runtimes, threads = live_runtimes(), users_threads()
+        thread_count = len(procfs.thread_ids(pid)) if "duckdb" in sys.modules else 0
         self._suspender.prepare()
         kept = _kept_descriptors()
         must_wait = self._must_wait(kept)
@@ -97,8 +96,8 @@ class Forker(Participant):
             if child == 0:
                 ours.close()
                 kept.add(theirs.fileno())
-                tools = self.shared, self._probe, self._suspender, trigger
-                run(SnapshotProcess(theirs, kept, why, pid, first_pid, mask, *tools))
+                tools = mask, self._link, self._suspender
+                run(SnapshotProcess(theirs, kept, why, pid, thread_count, *tools))
                 return None
         finally:
             if collecting:
@@ -107,8 +106,6 @@ class Forker(Participant):
         theirs.close()
         debug("forked snapshot %d; %s", child, why or "it can roll back")
         snapshot = Snapshot(child, ours, why)
-        if trigger:
-            trigger.name_successor(child)
         # It must have let go of the user's descriptors before the cell may close one.
         if not must_wait or ours.poll(_READY_SECONDS):
             return snapshot
@@ -137,8 +134,6 @@ class Forker(Participant):
     def close(self) -> None:
         self.reap()
         self._suspender.remove()
-        if self._trigger:
-            self._trigger.remove()
 
     def _reap_if_ended(self) -> None:
         self.reap(os.WNOHANG)
@@ -168,8 +163,13 @@ def _is_plumbing(thread: threading.Thread) -> bool:
     return is_jupyters or thread.name.endswith("(_watch_pipe_fd)")
 
 
+def fork_unnoticed() -> int:
+    """Fork a process that may go on as the kernel. Raises ``NoSnapshot`` if that is not safe."""
+    return _fork(users_threads())
+
+
 def _fork(threads: list[threading.Thread]) -> int:
-    if memory.spare() < 0:
+    if memory.would_be_fatal(_LEAST_ROOM):
         raise NoSnapshot("memory was short")
     _openmp.pause()
     state = random.getstate()

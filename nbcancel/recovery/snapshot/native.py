@@ -1,6 +1,6 @@
 """What must work while native code holds the GIL, built from libc alone.
 
-Invariant: nothing here acts until a snapshot has decided to take over.
+Invariant: nothing here acts until the supervisor has called on a snapshot.
 """
 
 from __future__ import annotations
@@ -16,19 +16,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nbcancel._util import Participant, Recovery, Stage
+from nbcancel.supervisor import waiter
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _Pointer = ctypes.c_void_p
 _STACK_BYTES = 256 * 1024
-_PR_SET_PDEATHSIG = 1
-_WAITER = (Path(__file__).parent / "waiter.py").read_text()
 _OBJECT_DOMAIN = 2
 _SPARE_STACKS = 8  # more than glibc keeps for reuse
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
 _SUSPEND_SIGNAL = signal.SIGRTMIN + 8
-
-#: Tells the waiter that the sender is the kernel from now on.
-SUCCESSION_SIGNAL = signal.SIGRTMIN + 9
 
 
 def is_available() -> bool:
@@ -55,9 +51,9 @@ class _Call:
     The thread runs three chained contexts: ``sem_wait``, the call, and ``pthread_exit``.
     """
 
-    def __init__(self, fn: object, *args: object) -> None:
+    def __init__(self, fn: object, *args: object, semaphore: object = None) -> None:
         self._shared = mmap.mmap(-1, mmap.PAGESIZE)
-        self._semaphore = (ctypes.c_char * 64).from_buffer(self._shared, 64)
+        self._semaphore = semaphore or (ctypes.c_char * 64).from_buffer(self._shared, 64)
         _libc.sem_init(self._semaphore, 1, 0)
         self._stacks = ctypes.create_string_buffer(3 * _STACK_BYTES)
         self._contexts, self._thread = (_UContext * 3)(), ctypes.c_ulong()
@@ -97,21 +93,17 @@ class _Call:
 
 
 class ExecTrigger(_Call):
-    """Turns this process into the waiter.
+    """Lets the supervisor turn a kernel that has the first pid into the waiter.
 
-    The pid stays, so Jupyter sees no death, while the threads, memory and ports are freed.
+    The pid stays, so Jupyter sees no death, while the threads and the memory are freed.
     """
 
-    def __init__(self) -> None:
-        self._successor = ctypes.create_string_buffer(24)
-        words = (sys.executable, "-I", "-S", "-c", _WAITER, str(SUCCESSION_SIGNAL))
+    def __init__(self, semaphore: object, arguments: tuple[int, ...]) -> None:
+        program = Path(waiter.__file__).read_text()
+        words = (sys.executable, "-I", "-S", "-c", program, *map(str, arguments))
         self._words = [ctypes.create_string_buffer(os.fsencode(word)) for word in words]
-        addresses = [ctypes.addressof(word) for word in (*self._words, self._successor)]
-        self._argv = (_Pointer * (len(addresses) + 1))(*addresses)
-        super().__init__(_libc.execv, self._words[0], self._argv)
-
-    def name_successor(self, pid: int) -> None:
-        self._successor.value = str(pid).encode()
+        self._argv = (_Pointer * (len(words) + 1))(*map(ctypes.addressof, self._words))
+        super().__init__(_libc.execv, self._words[0], self._argv, semaphore=semaphore)
 
 
 class ThreadSuspender(Participant):
@@ -120,12 +112,14 @@ class ThreadSuspender(Participant):
     Code that makes Python objects is caught as it frees one, by a hook in the allocator: a signal
     would often find the allocator half way through an update. Other code is caught by a signal.
     Either way it may be in the middle of something, so whatever the process still says is a bonus,
-    and a crash merely suspends another thread.
+    and its crash costs only that.
     """
 
     stage = Stage.PLUMBING
 
-    def __init__(self, is_wanted: Callable[[], bool], then: Callable[[], object]) -> None:
+    def __init__(
+        self, is_wanted: Callable[[], bool], then: Callable[[], object], first_pid: int
+    ) -> None:
         self._original, self._hooked = (_Pointer * 5)(), (_Pointer * 5)()
         self._hook: _Call | None = None
         set_allocator, original = ctypes.pythonapi.PyMem_SetAllocator, self._original
@@ -135,7 +129,9 @@ class ThreadSuspender(Participant):
             if not is_wanted():
                 return
             gc.disable()
-            for crash in _CRASHES:
+            for crash in (
+                _CRASHES if os.getpid() == first_pid else ()
+            ):  # which Jupyter must not see end
                 _libc.signal(crash, _libc.pause)
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _CRASHES)
             then()
@@ -194,7 +190,3 @@ class _PlaceholderThreads:
 
 
 replace_lost_threads = _PlaceholderThreads().replace
-
-
-def die_with_parent() -> None:
-    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)

@@ -1,0 +1,61 @@
+"""Has a kernel that crashes, or that calls C's ``exit``, write its stack for the supervisor."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import functools
+import signal
+
+from nbcancel._util import Participant, Recovery, Stage
+
+from .link import Link
+
+_libc = ctypes.CDLL(None)
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
+_EXIT_SIGNAL = signal.SIGRTMIN + 9
+_handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+
+
+class CrashReports(Participant):
+    """The handlers, from when this is made until ``remove``."""
+
+    stage = Stage.PLUMBING
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        # Somebody else's come first: a Java runtime, for one, needs SIGSEGV to work.
+        self._handles_crashes = not any(map(_handler_of, _CRASHES))
+        self._install()
+
+    def remove(self) -> None:
+        faulthandler.unregister(_EXIT_SIGNAL)
+        if self._handles_crashes:
+            faulthandler.disable()
+            for crash in _CRASHES:
+                if _handler_of(crash) == ctypes.cast(_libc.pause, ctypes.c_void_p).value:
+                    _libc.signal(crash, None)
+
+    def after_fork(self, is_snapshot: bool) -> None:
+        """A snapshot's own crash is not the cell's."""
+        self.remove()
+
+    def after_recovery(self, recovery: Recovery) -> None:
+        self._install()
+
+    def _install(self) -> None:
+        pipe = self._link.contact.ends.crashes
+        _signal_at_exit()
+        faulthandler.register(_EXIT_SIGNAL, pipe, all_threads=True)
+        if self._handles_crashes and not faulthandler.is_enabled():
+            # Jupyter must not see the first pid end, so it waits there for the supervisor.
+            for crash in _CRASHES if self._link.is_first_pid else ():
+                _libc.signal(crash, _libc.pause)
+            faulthandler.enable(pipe, all_threads=True)
+
+
+@functools.cache
+def _signal_at_exit() -> None:
+    """C's ``exit`` raises the signal, which is ignored once Python has shut down or we unload."""
+    _libc.signal(_EXIT_SIGNAL, ctypes.c_void_p(int(signal.SIG_IGN)))
+    _libc["__cxa_atexit"](_libc["raise"], ctypes.c_void_p(_EXIT_SIGNAL), None)

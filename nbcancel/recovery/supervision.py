@@ -1,0 +1,199 @@
+"""Starts the supervisor, and gives it Jupyter's ports.
+
+If the extension loads *early*, the kernel forks: the child goes on as the kernel, and the first pid
+becomes the supervisor. It is *late* if a fork would lose something of the user's. The supervisor
+then starts beside the kernel, which keeps the first pid until it has to be replaced.
+
+Invariant: nothing is given up before the supervisor's program has been seen to start.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+from nbcancel._util import debug
+from nbcancel._util.files import file_in_memory
+from nbcancel.cancel import unowned
+from nbcancel.kernel import ports, rewiring
+from nbcancel.kernel.application import KernelApp
+from nbcancel.kernel.private_names import Unsupported
+from nbcancel.supervisor import waiter
+from nbcancel.supervisor.protocol import ROUTED, Ends, Setup, SharedState
+
+from . import lateness, reports
+from .link import Contact, Link
+from .restore.history import History
+from .snapshot import descriptors, forking, native
+
+_PROGRAM = """# nbcancel supervisor
+import os, sys
+sys.path += {path}
+for number in map(int, os.listdir("/proc/self/fd")):
+    if number > 2 and number not in {kept}:
+        os.closerange(number, number + 1)
+os.chdir("/")
+{start}
+"""
+_IMPORT = "from nbcancel.supervisor.program import main"
+# It leaves its parent, so that a cell that waits for all of its children does not wait for it.
+_DETACH = "if pid := os.fork(): os.write(1, b'%d' % pid); os._exit(0)\nos.dup2(2, 1)"
+
+
+def start(kernel: object) -> Link:
+    """The link to the supervisor, which is started if need be. May raise ``Unsupported``."""
+    if Link.current:
+        return Link.current
+    if not native.is_available():
+        raise Unsupported("this C library or processor")
+    app = KernelApp.of(kernel)
+    try:
+        _run(_command(_IMPORT, []), stderr=subprocess.DEVNULL)
+        names, inner = _private_listeners()
+        setup, ends = _prepare(app, inner)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = getattr(error, "strerror", None) or "its program fails"
+        print(reports.no_supervisor(cause), file=sys.stderr)
+        raise Unsupported("no supervisor") from None
+    why_late = lateness.obstacle(app)
+    debug("starting the supervisor %s", "late" if why_late else "early")
+    setup.peers = ports.leave(app, f"ipc:///proc/{os.getpid()}/fd/{names['iopub']}")
+    setup.requests, setup.subshells = app.take_requests(), {*ports.subshells(app)}
+    known, theirs = {app.being_served(), *app.waiting_ids()}, [*_numbers(setup), *names.values()]
+    app.keep_cell_files_of(setup.first_pid)
+    supervisor = (_start_beside if why_late else _start_above)(app, setup, theirs)
+    addresses = {name: f"ipc:///proc/{supervisor}/fd/{number}" for name, number in names.items()}
+    for_waiter = supervisor, setup.news_pipe[1], setup.status_pipe[0]
+    link = Link(Contact(ends, supervisor, setup.first_pid, addresses, for_waiter))
+    for number in {*theirs} - {names["iopub"]}:
+        os.close(number)
+    inheritance = link.take_over(app.being_served())
+    os.close(names["iopub"])  # now that the output's socket has had the time to connect by it
+    ports.restore_subshells(app, inheritance.subshells)
+    app.enqueue(inheritance.requests, but=known)
+    ports.connect(app, addresses)
+    link.tell("serving")
+    if why_late:
+        print(reports.loaded_late(why_late), file=sys.stderr)
+    return link
+
+
+def _private_listeners() -> tuple[dict[str, int], dict[str, int]]:
+    """By channel: a descriptor that is a listening socket's only name, and that socket.
+
+    Only this user can follow a process's descriptors, and nothing is left on the disk.
+    """
+    names, listeners = {}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        place = os.open(folder, os.O_PATH)  # a socket's path must be short
+        try:
+            for channel in (*ROUTED, "iopub"):
+                with socket.socket(socket.AF_UNIX) as listener:
+                    listener.bind(path := f"/proc/self/fd/{place}/nbcancel-{channel}")
+                    os.chmod(path, 0o600)
+                    listener.listen()
+                    names[channel], listeners[channel] = os.open(path, os.O_PATH), listener.detach()
+        finally:
+            os.close(place)
+    return names, listeners
+
+
+def _prepare(app: KernelApp, inner_listeners: dict[str, int]) -> tuple[Setup, Ends]:
+    """What the supervisor starts with, but for the front ends' state, and the kernel's ends."""
+    link, standby = (socket.socketpair(type=socket.SOCK_SEQPACKET) for _ in range(2))
+    for end in (*link, *standby):
+        end.setblocking(True)  # whatever the default timeout
+    crashes = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    with file_in_memory() as page:
+        page.truncate(ctypes.sizeof(SharedState))
+        theirs, ours = (
+            Ends(link[side].detach(), standby[side].detach(), crashes[side], os.dup(page.fileno()))
+            for side in range(2)
+        )
+    stock, session = app.stock, app.kernel.session
+    header, secret = session.msg_header(""), getattr(stock, "curve_secretkey", None)
+    setup = Setup(
+        ends=theirs,
+        first_pid=os.getpid(),
+        kernel=os.getpid(),
+        listeners=ports.copy_listeners(app),
+        inner_listeners=inner_listeners,
+        news_pipe=os.pipe(),
+        status_pipe=os.pipe(),
+        key=session.key,
+        signature_scheme=session.signature_scheme,
+        header={name: header[name] for name in ("session", "username", "version")},
+        curve_keys=(stock.curve_publickey, secret) if secret else None,
+        welcomes_subscribers=ports.welcomes_subscribers(app),
+        ends_with_launcher=stock.poller is not None,
+    )
+    return setup, ours
+
+
+def _numbers(setup: Setup) -> Iterator[int]:
+    for group in (vars(setup.ends), setup.listeners, setup.inner_listeners):
+        yield from group.values()
+    yield from (*setup.news_pipe, *setup.status_pipe)
+
+
+def _start_above(app: KernelApp, setup: Setup, kept: list[int]) -> int:
+    """Returns only in the child, which is the kernel from then on."""
+    history = History(app.shell)
+    history.write_out()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    with history.at_rest():
+        if child := forking.fork_unnoticed():
+            os.setpgid(child, child)
+            waiter.adopt_orphans()
+            setup.kernel = child
+            with _pickled(setup) as file:
+                command = _command(f"{_IMPORT}; main({file.fileno()})", [*kept, file.fileno()])
+                for number in (*kept, file.fileno()):
+                    os.set_inheritable(number, True)
+                app.restore_standard_streams()
+                os.execv(sys.executable, command)
+    with descriptors.marking_new():
+        rewiring.rewire(app)
+    history.renew()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return setup.first_pid
+
+
+def _start_beside(app: KernelApp, setup: Setup, kept: list[int]) -> int:
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # which it inherits
+    try:
+        with _pickled(setup) as file:
+            kept = [*kept, file.fileno()]
+            command = _command(f"{_DETACH}\n{_IMPORT}; main({file.fileno()})", kept)
+            return int(_run(command, pass_fds=kept, stderr=app.original_stderr()))
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _pickled(setup: Setup) -> IO[bytes]:
+    pickle.dump(setup, file := file_in_memory())
+    file.seek(0)
+    return file
+
+
+def _command(start: str, kept: list[int]) -> list[str]:
+    """The kernel's own arguments follow, as people and tools look for those in the process list."""
+    homes = [str(Path(sys.modules[name].__file__ or "").parents[1]) for name in ("zmq", "nbcancel")]
+    program = _PROGRAM.format(path=homes, kept=kept, start=start)
+    return [sys.executable, "-S", "-P", "-c", program, *sys.orig_argv[1:]]
+
+
+def _run(command: list[str], *, stderr: int, pass_fds: Sequence[int] = ()) -> bytes:
+    with unowned():
+        return subprocess.check_output(
+            command, stdin=subprocess.DEVNULL, stderr=stderr, pass_fds=pass_fds
+        )

@@ -1,0 +1,142 @@
+"""The running plain cell, as the supervisor sees it. It speaks for a kernel whose GIL is held."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+
+from nbcancel._util import debug, format_duration
+from nbcancel.cancel import PRESS_SECONDS, Expired, Level, Presses
+
+from . import line
+from .memory_watch import MemoryWatch
+from .messages import Message
+from .output_area import LINE_SECONDS
+from .protocol import CellStart, Look, Order, SharedState
+from .relay import Relay
+from .silence import Silence
+
+_LOOK_SECONDS = 0.1
+_FORCED_LOOK_SECONDS = 0.01
+# Silence must have been seen by the time that the line is due.
+_FIRST_LOOK_SECONDS = LINE_SECONDS - 3 * _LOOK_SECONDS
+# Formatting an error holds the GIL for long stretches, and ends by itself unless a repr hangs.
+_SHOWING_ERROR_SECONDS = 5.0
+_LONGEST_SOURCE = 200
+
+
+class WatchedCell:
+    """That cell, from its start until its request is idle."""
+
+    def __init__(
+        self,
+        start: CellStart,
+        request: Message,
+        memory_watch: MemoryWatch,
+        shared: SharedState,
+        relay: Relay,
+        tell_kernel: Callable[..., None],
+    ) -> None:
+        self.start, self.request, self.memory = start, request, memory_watch
+        self.line = line.Line(relay, request.header)
+        self._shared, self._relay, self._tell = shared, relay, tell_kernel
+        self._silence = Silence(memory_watch.kernel, shared, lambda: tell_kernel("ping"))
+        self._began, self._cancelled_at = time.monotonic(), math.inf
+        self._presses = Presses()
+        self._was_advised = False
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._shared.step_id == self.start.step_id)
+
+    def press(self) -> None:
+        """Count a press of Stop. A kernel that can run Python counts it for itself."""
+        now = time.monotonic()
+        was_cancelled = now - min(self._cancelled_at, self._shared.cancelled_at) >= PRESS_SECONDS
+        counts = self._presses.count(Level.CANCEL if was_cancelled else Level.NONE)
+        self._cancelled_at = min(self._cancelled_at, now)
+        debug("saw a press; counts: %s, level %d", counts, self._presses.level)
+
+    def takes_click(self, message: Message) -> bool:
+        """Act on the message, and say so, if it is a click on one of the cell's buttons."""
+        content = message.content
+        if (label := self.line.buttons.get(str(content.get("comm_id")))) is None:
+            return False
+        if not isinstance(data := content.get("data"), dict) or data.get("method") != "custom":
+            return False
+        debug("saw a click on %s", label)
+        self._cancelled_at = min(self._cancelled_at, time.monotonic())
+        if label == line.FORCE:
+            self._presses.level = Level.BREAK_SHIELD
+        self._tell("cancel", self.start.step_id, label == line.FORCE)
+        return True
+
+    def seconds_to_next_look(self) -> float:
+        seconds = _FORCED_LOOK_SECONDS if self._reason_to_force() else _LOOK_SECONDS
+        return min(seconds, self.memory.seconds_to_next_look())
+
+    def look(self, look: Look | None) -> Order | None:
+        """Say what the kernel cannot. Returns an order if the cell must be abandoned."""
+        now, reason = time.monotonic(), self._reason_to_force()
+        cancelled_for = now - min(self._cancelled_at, self._shared.cancelled_at)
+        is_new = now - self._began < _FIRST_LOOK_SECONDS and cancelled_for < 0 and not reason
+        if is_new or not self._silence.look():
+            return None
+        if self._shared.is_showing_error and self._silence.seconds < _SHOWING_ERROR_SECONDS:
+            return None
+        if look and self.start.shows_line and now - self._began >= LINE_SECONDS:
+            self._paint(look, cancelled_for)
+        if cancelled_for >= PRESS_SECONDS and not reason:
+            self._advise()
+        if reason and self._shared.snapshot:
+            return Order(reason, gil_holder=self._silence.gil_holder(), place=self.place())
+        return None
+
+    def end(self, *, kernel_is_lost: bool) -> None:
+        if self.memory.is_paused:
+            self.memory.resume()
+        self.line.end(kernel_is_lost=kernel_is_lost)
+
+    def place(self, line_number: int = 0) -> str:
+        """Where the cell is: at that line, or else somewhere in its running statement."""
+        first, last = line_number or self._shared.first_line, line_number or self._shared.last_line
+        lines = str(self.request.content.get("code")).splitlines()
+        while lines and not lines[0].strip():  # IPython does not count these
+            del lines[0]
+        if not 0 < first <= len(lines):
+            return ""
+        where = f"at line {first}" if first == last else f"in lines {first} to {last}"
+        return f"{where}: {lines[first - 1].strip()[:_LONGEST_SOURCE]}"
+
+    def _reason_to_force(self) -> object | None:
+        shared = self._shared
+        needed = Level.BREAK_SHIELD if shared.is_shielded else Level.FORCE
+        if max(self._presses.level, shared.level) >= needed:
+            return "Stop was pressed"
+        due = max(shared.force_at, shared.break_shield_at if shared.is_shielded else 0)
+        if time.monotonic() >= due:
+            return Expired(shared.deadline_reason.decode(errors="replace"))
+        return None
+
+    def _paint(self, look: Look, cancelled_for: float) -> None:
+        elapsed = format_duration(int(time.monotonic() - self._began))
+        doing = (
+            "paused while the variables are saved" if self.memory.is_paused else "in native code"
+        )
+        parts = [elapsed, self.memory.pressure.describe_if_near(), f"{doing} {self.place()}"]
+        # Not at once, or a double click would force.
+        label = line.STOPPING if cancelled_for < 0.8 * PRESS_SECONDS else line.FORCE
+        state, label = ("running", line.CANCEL) if cancelled_for < 0 else ("cancelling", label)
+        self.line.paint(look, state, [*filter(None, parts)], label)
+
+    def _advise(self) -> None:
+        if self._was_advised or self._shared.was_advised:
+            return
+        self._was_advised = True
+        advice = self.start.advice
+        if self._shared.is_shielded:
+            advice = "It is inside shield(). A third Stop, or Force stop, breaks the shield."
+        self._tell("advised", self.start.step_id)
+        text = f"nbcancel: cell [{self.start.number}] has not stopped yet. {advice}\n"
+        self._relay.publish("stream", {"name": "stderr", "text": text}, self.request.header)

@@ -1,0 +1,140 @@
+"""Puts into words why a kernel has ended, and tells the front ends if none takes its place."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import select
+import signal
+import sys
+from typing import Any, NamedTuple
+
+from nbcancel._util import format_bytes
+from nbcancel.cancel import KernelCrashed
+
+from .cell import WatchedCell
+from .relay import Relay, error_answer
+
+# By the words with which faulthandler begins its report.
+_SIGNALS = {
+    "Segmentation fault": signal.SIGSEGV,
+    "Aborted": signal.SIGABRT,
+    "Bus error": signal.SIGBUS,
+    "Illegal instruction": signal.SIGILL,
+    "Floating": signal.SIGFPE,
+}
+_CAUSES: dict[int, str] = {
+    signal.SIGSEGV: "native code used memory that it does not own, or overflowed its stack",
+    signal.SIGABRT: "native code gave up after a failed check or an uncaught C++ exception",
+    signal.SIGBUS: "a memory-mapped file was cut short, or its disk or /dev/shm is full",
+    signal.SIGILL: "a library was built for another processor",
+    signal.SIGFPE: "native code divided an integer by zero",
+    signal.SIGKILL: "memory ran out, or a program killed it",
+}
+_KILLED = "another program, or the cell itself, sent that signal"
+_EXITED = "native code called exit(), or Python code os._exit()"
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_LONGEST_REPORT = 1 << 16
+# faulthandler writes word by word, and has finished once it has paused for this long.
+_PAUSE_SECONDS = 0.02
+
+
+NO_SNAPSHOT = "there was no snapshot to go back to"
+RECOVERY_FAILED = "the recovery failed too"
+LOADED_LATE = "nbcancel was loaded too late to survive this"
+
+
+class Loss(NamedTuple):
+    """Why a kernel has ended, and its exit status, which is negative for a signal."""
+
+    error: BaseException
+    status: int
+
+
+class CrashReport:
+    """What the kernel's faulthandler has written to the crash pipe."""
+
+    def __init__(self, pipe: int) -> None:
+        os.set_blocking(pipe, False)
+        self.pipe, self._text = pipe, ""
+
+    def read(self) -> bool:
+        """Take what has come. False once nobody can write any more."""
+        try:
+            while data := os.read(self.pipe, _LONGEST_REPORT):
+                self._text = (self._text + data.decode(errors="replace"))[-_LONGEST_REPORT:]
+        except BlockingIOError:
+            return True
+        return False
+
+    def read_to_end(self) -> None:
+        while select.select([self.pipe], [], [], _PAUSE_SECONDS)[0] and self.read():
+            pass
+
+    def clear(self) -> None:
+        self._text = ""
+
+    @property
+    def signal(self) -> int | None:
+        """That of which the kernel is dying."""
+        fatal = (n for words, n in _SIGNALS.items() if f"Fatal Python error: {words}" in self._text)
+        return next(fatal, None)
+
+    def frames(self) -> list[tuple[str, str, str]]:
+        """The file, line and function of each frame of the failing thread, innermost first."""
+        _, found, rest = self._text.rpartition("Current thread 0x")
+        return _FRAME.findall(rest.partition("\n\n")[0]) if found else []
+
+
+def out_of_memory(cell: WatchedCell) -> Loss:
+    watch = cell.memory
+    limit, reached, began = map(format_bytes, (watch.pressure.limit, watch.peak, watch.at_start))
+    headline = f"Cell [{cell.start.number}] ran out of memory {cell.place()}".rstrip()
+    figures = f"The limit is {limit}. The kernel had grown from {began} to {reached}."
+    return Loss(MemoryError(f"{headline}\n{figures}"), -signal.SIGKILL)
+
+
+def explain(status: int | None, report: CrashReport, cell: WatchedCell | None, file: str) -> Loss:
+    """``status`` is None if it is not known. ``file`` is what the cell's code goes by."""
+    if cell and status in (None, -signal.SIGKILL) and cell.memory.has_system_killed():
+        return out_of_memory(cell)
+    if status is None:
+        how, cause = "its process ended", f"it was killed, or {_EXITED}"
+    elif status < 0:
+        how, cause = _signal_name(-status), _CAUSES.get(-status, _KILLED)
+    else:
+        how, cause = f"exit status {status}", _EXITED
+    frames = report.frames()
+    in_cell = next((frame for frame in frames if frame[0] == file), None) if cell else None
+    if cell:
+        place = cell.place(int(in_cell[1]) if in_cell else 0)
+        lines = [f"Cell [{cell.start.number}] crashed ({how}) {place}".rstrip()]
+    else:
+        lines = [f"The kernel crashed ({how}) while no plain cell was running."]
+    if frames and frames[0] is not in_cell:
+        path, number, function = frames[0]
+        source = "a cell" if "/ipykernel_" in path else os.path.basename(path)
+        lines.append(f"It was in {function}, at line {number} of {source}.")
+    lines.append(f"Most likely {cause}.")
+    return Loss(KernelCrashed("\n".join(lines)), 1 if status is None else status)
+
+
+def announce(
+    error: BaseException, why: str, number: int | None, relay: Relay, last_cell: dict[str, Any]
+) -> None:
+    """Tell the user and Jupyter's log that the kernel is dead, and answer every request."""
+    error = type(error)(f"{error}\nThe kernel has died, and its variables are lost: {why}.")
+    with contextlib.suppress(OSError):
+        print(f"nbcancel: {error}", file=sys.stderr, flush=True)
+    requests = relay.requests.on("shell")
+    running = next((each for each in requests if each.is_cell and each.wants_answer), None)
+    if running is None:
+        relay.publish("stream", {"name": "stderr", "text": f"nbcancel: {error}\n"}, last_cell)
+    for request in requests:
+        is_queued = request.is_cell and request is not running
+        relay.finish(request, {"status": "aborted"} if is_queued else error_answer(error, number))
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

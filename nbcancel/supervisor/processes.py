@@ -1,0 +1,105 @@
+"""The supervisor's signals, and how it learns that a process has ended.
+
+The kernel has a process group of its own. So an interrupt reaches it once, through the supervisor,
+whether Jupyter sends that to the first pid's group or to that pid alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import math
+import os
+import signal
+import time
+from collections.abc import Iterator
+from typing import NoReturn
+
+from nbcancel._util import debug, procfs
+
+from . import waiter
+from .protocol import Setup, SharedState
+
+# One Stop may come by two ways: to the group, and from the waiter.
+_SAME_SIGNAL_SECONDS = 0.02
+
+
+class Processes:
+    """The kernel and the first pid, as the supervisor deals with them."""
+
+    def __init__(self, setup: Setup, shared: SharedState) -> None:
+        self._first_pid, self._shared = setup.first_pid, shared
+        self._is_first = setup.first_pid == os.getpid()
+        self._launcher = os.getppid() if self._is_first and setup.ends_with_launcher else None
+        #: Readable when the waiter has news, and when there is a signal.
+        self.news, self.signals = setup.news_pipe[0], waiter.listen_for_signals()
+        os.set_blocking(self.news, False)
+        self._status_pipe = setup.status_pipe[1]
+        self._tie = os.pipe()
+        self._group = 0
+        self._last_signals: dict[int, float] = {}
+        self.set_kernel(setup.kernel)
+
+    @property
+    def kernel_is_first(self) -> bool:
+        return self.kernel == self._first_pid
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether Jupyter has gone, or the process that it watches."""
+        if self._is_first:
+            return self._launcher not in (None, os.getppid())
+        return not procfs.is_alive(self._first_pid)
+
+    def set_kernel(self, pid: int) -> None:
+        """Have the system kill its group if the supervisor is killed, as Jupyter's kill would.
+
+        Whichever end of a pipe is closed first, the owner of the other is sent a signal.
+        """
+        self.kernel = pid
+        with contextlib.suppress(OSError):
+            self._group = 0 if self.kernel_is_first else os.getpgid(pid)
+            for end in self._tie:
+                fcntl.fcntl(end, fcntl.F_SETOWN, -self._group or pid)
+                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def pass_signals_on(self) -> Iterator[int]:
+        """Take the signals that have come, and give each to the kernel unless it has had it."""
+        for number in set(os.read(self.signals, 4096)):
+            now, last = time.monotonic(), self._last_signals.get(number, -math.inf)
+            if not self._is_first and now - last < _SAME_SIGNAL_SECONDS:
+                continue
+            self._last_signals[number] = now
+            if number != signal.SIGCHLD and not self.kernel_is_first:  # or it is in this group
+                self.pass_on(number)
+            yield number
+
+    def pass_on(self, number: int) -> None:
+        """Signal the kernel, with the children in its group."""
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(-self._group or self.kernel, number)
+
+    def ended(self) -> Iterator[tuple[int, int]]:
+        """The pid and status of each process that has ended, as a child here or of the waiter."""
+        yield from waiter.ended_children()
+        with contextlib.suppress(BlockingIOError):
+            yield from waiter.NEWS.iter_unpack(os.read(self.news, 256 * waiter.NEWS.size))
+
+    def end_kernel(self) -> None:
+        debug("ending kernel %d", self.kernel)
+        if self.kernel_is_first:
+            ctypes.CDLL(None).sem_post(ctypes.byref(self._shared))
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.kernel, signal.SIGCONT if self.kernel_is_first else signal.SIGKILL)
+
+    def exit(self, status: int) -> NoReturn:
+        """End, with the kernel's status. What is left in its group is given time to clean up."""
+        for end in self._tie:
+            fcntl.fcntl(end, fcntl.F_SETFL, 0)
+        if self._group:
+            self.pass_on(signal.SIGTERM)
+        code = status if status >= 0 else 128 - status
+        os.write(self._status_pipe, bytes([code]))
+        os._exit(code)

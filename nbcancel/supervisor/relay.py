@@ -1,0 +1,227 @@
+"""Passes messages between the front ends and whichever process is the kernel.
+
+Invariant: a message goes on unchanged and in order. While there is no kernel, requests wait here.
+Only a correctly signed message is remembered or acted on; any other is the kernel's to refuse.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import zmq
+
+from nbcancel._util import debug
+
+from . import connections
+from .backlog import Backlog
+from .messages import Message, Signer
+from .protocol import ROUTED, ROUTING_ID, Inheritance, Setup
+from .requests import Request, Requests
+
+_RECONNECT_SECONDS = 3.0
+_LINGER_MILLISECONDS = 1000
+# A flood on one socket must not keep the others waiting, nor be read far ahead.
+_BATCH = 32
+# For ZeroMQ's own thread, which cannot be asked whether it has caught up.
+_IN_FLIGHT_MILLISECONDS = 2
+_LOST_ANSWER = "the kernel's process ended before the answer to this request was sent"
+
+_Socket = zmq.Socket[bytes]
+
+
+class Relay:
+    """Both sets of sockets. Making one waits for the front ends to connect again."""
+
+    def __init__(self, setup: Setup) -> None:
+        #: Each is shown the messages first, and says whether it has dealt with one.
+        self.takes_request: Callable[[str, Message], bool] = lambda channel, message: False
+        self.takes_output: Callable[[Message], bool] = lambda message: False
+        self.requests, self._signer = Requests(), Signer(setup)
+        self._subshells, self._welcomes = setup.subshells, setup.welcomes_subscribers
+        self._context = zmq.Context()
+        self._outer = {name: self._outer_socket(name, setup) for name in setup.listeners}
+        self._inner = {name: self._inner_socket(name) for name in setup.inner_listeners}
+        # By channel: the kernel's connection, once it has said hello, and what waits for that.
+        self._kernel: dict[str, bytes] = {}
+        self._waiting: dict[str, list[Sequence[Any]]] = collections.defaultdict(list)
+        with connections.borrowed(setup.listeners["iopub"]) as listener:
+            self.backlog = Backlog(connections.address_of(listener))
+        for frames in setup.requests:
+            if message := self._signer.verified(frames):
+                self.requests.add("shell", message)
+        for name, number in setup.inner_listeners.items():
+            _listen(self._inner[name], number)
+        self._open_ports(setup)
+        self._readers = {self._outer["hb"]: self._echo, self._outer["iopub"]: self._welcome}
+        for name in ROUTED:
+            self._readers[self._outer[name]] = functools.partial(self._pass_in, name)
+            self._readers[self._inner[name]] = functools.partial(self._pass_out, name)
+
+    @property
+    def readers(self) -> dict[_Socket, Callable[[], None]]:
+        """The sockets to poll now, and what to call when each is ready."""
+        output = {} if self.backlog.is_full else {self._inner["iopub"]: self._pass_output}
+        return {**output, **self._readers}  # output first, as it was sent before the answer
+
+    def publish(
+        self, kind: str, content: object, parent: dict[str, Any], metadata: object = None
+    ) -> None:
+        """Send output in the kernel's name, which front ends file under the request ``parent``."""
+        message = self._signer.make(kind, content, parent, metadata)
+        self._outer["iopub"].send_multipart([kind.encode(), *message])
+
+    def finish(self, request: Request, answer: dict[str, Any]) -> None:
+        """Send whatever the kernel has not sent for a request: its statuses, and ``answer``."""
+        message = request.message
+        if not request.is_busy:
+            self.publish("status", {"execution_state": "busy"}, message.header)
+        if request.wants_answer:
+            if request.is_cell and answer["status"] == "error":
+                shown = {name: answer[name] for name in ("ename", "evalue", "traceback")}
+                self.publish("error", shown, message.header)
+            kind = message.kind.removesuffix("request") + "reply"
+            reply = self._signer.make(kind, answer, message.header, {"status": answer["status"]})
+            self._outer[request.channel].send_multipart([*message.senders, *reply])
+        if not request.is_idle:
+            self.publish("status", {"execution_state": "idle"}, message.header)
+        self.requests.by_id.pop(message.id, None)
+
+    def catch_up(self) -> None:
+        """Pass on what a kernel had sent before it ended."""
+        readers = {self._inner[name]: name for name in (*ROUTED, "iopub")}
+        while ready := zmq.select([*readers], [], [], _IN_FLIGHT_MILLISECONDS / 1000)[0]:
+            for each in ready:
+                name = readers[each]
+                self._pass_output() if name == "iopub" else self._pass_out(name)
+
+    def hand_over(self, serving: str | None) -> Inheritance:
+        """Leave the kernel for a successor, which is in the middle of the request ``serving``.
+
+        No request runs twice: one that the old kernel may have begun is answered with an error.
+        """
+        self._kernel.clear()
+        self._waiting.clear()
+        self._waiting["control"] = [each.message.frames for each in self.requests.on("control")]
+        current = self.requests.by_id.get(serving or "")
+        earlier = self.requests.before(current) if current else []
+        for request in self.requests.on("shell"):
+            is_begun = request.is_busy or request.is_answered or request in earlier
+            if request is not current and (is_begun or (request.is_cell and request.subshell)):
+                self.finish(request, error_answer(RuntimeError(_LOST_ANSWER)))
+        unserved = (request.message for request in self.requests.on("shell"))
+        raw = {message.id: [ROUTING_ID, *map(bytes, message.frames)] for message in unserved}
+        debug("handing over %d requests", len(raw))
+        return Inheritance(raw, self._subshells)
+
+    def close(self) -> None:
+        for each in self._inner.values():
+            each.close(linger=0)
+        self._context.destroy(linger=_LINGER_MILLISECONDS)
+
+    def _outer_socket(self, name: str, setup: Setup) -> _Socket:
+        made = self._context.socket(zmq.XPUB if name == "iopub" else zmq.ROUTER)
+        made.set(zmq.XPUB_VERBOSE if name == "iopub" else zmq.ROUTER_HANDOVER, 1)
+        if setup.curve_keys:
+            made.curve_publickey, made.curve_secretkey = setup.curve_keys
+            made.curve_server = True
+        return made
+
+    def _inner_socket(self, name: str) -> _Socket:
+        made = self._context.socket(zmq.PULL if name == "iopub" else zmq.ROUTER)
+        made.sndhwm, made.rcvhwm = 0, _BATCH  # a busy kernel reads nothing, and must lose nothing
+        return made
+
+    def _open_ports(self, setup: Setup) -> None:
+        """ZeroMQ drops a message for a peer that is not there, so wait for each of them."""
+        handshakes = zmq.EVENT_HANDSHAKE_SUCCEEDED
+        arrivals = {name: self._outer[name].get_monitor_socket(handshakes) for name in ROUTED}
+        arrivals["iopub"] = self._outer["iopub"]  # which receives subscriptions
+        for name, number in setup.listeners.items():
+            _listen(self._outer[name], number, is_tcp=isinstance(self.backlog.address, int))
+        give_up = time.monotonic() + _RECONNECT_SECONDS
+        for name, each in arrivals.items():
+            for _ in range(setup.peers[name]):
+                if each.poll(max(0, int(1000 * (give_up - time.monotonic())))):
+                    each.recv_multipart()
+        debug("front ends are %s", "back" if time.monotonic() < give_up else "still missing")
+        for name in ROUTED:
+            self._outer[name].disable_monitor()
+            arrivals[name].close()
+
+    def _echo(self) -> None:
+        for frames in _ready(self._outer["hb"]):
+            self._outer["hb"].send_multipart(frames)
+
+    def _welcome(self) -> None:
+        for frames in _ready(self._outer["iopub"]):
+            event, topic = frames[0].bytes[:1], frames[0].bytes[1:]
+            if event == b"\1" and self._welcomes:
+                content = {"subscription": topic.decode(errors="replace")}
+                message = self._signer.make("iopub_welcome", content, {})
+                self._outer["iopub"].send_multipart([topic, *message] if topic else message)
+
+    def _pass_in(self, name: str) -> None:
+        for frames in _ready(self._outer[name]):
+            if message := self._signer.verified(frames):
+                if self.takes_request(name, message):
+                    continue
+                if name != "stdin":
+                    self.requests.add(name, message)
+                if message.kind == "delete_subshell_request":
+                    self._subshells.discard(str(message.content.get("subshell_id")))
+            if name in self._kernel:
+                self._inner[name].send_multipart([self._kernel[name], *frames], copy=False)
+            elif message:
+                self._waiting[name].append(frames)
+
+    def _pass_out(self, name: str) -> None:
+        for kernel, *frames in _ready(self._inner[name]):
+            if len(frames) == 1:  # its hello
+                self._kernel[name] = kernel.bytes
+                for waiting in self._waiting.pop(name, ()):
+                    self._inner[name].send_multipart([kernel.bytes, *waiting], copy=False)
+                continue
+            self._outer[name].send_multipart(frames, copy=False)
+            with contextlib.suppress(ValueError):
+                answer = Message(frames)
+                if answer.kind.endswith("_reply"):
+                    self.requests.note_answer(answer)
+                if answer.kind == "create_subshell_reply" and "subshell_id" in answer.content:
+                    self._subshells.add(answer.content["subshell_id"])
+
+    def _pass_output(self) -> None:
+        for frames in _ready(self._inner["iopub"]):
+            with contextlib.suppress(ValueError):
+                message = Message(frames)
+                if self.takes_output(message):
+                    continue
+                if message.kind == "status":
+                    self.requests.note_status(message)
+            self._outer["iopub"].send_multipart([*map(self.backlog.counted, frames)], copy=False)
+            if self.backlog.is_full:
+                return
+
+
+def error_answer(error: BaseException, number: int | None = None) -> dict[str, Any]:
+    """The answer to a request that has failed with ``error``."""
+    name = type(error).__name__
+    content = {"ename": name, "evalue": str(error), "traceback": [f"{name}: {error}"]}
+    return {"status": "error", "execution_count": number, **content}
+
+
+def _listen(each: _Socket, listener: int, *, is_tcp: bool = False) -> None:
+    each.set(zmq.USE_FD, listener)
+    each.bind("tcp://127.0.0.1:1" if is_tcp else "ipc://unused")  # only the transport is read
+
+
+def _ready(each: _Socket) -> Iterator[list[zmq.Frame]]:
+    for _ in range(_BATCH):
+        try:
+            yield each.recv_multipart(zmq.NOBLOCK, copy=False)
+        except zmq.Again:
+            return
