@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from nbcancel._util import hash_seed
 from nbcancel.cancel import unowned
 
 # nbcancel is loaded from where this copy is, without putting that folder on sys.path.
@@ -53,12 +54,15 @@ def start_interpreter(
         options = {"pass_fds": [fd for fd in descriptors if fd >= 0], "start_new_session": detach}
     folder = str(Path(__file__).parents[3])
     flags = ["-P", "-u", *["-O"] * sys.flags.optimize, *["-s"] * sys.flags.no_user_site]
+    command = [sys.executable, *flags, "-c", _BOOT, folder, role, *map(str, descriptors)]
+    if role == "spawn.fork_server":  # its workers run the user's code
+        command, environment = hash_seed.wrap(command, environment)
     with unowned(), contextlib.ExitStack() as stack:
         if sys.platform != "win32":  # the child inherits the mask, until it can ignore SIGINT
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         return subprocess.Popen(
-            [sys.executable, *flags, "-c", _BOOT, folder, role, *map(str, descriptors)],
+            command,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

@@ -15,7 +15,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple, NoReturn
 
-from nbcancel._util import Recovery, debug, describe_error, memory, participants
+from nbcancel._util import Recovery, debug, describe_error, hash_seed, memory, participants
 from nbcancel._util.files import file_in_memory, file_on_disk
 from nbcancel.cancel import Cancelled, DeadlineExceeded, Expired, summarize
 from nbcancel.kernel.application import KernelApp
@@ -197,7 +197,7 @@ class Restart:
         boot = _BOOT.format(wait=wait, kept=kept, folder=folder, path=_path())
         app.restore_standard_streams()
         signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT})  # until it can be handled
-        os.execve(sys.executable, [*_interpreter(), "-c", boot], os.environ)
+        os.execve(sys.executable, *hash_seed.wrap([*_interpreter(), "-c", boot], os.environ))
 
     def _bring_in_results(self, is_forced: bool) -> None:
         if not is_forced:
