@@ -7,6 +7,7 @@ LONG = [
     "tests/devices/remote/",
     "tests/browser/",
     "tests/stress/",
+    "tests/supervisor/",
     "tests/recovery/",
     "tests/variables/changes/",
     "tests/variables/handles/",

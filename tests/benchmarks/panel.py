@@ -60,9 +60,9 @@ def traffic():
         def watch(what):
             kernel.listen_for(2)
             kernel.widget_messages.clear()
-            began, cpu = time.monotonic(), sum(kernel.processes()[0].cpu_times()[:2])
+            began, cpu = time.monotonic(), kernel.cpu_seconds()
             kernel.listen_for(10)
-            cpu = sum(kernel.processes()[0].cpu_times()[:2]) - cpu
+            cpu = kernel.cpu_seconds() - cpu
             seconds = time.monotonic() - began
             rate = len(kernel.widget_messages) / seconds
             print(f"{what:40} {rate:4.1f} messages a second, {cpu / seconds:.1%} of a core")

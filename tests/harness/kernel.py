@@ -117,6 +117,7 @@ class Kernel:
         arguments=(),
         env=None,
         launcher=(),
+        **manager_options,
     ):
         """``launcher`` is a command that executes the kernel's, which is added to it."""
         self.folder = Path(folder)
@@ -130,7 +131,8 @@ class Kernel:
         self._cells = {}
         self._last_stop = 0.0
         self._claim, numbers = ports.reserve()
-        self.manager = KernelManager(ip="127.0.0.1", cache_ports=False, **numbers)
+        options = {"ip": "127.0.0.1", "cache_ports": False, **numbers, **manager_options}
+        self.manager = KernelManager(**options)
         self.manager.kernel_spec.argv[:1] = [*launcher, sys.executable]
         self.manager.kernel_spec.interrupt_mode = interrupt_mode
         environment = kernel_environment(
@@ -156,7 +158,13 @@ class Kernel:
 
     @property
     def pid(self):
+        """The first pid, which is the supervisor's after an early load."""
         return self.manager.provisioner.pid
+
+    def process(self):
+        """The one that runs the cells just now. The kernel must be idle."""
+        cell = self.run("", silent=True, user_expressions={"pid": "__import__('os').getpid()"})
+        return psutil.Process(int(cell.replies[0]["user_expressions"]["pid"]["data"]["text/plain"]))
 
     def close(self):
         self.client.stop_channels()
@@ -174,6 +182,14 @@ class Kernel:
     def start(self, code, **options):
         cell = Cell(self, code)
         self._cells[self.client.execute(code, **options)] = cell
+        return cell
+
+    def start_in(self, subshell, code):
+        session, cell = self.client.session, Cell(self, code)
+        request = session.msg("execute_request", {"code": code, "silent": False})
+        request["header"]["subshell_id"] = subshell
+        self._cells[request["header"]["msg_id"]] = cell
+        self.client.shell_channel.send(request)
         return cell
 
     def attempt(self, code, **options):
@@ -277,6 +293,17 @@ class Kernel:
                 raise AssertionError(f"gave up waiting for {what}\n{recent}\n{log}")
             self._take_messages()
         return value
+
+    def wait_for_requests(self):
+        """Wait until the queued cells have arrived. Nothing answers them, so ask the system."""
+
+        def is_read():
+            port = f":{self.manager.shell_port:04X}"
+            rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+            return all(row[4] == "00000000:00000000" for row in rows if port in row[1] + row[2])
+
+        self.listen_for(0.1)  # for ZeroMQ's own thread to write them
+        self.wait_until(is_read, "the requests to be read")
 
     def listen_for(self, seconds):
         """For showing that nothing comes."""

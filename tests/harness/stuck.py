@@ -1,7 +1,21 @@
-"""Lines of native code that run for hours and that no interrupt reaches, and forcing them."""
+"""Native code that runs for hours and that no interrupt reaches, forcing them, and crashes."""
 
 HOLDS_THE_GIL = "sum(range(10**12))"
 FREES_THE_GIL = "__import__('hashlib').pbkdf2_hmac('sha1', b'a', b'b', 2**31 - 1)"
+SEGFAULTS = "__import__('ctypes').string_at(0)"
+#: A line that makes a later load a late one.
+START_A_THREAD = (
+    "import threading; waiting = threading.Thread(target=threading.Event().wait, daemon=True)"
+    "; waiting.start()\n"
+)
+
+
+def crash(kernel, code=SEGFAULTS):
+    """Run a cell that ends the kernel's process, and return it."""
+    cell = kernel.attempt(code)
+    assert cell.ename == "KernelCrashed", cell.traceback
+    assert "Your variables are as they were before it" in cell.evalue
+    return cell
 
 
 def force(kernel, before="pass", stuck=HOLDS_THE_GIL):

@@ -31,7 +31,7 @@ def twenty(tmp_path_factory):
         yield SimpleNamespace(kernel=kernel, early=samples[5], last=samples[-1])
 
 
-def test_twenty_forces_leave_only_the_waiter_and_the_kernel(twenty):
+def test_twenty_forces_leave_only_the_supervisor_and_the_kernel(twenty):
     wait_until(lambda: len(twenty.kernel.processes()) == 2, "the other processes to end")
 
 

@@ -58,7 +58,7 @@ def test_each_way_to_end_has_a_shape_and_a_cause(kernel):
 
 def test_a_device_shows_its_process_and_residents_once_it_has_started(kernel):
     kernel.run("%steps")
-    kernel.wait_for_widgets(rf"ready kernel process {kernel.pid} .* MB ○ not started cpu")
+    kernel.wait_for_widgets(rf"ready kernel process {kernel.process().pid} .* MB ○ not started cpu")
     assert not kernel.buttons("Reset cpu")
     kernel.run("%%step\nimport os; rows = (n for n in range(3)); worker = os.getpid()")
     worker = kernel.value("worker")

@@ -124,10 +124,10 @@ def test_unloading_removes_every_hook(start_kernel):
     kernel.run(HOOKED)
     kernel.run("%load_ext nbcancel")
     assert len(kernel.value("changed()")) > 15
-    assert kernel.value("child_group()") != kernel.pid
+    assert kernel.value("child_group()") != kernel.process().pid
     kernel.run("%unload_ext nbcancel")
     assert kernel.value("changed()") == []
-    assert kernel.value("child_group()") == kernel.pid
+    assert kernel.value("child_group()") == kernel.process().pid
 
 
 def test_errors_keep_their_tracebacks_and_threads_their_attributes(session):

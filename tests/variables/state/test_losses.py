@@ -204,9 +204,10 @@ def test_only_the_kernel_runs_the_users_signal_handler(kernel):
         "def save(*_): open('saved', 'a').write(f'{epoch} ')\n"
         "signal.signal(signal.SIGTERM, save)"
     )
+    current = kernel.process()
     cell = kernel.start_stuck("epoch = 99\nsum(range(10**12))", stop_on_error=False)
-    for process in kernel.processes()[1:]:
-        if process.cmdline() == kernel.processes()[0].cmdline():
+    for process in current.children():
+        if process.cmdline() == current.cmdline():
             os.kill(process.pid, signal.SIGTERM)
             break
     else:

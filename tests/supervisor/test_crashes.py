@@ -1,0 +1,120 @@
+"""A plain cell that ends the kernel's process ends with an error, and the variables stay."""
+
+import pytest
+
+from tests.harness.shared import EACH_IPYKERNEL, shared_kernel
+from tests.harness.stuck import SEGFAULTS, crash
+from tests.harness.waiting import is_alive, wait_until_gone
+
+BEFORE = """
+import ctypes, itertools, mmap, os, signal, subprocess, threading
+libc = ctypes.CDLL(None); counter = (n for n in itertools.count()); items = [1]
+def segfault(): ctypes.string_at(0)
+def on_a_thread(fn): thread = threading.Thread(target=fn); thread.start(); thread.join()
+def on_a_native_thread():
+    libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.strlen, None); libc.sleep(600)
+def overflow():
+    nested = iter(int, 1)
+    for _ in range(1_000_000): nested = map(abs, nested)
+    next(nested)
+def read_past_the_end():
+    file = open('mapped', 'w+b'); file.truncate(8192); view = mmap.mmap(file.fileno(), 8192)
+    file.truncate(0); view[5000]
+"""
+DEATHS = {
+    "segfault()": ("SIGSEGV", "memory that it does not own"),
+    "on_a_thread(segfault)": ("SIGSEGV", "memory that it does not own"),
+    "on_a_native_thread()": ("SIGSEGV", "memory that it does not own"),
+    "overflow()": ("SIGSEGV", "overflowed its stack"),
+    "os.abort()": ("SIGABRT", "failed check"),
+    "read_past_the_end()": ("SIGBUS", "memory-mapped file"),
+    "libc.exit(3)": ("exit status 3", "called exit()"),
+    "os._exit(0)": ("exit status 0", "os._exit()"),
+    "os.kill(os.getpid(), signal.SIGKILL)": ("SIGKILL", "a program killed it"),
+    "os.kill(os.getpid(), signal.SIGTERM)": ("SIGTERM", "sent that signal"),
+}
+
+
+@pytest.fixture(scope="module", **EACH_IPYKERNEL)
+def kernel(request, tmp_path_factory):
+    with shared_kernel(tmp_path_factory, request.param) as kernel:
+        kernel.run(BEFORE)
+        yield kernel
+
+
+@pytest.mark.parametrize("line", DEATHS)
+def test_the_error_names_it_and_the_variables_are_as_before(kernel, line):
+    count = kernel.value("next(counter)")
+    cell = crash(kernel, f"\nitems.append(2); new = next(counter)\n{line}")
+    (how, cause), number = DEATHS[line], cell.replies[0]["execution_count"]
+    assert cell.evalue.startswith(f"Cell [{number}] crashed ({how}) at line 2: {line}\n")
+    assert cause in cell.evalue
+    assert len(cell.outputs("error")) == 1
+    assert kernel.value("items, 'new' in dir(), next(counter)") == ([1], False, count + 1)
+
+
+@pytest.mark.parametrize("line", ["segfault()", "libc.exit(3)"])
+def test_the_line_inside_a_loop_is_found(kernel, line):
+    assert f"at line 3: {line}" in crash(kernel, f"for _ in range(2):\n  pass\n  {line}").evalue
+
+
+def test_a_kill_leaves_no_stack_so_the_statement_is_named(kernel):
+    cell = crash(kernel, "pass\nfor _ in range(2):\n  os.kill(os.getpid(), 9)")
+    assert "in lines 2 to 3: for _ in range(2):" in cell.evalue
+
+
+@pytest.mark.parametrize("stop_on_error", [True, False])
+def test_each_queued_cell_gets_one_reply(kernel, stop_on_error):
+    (gate := kernel.folder / "gate").unlink(missing_ok=True)
+    first = kernel.start("ran = []; libc.usleep(100_000)")  # so that some queue before the fork
+    code = "while not os.path.exists('gate'): pass\nsegfault()"
+    cell = kernel.start(code, stop_on_error=stop_on_error)
+    queued = [kernel.start(f"ran.append({n})") for n in range(3)]
+    kernel.wait_until(lambda: cell.outputs("execute_input"))
+    queued += [kernel.start(f"ran.append({n})") for n in range(3, 6)]
+    kernel.wait_for_requests()
+    gate.touch()
+    for each in (first, cell, *queued):
+        each.wait()
+    assert kernel.value("ran") == ([] if stop_on_error else list(range(6)))
+    status = "aborted" if stop_on_error else "ok"
+    assert [[reply["status"] for reply in each.replies] for each in queued] == [[status]] * 6
+    assert (len(first.replies), len(cell.replies)) == (1, 1)
+
+
+def test_the_cells_processes_end_and_an_earlier_cells_go_on(kernel):
+    earlier = kernel.value("(server := subprocess.Popen(['sleep', '600'])).pid")
+    crash(kernel, "os.system('sleep 600 & echo $! > pid')\nsegfault()")
+    wait_until_gone(int((kernel.folder / "pid").read_text()))
+    assert is_alive(earlier)
+    kernel.run("server.kill()")
+
+
+def test_a_crash_in_a_forked_child_is_the_childs_alone(kernel):
+    cell = kernel.run("if not (child := os.fork()): segfault()\nos.waitpid(child, 0)[1] & 127")
+    assert cell.result == "11"
+
+
+def test_the_step_has_failed(kernel):
+    crash(kernel)
+    assert kernel.value("__import__('nbcancel').get_session().steps[-2].state") == "failed"
+
+
+def test_a_crash_in_the_cell_that_loads_it(start_kernel):
+    kernel = start_kernel(load=False)
+    cell = crash(kernel, f"kept = 1\n%load_ext nbcancel\nlost = 2\n{SEGFAULTS}\nran = True")
+    assert "at line 4" in cell.evalue
+    assert kernel.value("kept, {'lost', 'ran'} & {*dir()} or None") == (1, None)
+
+
+def test_with_polars_it_restarts_from_the_archive(start_kernel):
+    pytest.importorskip("polars")
+    kernel = start_kernel()
+    kernel.run("import polars as pl; df = pl.DataFrame({'k': [1, 1]}); df.group_by('k').len()")
+    kernel.run("rows = (n for n in range(3))")
+    cell, queued = kernel.start(f"df = None\n{SEGFAULTS}"), kernel.start("pass")
+    assert "(SIGSEGV) at line 2" in cell.wait().evalue
+    assert "fresh interpreter (a copy of the kernel cannot run Polars)" in cell.traceback
+    assert "Lost: rows" in cell.traceback
+    assert queued.wait().status == "aborted"
+    assert kernel.value("df.group_by('k').len()['len'][0]") == 2

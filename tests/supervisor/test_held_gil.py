@@ -1,0 +1,241 @@
+"""What the supervisor does for a kernel whose GIL is held."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from tests.harness.shared import EACH_IPYKERNEL, shared_kernel
+from tests.harness.stuck import HOLDS_THE_GIL, START_A_THREAD, crash, force
+
+# Through PyDLL, a C call keeps the GIL.
+BEFORE = """
+import ctypes, os, signal, threading, time
+held = ctypes.PyDLL(None); rows = (n for n in range(99))
+def deadlock():
+    mutex = ctypes.create_string_buffer(64); held.pthread_mutex_lock(mutex)
+    held.pthread_mutex_lock(mutex)
+def hold_until(name):
+    if not os.path.exists(name): os.mkfifo(name)
+    held.close(held.open(name.encode(), os.O_RDONLY))
+"""
+
+
+@pytest.fixture(scope="module", **EACH_IPYKERNEL)
+def kernel(request, tmp_path_factory):
+    with shared_kernel(tmp_path_factory, request.param) as kernel:
+        kernel.run(BEFORE)
+        yield kernel
+
+
+def release(kernel, name):
+    kernel.wait_until((kernel.folder / name).exists)
+    (kernel.folder / name).write_text("")
+
+
+def lines_of(cell):
+    """The kinds of the messages that have shown and changed its line."""
+    ours = [m for m in cell.all_messages if m not in cell.messages]
+    return [(m["msg_type"], len(m["content"]["data"]) > 1) for m in ours]
+
+
+def test_the_line_appears_its_clock_runs_and_its_buttons_work(kernel):
+    cell = kernel.start(f"x = 1\n{HOLDS_THE_GIL}", stop_on_error=False)
+    first = int(kernel.wait_for_widgets(r"running (\d+) s in native code at line 2: sum")[1])
+    kernel.wait_for_widgets(rf"running (?!{first} s)\d+ s")
+    kernel.click("Cancel")
+    cell.wait_for("Press Stop again, or Force stop")
+    kernel.wait_for_widgets("cancelling")
+    kernel.click("Force stop")
+    assert (cell.wait().ename, "rolled back" in cell.stderr) == ("Cancelled", True)
+    assert (lines_of(cell), kernel.widget_text().strip()) == (
+        [("display_data", True), ("update_display_data", False)],
+        "",
+    )
+
+
+def test_a_line_that_the_kernel_has_drawn_goes_on_and_leaves_no_stale_place(kernel):
+    code = f"while not os.path.exists('drawn'): time.sleep(0.01)\n{HOLDS_THE_GIL}"
+    (kernel.folder / "drawn").unlink(missing_ok=True)
+    cell = kernel.start(code, stop_on_error=False)
+    kernel.wait_for_widgets("line 1")
+    (kernel.folder / "drawn").touch()
+    kernel.wait_for_widgets("in native code at line 2")
+    assert "line 1" not in kernel.widget_text()
+    kernel.click("Cancel")
+    kernel.click("Force stop")
+    assert cell.wait().ename == "Cancelled"
+    assert lines_of(cell).count(("display_data", True)) == 1
+    kernel.wait_until(lambda: not kernel.widget_text().strip(), "the line to go")
+
+
+def test_the_kernel_takes_the_line_back_once_the_call_returns(kernel):
+    cell = kernel.start("hold_until('back')\nwhile True: pass", stop_on_error=False)
+    kernel.wait_for_widgets("in native code at line 1")
+    release(kernel, "back")
+    kernel.wait_for_widgets("line 2 while True")
+    kernel.wait_until(lambda: "native" not in kernel.widget_text(), "the old text to go")
+    kernel.click("Cancel")
+    assert (cell.wait().ename, "abandoned" in cell.stderr) == ("Cancelled", False)
+    assert lines_of(cell).count(("display_data", True)) == 1
+
+
+def test_a_cell_that_ends_by_itself_keeps_nothing_of_the_line(kernel):
+    cell = kernel.start("hold_until('ends')")
+    kernel.wait_for_widgets("in native code")
+    release(kernel, "ends")
+    assert (cell.wait().status, lines_of(cell)[-1]) == ("ok", ("update_display_data", False))
+    kernel.wait_until(lambda: not kernel.widget_text().strip(), "the line to go")
+
+
+def test_the_cells_text_stays_text(kernel):
+    cell = kernel.start("'<b>' and hold_until('text')")
+    kernel.wait_for_widgets("in native code")
+    assert "&lt;b&gt;" in kernel.widget_markup()
+    release(kernel, "text")
+    cell.wait()
+
+
+def test_a_badly_signed_click_or_interrupt_does_nothing(kernel):
+    cell, session = kernel.start("hold_until('forged')"), kernel.client.session
+    kernel.wait_until(lambda: kernel.buttons("Cancel"))
+    key, session.key = session.key, b"not the key"
+    kernel.click("Cancel")
+    kernel.client.control_channel.send(session.msg("interrupt_request", {}))
+    session.key = key
+    kernel.wait_for_requests()
+    release(kernel, "forged")
+    assert cell.wait().status == "ok"
+
+
+def test_the_first_stop_says_once_what_a_second_will_do(kernel):
+    cell = kernel.start_stuck(HOLDS_THE_GIL, stop_on_error=False)
+    kernel.stop()
+    cell.wait_for("variables go back to how they were")
+    kernel.stop_again()
+    assert cell.wait().stderr.count("has not stopped yet") == 1
+
+
+def test_steady_clicking_forces(kernel):
+    cell = kernel.start_stuck(HOLDS_THE_GIL, stop_on_error=False)
+
+    def press():
+        kernel.stop()
+        kernel.listen_for(0.2)
+        return cell.replies
+
+    kernel.wait_until(press)
+    assert "rolled back" in cell.wait().stderr
+
+
+def test_a_double_click_does_not(kernel):
+    cell = kernel.start_stuck(HOLDS_THE_GIL, stop_on_error=False)
+    kernel.stop()
+    time.sleep(0.05)  # or the system would merge the two
+    kernel.stop()
+    cell.wait_for("has not stopped yet")  # which a forced cell does not say
+    kernel.stop_again()
+    cell.wait()
+
+
+@pytest.mark.parametrize(
+    "line", ["deadlock()", "(t := threading.Thread(target=deadlock)).start(); t.join()"]
+)
+def test_a_deadlock_is_forced(kernel, line):
+    count, cell = kernel.value("next(rows)"), kernel.start(f"next(rows)\n{line}")
+    kernel.wait_for_widgets("in native code at line 2")
+    kernel.stop()
+    kernel.stop_again()
+    assert "It was at line 2" in cell.wait().stderr
+    assert kernel.value("next(rows)") == count + 1
+
+
+def test_a_kernel_that_crashes_as_it_salvages_costs_only_the_salvage(kernel):
+    kernel.run("class Crashes:\n    def __reduce__(self): ctypes.string_at(0)")
+    assert "rolled back" in force(kernel, "made = Crashes()").stderr
+
+
+def test_a_force_while_the_cells_own_error_is_formatted_hides_nothing(kernel):
+    kernel.run(
+        "class Slow(Exception):\n"
+        "    def _render_traceback_(self):\n"
+        "        if not os.path.exists('formatted'):\n"
+        "            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\n"
+        "            open('formatted', 'w').close(); held.usleep(2_500_000)\n"
+        "            signal.pthread_sigmask(signal.SIG_SETMASK, [])\n"
+        "        return ['my own error']"
+    )
+    cell = kernel.start("made = 1\nraise Slow()", stop_on_error=False)
+    kernel.wait_until((kernel.folder / "formatted").exists)
+    kernel.stop()
+    kernel.stop_again()
+    assert (cell.wait().ename, cell.traceback) == ("Slow", "my own error")
+    assert kernel.value("made") == 1
+
+
+def to_each_descendant(kernel):
+    for process in kernel.processes():
+        process.send_signal(signal.SIGINT)
+
+
+WAYS = {
+    "group": lambda kernel: os.killpg(kernel.pid, signal.SIGINT),
+    "first pid": lambda kernel: os.kill(kernel.pid, signal.SIGINT),
+    "each descendant": to_each_descendant,
+    "message": lambda kernel: kernel.client.control_channel.send(
+        kernel.client.session.msg("interrupt_request", {})
+    ),
+}
+
+
+def check_interrupts(kernel, way):
+    cell = kernel.start_stuck(HOLDS_THE_GIL, stop_on_error=False)
+    WAYS[way](kernel)
+    cell.wait_for("has not stopped yet")
+    WAYS[way](kernel)
+    assert "rolled back" in cell.wait().stderr
+    cell = kernel.start("import time; print('began', flush=True); time.sleep(600)", stop_on_error=False)
+    cell.wait_for("began")
+    WAYS[way](kernel)
+    assert (cell.wait().ename, cell.stderr.count("abandoned")) == ("Cancelled", 0)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_interrupts_work_however_they_come(kernel, way):
+    check_interrupts(kernel, way)
+
+
+def test_they_do_through_the_waiter_too(start_kernel):
+    kernel = start_kernel(load=False)
+    kernel.run(START_A_THREAD + "%load_ext nbcancel")
+    crash(kernel)
+    for way in WAYS:
+        check_interrupts(kernel, way)
+
+
+@pytest.mark.parametrize("way", ["group", "first pid", "message"])
+def test_a_cells_own_handler_runs_once_for_a_press(kernel, way):
+    code = """calls = []; signal.signal(signal.SIGINT, lambda *_: calls.append(1))
+print('began', flush=True)
+while not calls: pass
+time.sleep(0.2)"""
+    cell = kernel.start(code, stop_on_error=False).wait_for("began")
+    WAYS[way](kernel)
+    cell.wait()
+    assert kernel.value("calls") == [1]
+
+
+@pytest.mark.parametrize("ipykernel", [6, 7])
+def test_the_cell_that_loads_it_can_be_forced(start_kernel, ipykernel):
+    kernel = start_kernel(ipykernel, load=False)
+    assert "rolled back" in force(kernel, "kept = 1\n%load_ext nbcancel\nlost = 2").stderr
+    assert kernel.value("kept, 'lost' in dir()") == (1, False)
+
+
+def test_with_no_snapshot_the_first_stop_says_that_it_cannot_be_forced(start_kernel):
+    kernel = start_kernel()
+    kernel.run("%config NbCancel.snapshot = 'off'")
+    cell = kernel.start_stuck(HOLDS_THE_GIL)
+    kernel.stop()
+    cell.wait_for("holds the GIL and must return first")

@@ -1,0 +1,116 @@
+"""The supervisor starts early if a fork loses nothing, and otherwise late, harming nothing."""
+
+import os
+import signal
+import sqlite3
+
+import pytest
+
+from tests.harness.stuck import START_A_THREAD, crash, force
+from tests.harness.waiting import PATIENCE
+
+# What makes a load late, the words for it, and what must still be true afterwards.
+LATE = {
+    "thread": (START_A_THREAD, "the thread", "waiting.is_alive()"),
+    "child": (
+        "import subprocess; child = subprocess.Popen('read x; exit 7', shell=True, stdin=-1)",
+        "child processes",
+        "child.communicate() and child.returncode == 7",
+    ),
+    "native thread": (
+        "import ctypes, os; libc = ctypes.CDLL(None); thread = ctypes.c_ulong()\n"
+        "libc.pthread_create(ctypes.byref(thread), None, libc.sleep, 600)",
+        "a library's threads",
+        "libc.pthread_kill(thread, 0) == 0 and os.getpid() == first",
+    ),
+    "lock": (
+        "import fcntl, os; file = open('locked', 'w'); fcntl.lockf(file, fcntl.LOCK_EX)",
+        "locked",
+        "f' {os.getpid()} ' in open('/proc/locks').read()",
+    ),
+    "polars": (
+        "import polars as pl; df = pl.DataFrame({'k': [1, 1]}); df.group_by('k').len()",
+        "Polars",
+        "df.group_by('k').len()['len'][0] == 2",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_a_late_load_harms_nothing_and_says_so_once(start_kernel, name):
+    kernel, (before, why, check) = start_kernel(load=False), LATE[name]
+    kernel.run(f"first = __import__('os').getpid()\n{before}")
+    assert why in kernel.run("%load_ext nbcancel").stderr
+    assert kernel.run("%reload_ext nbcancel").text == ""
+    assert kernel.value(check)
+
+
+@pytest.mark.parametrize("ipykernel", [6, 7])
+@pytest.mark.parametrize("first", [crash, force])
+def test_after_a_late_load_it_recovers_and_then_covers_all(start_kernel, ipykernel, first):
+    kernel = start_kernel(ipykernel, load=False)
+    kernel.run(f"import os; rows = (n for n in range(9))\n{START_A_THREAD}")
+    cells = [kernel.start(code) for code in ("%load_ext nbcancel", "next(rows)", "next(rows)")]
+    assert [cell.wait().result for cell in cells] == [None, "0", "1"]
+    first(kernel)
+    crash(kernel, "os.kill(os.getpid(), 9)")
+    assert kernel.value("next(rows)") == 2
+
+
+def test_what_a_late_load_cannot_survive_is_at_least_explained(start_kernel):
+    kernel = start_kernel(load=False)
+    kernel.run(START_A_THREAD + "%load_ext nbcancel")
+    cell = kernel.start_stuck("while True: pass")
+    os.kill(kernel.pid, signal.SIGKILL)
+    assert "at line 2: while True" in cell.wait().evalue
+    assert "loaded too late" in cell.evalue
+
+
+@pytest.mark.parametrize("ipykernel", [6, 7])
+def test_imports_and_open_files_do_not_make_it_late(start_kernel, ipykernel):
+    kernel = start_kernel(ipykernel, load=False)
+    kernel.run(
+        "import os, random, numpy as np; a = np.ones((300, 300)); a @ a\n"
+        "file = open('out', 'w'); file.write('once'); random.seed(1); state = random.getstate()"
+    )
+    assert kernel.run("%load_ext nbcancel\nfile.close()\n6 * 7").result == "42"
+    assert kernel.value("os.getppid(), random.getstate() == state, int((a @ a)[0, 0])") == (
+        kernel.pid,
+        True,
+        300,
+    )
+    assert (kernel.folder / "out").read_text() == "once"
+
+
+@pytest.mark.parametrize("ipykernel", [6, 7])
+def test_the_history_has_each_cell_once(start_kernel, ipykernel):
+    kernel, codes = start_kernel(ipykernel, load=False), ["1", "%load_ext nbcancel", "2"]
+    assert [kernel.run(code).text for code in codes] == [""] * 3
+    kernel.manager.request_shutdown()
+    kernel.manager.provisioner.process.wait(PATIENCE)
+    database = sqlite3.connect(kernel.folder / ".ipython/profile_default/history.sqlite")
+    assert [code for (code,) in database.execute("select source_raw from history")] == codes
+    database.close()
+
+
+def test_the_rest_of_the_loading_cell_behaves_as_on_a_stock_kernel(start_kernel):
+    def transcript(first):
+        kernel, rest = start_kernel(load=False), "import asyncio\nprint(await asyncio.sleep(0, 1))"
+        cell = kernel.attempt(f"{first}\n{rest}\n\n\n\n\n1 / 0\nprint(2)")
+        return cell.status, cell.ename, cell.stdout, cell.traceback
+
+    assert transcript("%load_ext nbcancel") == transcript("%load_ext autoreload")
+
+
+@pytest.mark.parametrize("ipykernel", [6, 7])
+def test_loaded_by_a_setting_it_is_early(start_kernel, ipykernel):
+    kernel = start_kernel(ipykernel, load=False, arguments=["--IPKernelApp.extensions=nbcancel"])
+    kernel.run("import os")
+    crash(kernel, "os.kill(os.getpid(), 9)")
+
+
+def test_a_supervisor_that_cannot_start_costs_only_recovery(start_kernel):
+    kernel = start_kernel(load=False)
+    cell = kernel.run("import sys; sys.executable = '/bin/false'\n%load_ext nbcancel")
+    assert "could not start its supervisor" in cell.stderr
+    assert kernel.attempt("%%timeout 10ms\nwhile True: pass").ename == "DeadlineExceeded"
