@@ -17,6 +17,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -120,11 +121,11 @@ class Participants:
         kept = [participant.before_snapshot() for participant in self._now()]
         return None if None in kept else set().union(*filter(None, kept))
 
-    def fork_snapshot(self) -> int:
-        """``os.fork``, with the participants told that the child may become the kernel."""
+    def fork_snapshot(self, fork: Callable[[], int | None] | None = None) -> int | None:
+        """``os.fork`` or ``fork``, with participants told that the child may become the kernel."""
         self._snapshot_taker = threading.get_ident()
         try:
-            return os.fork()
+            return (fork or os.fork)()
         finally:
             self._snapshot_taker = None
 

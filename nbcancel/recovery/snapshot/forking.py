@@ -12,7 +12,6 @@ import gc
 import multiprocessing
 import os
 import random
-import resource
 import signal
 import sys
 import threading
@@ -28,6 +27,7 @@ from nbcancel.cancel import unowned
 from nbcancel.recovery.link import Link
 
 from .native import ThreadSuspender
+from .other_threads import OtherThreads
 from .snapshot_process import SnapshotProcess
 
 _READY_SECONDS = 2.0
@@ -79,7 +79,7 @@ class Forker(Participant):
         """Take a snapshot, in which ``run`` is called. None is returned there, after a rollback."""
         pid = os.getpid()
         self.reap()
-        runtimes, threads = live_runtimes(), users_threads()
+        runtimes = live_runtimes()
         thread_count = len(procfs.thread_ids(pid)) if "duckdb" in sys.modules else 0
         self._suspender.prepare()
         kept = _kept_descriptors()
@@ -91,7 +91,7 @@ class Forker(Participant):
         gc.disable()
         try:
             with self._around_fork():
-                child = _fork(threads)
+                child = fork_unnoticed()
             why = _why_no_rollback(runtimes)
             if child == 0:
                 ours.close()
@@ -165,41 +165,23 @@ def _is_plumbing(thread: threading.Thread) -> bool:
 
 def fork_unnoticed() -> int:
     """Fork a process that may go on as the kernel. Raises ``NoSnapshot`` if that is not safe."""
-    return _fork(users_threads())
-
-
-def _fork(threads: list[threading.Thread]) -> int:
     if memory.would_be_fatal(_LEAST_ROOM):
         raise NoSnapshot("memory was short")
     _openmp.pause()
     state = random.getstate()
     with _unnoticed():
-        _check_at_rest(threads)
         try:
-            pid = participants.fork_snapshot()
+            pid = _other_threads.fork_snapshot()
         except OSError as error:
             raise NoSnapshot(f"the kernel could not fork: {error.strerror}") from None
+    if pid is None:
+        raise NoSnapshot("another thread was in a long native call")
     if pid == 0:
         random.setstate(state)  # Python reseeds a child
     return pid
 
 
-def _check_at_rest(threads: list[threading.Thread]) -> None:
-    """OpenBLAS waits for its threads before a fork, for ever if another thread is using them."""
-    pid, ids = os.getpid(), [thread.native_id for thread in threads if thread.native_id]
-    if not ids:
-        return
-    for _ in range(6):
-        # One that waits for the GIL looks asleep, and would be in BLAS a moment later.
-        before = [procfs.cpu_seconds(pid, each) for each in ids]
-        time.sleep(0.001)
-        woke = "numpy" in sys.modules and before != [procfs.cpu_seconds(pid, each) for each in ids]
-        switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-        busy = any(procfs.is_running(pid, thread_id) for thread_id in ids)
-        kept_the_gil = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw == switches
-        if kept_the_gil and not (busy or woke):
-            return
-    raise NoSnapshot("another thread was computing")
+_other_threads = OtherThreads(users_threads)
 
 
 @contextlib.contextmanager
