@@ -40,6 +40,7 @@ class KernelApp(Participant):
         app, major = getattr(kernel, "parent", None), _VERSION.split(".")[0]
         if not isinstance(app, IPKernelApp) or app.trio_loop or major not in ("6", "7"):
             raise private_names.Unsupported(f"this kind of kernel (ipykernel {_VERSION})")
+        private_names.shell_stream(kernel)
         try:
             json.loads(app.session.pack({}))
         except ValueError:

@@ -9,6 +9,7 @@ Invariant: nothing is given up before the supervisor's program has been seen to 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import pickle
@@ -17,9 +18,10 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import IO
+from typing import IO, NoReturn
 
 from nbcancel._util import debug
 from nbcancel._util.files import file_in_memory
@@ -70,7 +72,8 @@ def start(kernel: object) -> Link:
     setup.requests, setup.subshells = app.take_requests(), {*ports.subshells(app)}
     known, theirs = {app.being_served(), *app.waiting_ids()}, [*_numbers(setup), *names.values()]
     app.keep_cell_files_of(setup.first_pid)
-    supervisor = (_start_beside if why_late else _start_above)(app, setup, theirs)
+    why_late = why_late or _start_above(app, setup, theirs)
+    supervisor = _start_beside(app, setup, theirs) if why_late else setup.first_pid
     addresses = {name: f"ipc:///proc/{supervisor}/fd/{number}" for name, number in names.items()}
     for_waiter = supervisor, setup.news_pipe[1], setup.status_pipe[0]
     link = Link(Contact(ends, supervisor, setup.first_pid, addresses, for_waiter))
@@ -145,36 +148,47 @@ def _numbers(setup: Setup) -> Iterator[int]:
     yield from (*setup.news_pipe, *setup.status_pipe)
 
 
-def _start_above(app: KernelApp, setup: Setup, kept: list[int]) -> int:
-    """Returns only in the child, which is the kernel from then on."""
+def _start_above(app: KernelApp, setup: Setup, kept: list[int]) -> str | None:
+    """Returns None in the child, which is the kernel from then on, or why there is no child."""
     history = History(app.shell)
     history.write_out()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    with history.at_rest():
-        if child := forking.fork_unnoticed():
-            os.setpgid(child, child)
-            waiter.adopt_orphans()
-            setup.kernel = child
-            with _pickled(setup) as file:
-                command = _command(f"{_IMPORT}; main({file.fileno()})", [*kept, file.fileno()])
-                for number in (*kept, file.fileno()):
-                    os.set_inheritable(number, True)
-                app.restore_standard_streams()
-                os.execv(sys.executable, command)
-    with descriptors.marking_new():
+    with _blocking(signal.valid_signals()), history.at_rest():
+        try:
+            child = forking.fork_unnoticed()
+        except forking.NoSnapshot as why:
+            return str(why)
+        if child:
+            _become_supervisor(app, replace(setup, kernel=child), kept)
+    with _blocking([signal.SIGINT]), descriptors.marking_new():
         rewiring.rewire(app)
     history.renew()
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return setup.first_pid
+    return None
+
+
+def _become_supervisor(app: KernelApp, setup: Setup, kept: list[int]) -> NoReturn:
+    os.setpgid(setup.kernel, setup.kernel)
+    waiter.adopt_orphans()
+    with _pickled(setup) as file:
+        kept = [*kept, file.fileno()]
+        for number in kept:
+            os.set_inheritable(number, True)
+        app.restore_standard_streams()
+        os.execv(sys.executable, _command(f"{_IMPORT}; main({file.fileno()})", kept))
 
 
 def _start_beside(app: KernelApp, setup: Setup, kept: list[int]) -> int:
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # which it inherits
+    with _blocking([signal.SIGINT]), _pickled(setup) as file:
+        kept = [*kept, file.fileno()]
+        command = _command(f"{_DETACH}\n{_IMPORT}; main({file.fileno()})", kept)
+        return int(_run(command, pass_fds=kept, stderr=app.original_stderr()))
+
+
+@contextlib.contextmanager
+def _blocking(signals: Iterable[int]) -> Iterator[None]:
+    """New threads inherit the mask. So does the supervisor, until it can handle the signals."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
-        with _pickled(setup) as file:
-            kept = [*kept, file.fileno()]
-            command = _command(f"{_DETACH}\n{_IMPORT}; main({file.fileno()})", kept)
-            return int(_run(command, pass_fds=kept, stderr=app.original_stderr()))
+        yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -193,6 +207,8 @@ def _command(start: str, kept: list[int]) -> list[str]:
 
 
 def _run(command: list[str], *, stderr: int, pass_fds: Sequence[int] = ()) -> bytes:
+    # By way of a shell, or a debugger that is on would attach itself and keep Python waiting.
+    command = ["/bin/sh", "-c", 'exec "$@"', "sh", *command]
     with unowned():
         return subprocess.check_output(
             command, stdin=subprocess.DEVNULL, stderr=stderr, pass_fds=pass_fds

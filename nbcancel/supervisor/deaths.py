@@ -89,7 +89,7 @@ class CrashReport:
 
 def out_of_memory(cell: WatchedCell) -> Loss:
     watch = cell.memory
-    limit, reached, began = map(format_bytes, (watch.pressure.limit, watch.peak, watch.at_start))
+    limit, reached, began = map(format_bytes, (watch.worst.limit, watch.peak, watch.at_start))
     headline = f"Cell [{cell.start.number}] ran out of memory {cell.place()}".rstrip()
     figures = f"The limit is {limit}. The kernel had grown from {began} to {reached}."
     return Loss(MemoryError(f"{headline}\n{figures}"), -signal.SIGKILL)

@@ -38,7 +38,8 @@ class MemoryWatch:
     """The watch over one cell. ``is_first`` is for a kernel that has the first pid."""
 
     def __init__(self, kernel: int, shared: SharedState, standby: int, is_first: bool) -> None:
-        self.pressure = self._first = memory.pressure(kernel)
+        #: The latest, and the one with the least room. A dying kernel has left its cgroup.
+        self.pressure = self.worst = self._first = memory.pressure(kernel)
         #: The most that the kernel was seen to hold, and what it began with.
         self.peak = self.at_start = memory.resident(kernel)
         self.kernel, self._shared, self._standby = kernel, shared, standby
@@ -66,6 +67,7 @@ class MemoryWatch:
         before, now = self.pressure, time.monotonic()
         self.pressure = pressure = memory.pressure(self.kernel)
         self.peak = max(self.peak, memory.resident(self.kernel))
+        self.worst = min(self.worst, pressure, key=lambda each: each.room)
         rate, self._looked_at = (before.room - pressure.room) / (now - self._looked_at), now
         if self.is_paused:
             self._wait_for_archive()

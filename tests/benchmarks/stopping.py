@@ -14,7 +14,7 @@ import timeit
 
 import nbcancel
 from tests.harness.kernel import Kernel
-from tests.harness.stuck import FREES_THE_GIL, HOLDS_THE_GIL
+from tests.harness.stuck import HOLDS_THE_GIL
 
 TWO_GB = "import numpy as np; big = [np.ones(125_000_000) for _ in range(2)]"
 ANALYSIS = [
@@ -115,22 +115,9 @@ def cells():
             report(f"empty cell, 1 GB of small objects: {kind}", seconds)
 
 
-def rescue():
-    with kernel_of("auto") as kernel:
-        kernel.run(TWO_GB)
-        for name, code in (("held", HOLDS_THE_GIL), ("free", FREES_THE_GIL)):
-            forces = [time_stop(kernel, code, 2) for _ in range(7)]
-            report(f"second Stop to reply, rollback with 2 GB, GIL {name}", forces)
-    with kernel_of("no snapshot") as kernel:
-        kernel.run("import numpy as np; small = np.ones(1000)")
-        report(
-            "second Stop to reply, restart", [time_stop(kernel, FREES_THE_GIL, 2) for _ in range(5)]
-        )
-
-
 def notebook():
     totals = {"stock": [], "auto": []}
-    for _ in range(3):
+    for _ in range(7):
         for kind, seconds in totals.items():
             with kernel_of(kind) as kernel:
                 seconds.append(sum(time_cell(kernel, code) for code in ANALYSIS))
@@ -139,6 +126,6 @@ def notebook():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (library, stop, cells, rescue, notebook)}
+    parts = {part.__name__: part for part in (library, stop, cells, notebook)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -23,7 +23,7 @@ CELLS = [
     "session = nbcancel.get_session()\n"
     "steps = [session.submit(time.sleep, 600, device='cpu') for _ in range(1000)]",
     # As if the connection were slow: the page gives up asking for all widgets at once.
-    "nbcancel.extension.loader._loaded._router._reloads._send_states = bool",
+    "nbcancel.extension.loader._loaded._notebook.views._canvas.router._reloads._send_states = bool",
 ]
 
 

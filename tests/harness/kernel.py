@@ -184,6 +184,10 @@ class Kernel:
         self._cells[self.client.execute(code, **options)] = cell
         return cell
 
+    def forget_cells(self):
+        """Free what the cells so far have shown."""
+        self._cells.clear()
+
     def start_in(self, subshell, code):
         session, cell = self.client.session, Cell(self, code)
         request = session.msg("execute_request", {"code": code, "silent": False})

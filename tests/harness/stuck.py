@@ -24,7 +24,7 @@ def force(kernel, before="pass", stuck=HOLDS_THE_GIL):
     kernel.stop()
     kernel.stop_again()
     assert cell.wait().ename == "Cancelled", cell.traceback
-    assert "abandoned" in cell.stderr
+    assert "has been abandoned" in cell.stderr
     return cell
 
 

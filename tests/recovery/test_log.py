@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.harness.shared import shared_kernel
-from tests.harness.stuck import FREES_THE_GIL, HOLDS_THE_GIL, force, roll_back
+from tests.harness.stuck import FREES_THE_GIL, HOLDS_THE_GIL, SEGFAULTS, crash, force, roll_back
 
 MARKER = "s3cr3t"
 PRELUDE = f"""
@@ -58,6 +58,9 @@ def log(tmp_path_factory):
             force(kernel, f"{FIRST_LINE} * 2; made = Refuses()", FREES_THE_GIL)
         with Episode(kernel) as held_gil:
             force(kernel, FIRST_LINE, HOLDS_THE_GIL)
+        with Episode(kernel) as crashed:
+            crash(kernel, f"{FIRST_LINE}; {SEGFAULTS}")
+        supervisor = kernel.pid
 
         kernel.run("%%step\nworker, supervisor = os.getpid(), os.getppid(); resident = Refuses()")
         with Episode(kernel) as forced_step:
@@ -78,6 +81,8 @@ def log(tmp_path_factory):
         stop=stop,
         rollback=rollback,
         held_gil=held_gil,
+        crashed=crashed,
+        supervisor=supervisor,
         forced_step=forced_step,
         restart=restart,
         deep_reset=deep_reset,
@@ -105,15 +110,22 @@ def test_the_snapshot_tells_the_rollback_and_what_it_salvaged(log):
     it.said(
         it.new_pid,
         rf"step {it.step} is stuck: rollback",
-        rf"ending kernel {it.old_pid}\b",
         "rolled back",
         r"salvaged \['held'\], but not \['made'\]",
     )
 
 
-def test_the_snapshot_tells_the_presses_that_a_held_gil_hides_from_the_kernel(log):
+def test_the_supervisor_tells_the_presses_that_a_held_gil_hides_and_the_succession(log):
     it = log.held_gil
-    it.said(it.new_pid, "press", "press", "GIL is held", "rolled back")
+    calls, ends = rf"calling on snapshot {it.new_pid}$", rf"ending kernel {it.old_pid}$"
+    it.said(log.supervisor, "press", "press", calls, ends)
+    it.said(it.new_pid, "GIL is held", "rolled back")
+
+
+def test_a_crash_tells_the_status_and_the_rollback(log):
+    it = log.crashed
+    it.said(log.supervisor, rf"kernel {it.old_pid} has ended with status -11")
+    it.said(it.new_pid, "has lost its kernel", "rolled back")
 
 
 def test_a_force_with_no_snapshot_tells_why_it_restarts_and_what_it_loses(log):

@@ -10,10 +10,12 @@ from tests.harness.waiting import PATIENCE, wait_until_gone
 
 # One that Python starts, and one that C does, which stays in the kernel's process group.
 CHILDREN = """import ctypes, subprocess
-server = subprocess.Popen(['sleep', '600']); ctypes.CDLL(None).popen(b'sleep 600', b'r');"""
+server = subprocess.Popen(['sleep', '600']); ctypes.CDLL(None).system(b'sleep 600 &');"""
 
 
-@pytest.mark.parametrize("how", ["shut down", "restart", "exit()", "terminate", "kill the first pid"])
+@pytest.mark.parametrize(
+    "how", ["shut down", "restart", "exit()", "terminate", "kill the first pid"]
+)
 @pytest.mark.parametrize(
     ("ipykernel", "is_late"), [(6, False), (7, False), (7, True)], ids=["6", "7", "late-7"]
 )

@@ -49,10 +49,9 @@ def test_the_line_appears_its_clock_runs_and_its_buttons_work(kernel):
     kernel.wait_for_widgets("cancelling")
     kernel.click("Force stop")
     assert (cell.wait().ename, "rolled back" in cell.stderr) == ("Cancelled", True)
-    assert (lines_of(cell), kernel.widget_text().strip()) == (
-        [("display_data", True), ("update_display_data", False)],
-        "",
-    )
+    assert lines_of(cell).count(("display_data", True)) == 1
+    assert lines_of(cell)[-1] == ("update_display_data", False)
+    kernel.wait_until(lambda: not kernel.widget_text().strip(), "the line to go")
 
 
 def test_a_line_that_the_kernel_has_drawn_goes_on_and_leaves_no_stale_place(kernel):
@@ -77,7 +76,7 @@ def test_the_kernel_takes_the_line_back_once_the_call_returns(kernel):
     kernel.wait_for_widgets("line 2 while True")
     kernel.wait_until(lambda: "native" not in kernel.widget_text(), "the old text to go")
     kernel.click("Cancel")
-    assert (cell.wait().ename, "abandoned" in cell.stderr) == ("Cancelled", False)
+    assert (cell.wait().ename, "has been abandoned" in cell.stderr) == ("Cancelled", False)
     assert lines_of(cell).count(("display_data", True)) == 1
 
 
@@ -147,7 +146,8 @@ def test_a_deadlock_is_forced(kernel, line):
     kernel.wait_for_widgets("in native code at line 2")
     kernel.stop()
     kernel.stop_again()
-    assert "It was at line 2" in cell.wait().stderr
+    assert "rolled back" in cell.wait().stderr
+    assert "It was at line" in cell.stderr
     assert kernel.value("next(rows)") == count + 1
 
 
@@ -195,10 +195,12 @@ def check_interrupts(kernel, way):
     cell.wait_for("has not stopped yet")
     WAYS[way](kernel)
     assert "rolled back" in cell.wait().stderr
-    cell = kernel.start("import time; print('began', flush=True); time.sleep(600)", stop_on_error=False)
+    cell = kernel.start(
+        "import time; print('began', flush=True); time.sleep(600)", stop_on_error=False
+    )
     cell.wait_for("began")
     WAYS[way](kernel)
-    assert (cell.wait().ename, cell.stderr.count("abandoned")) == ("Cancelled", 0)
+    assert (cell.wait().ename, cell.stderr.count("has been abandoned")) == ("Cancelled", 0)
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -44,7 +44,9 @@ def limited(tmp_path, no_process_is_left_behind):
 def runs_out(kernel, code):
     cell = kernel.attempt(code)
     assert cell.ename == "MemoryError", cell.traceback
-    figures = re.search(r"limit is 1.0 GB. The kernel had grown from \d+ MB to ([\d.]+) (.B)", cell.evalue)
+    figures = re.search(
+        r"limit is 1.0 GB. The kernel had grown from \d+ MB to ([\d.]+) (.B)", cell.evalue
+    )
     assert figures, cell.evalue
     assert float(figures[1]) * (1000 if figures[2] == "GB" else 1) > 500
     return cell

@@ -46,7 +46,9 @@ def test_binary_buffers_pass_both_ways(shared):
         "echo.on_msg(lambda message: echo.send({}, buffers=message['buffers']))"
     )
     buffers = [os.urandom(3_000_000), b"", b"<IDS|MSG>"]
-    message = shared.client.session.msg("comm_msg", {"comm_id": shared.value("echo.comm_id"), "data": {}})
+    message = shared.client.session.msg(
+        "comm_msg", {"comm_id": shared.value("echo.comm_id"), "data": {}}
+    )
     shared.client.session.send(shared.client.shell_channel.socket, message, buffers=buffers)
     (echoed,) = shared.wait_until(lambda: [m for m in shared.strays.messages if m["buffers"]])
     assert list(map(bytes, echoed["buffers"])) == buffers
@@ -139,10 +141,13 @@ def test_other_transports_go_on_across_each_recovery(start_kernel, kind, tmp_pat
     kernel.answers.append("typed")
     assert kernel.value("kept, input()") == (1, "typed")
     if kind == "curve":
-        with zmq.Context() as context, context.socket(zmq.SUB) as plain:
-            with plain.get_monitor_socket(zmq.EVENT_DISCONNECTED) as refused:
-                plain.connect(f"tcp://127.0.0.1:{kernel.manager.iopub_port}")
-                assert refused.poll(PATIENCE * 1000)
+        with (
+            zmq.Context() as context,
+            context.socket(zmq.SUB) as unencrypted,
+            unencrypted.get_monitor_socket(zmq.EVENT_DISCONNECTED) as refused,
+        ):
+            unencrypted.connect(f"tcp://127.0.0.1:{kernel.manager.iopub_port}")
+            assert refused.poll(PATIENCE * 1000)
 
 
 def test_a_front_end_that_reads_nothing_fills_no_memory_and_holds_up_no_other(kernel):

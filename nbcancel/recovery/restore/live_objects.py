@@ -14,6 +14,7 @@ from typing import Any
 from nbcancel._util import Recovery
 
 SHELVES = {"shelve": "Shelf", "dbm.dumb": "_Database"}
+GENERATORS = {"numpy.random": "BitGenerator"}
 _MULTIPROCESSING = {
     "multiprocessing.pool": "Pool",
     "multiprocessing.process": "BaseProcess",
@@ -48,7 +49,7 @@ def to_mend(recovery: Recovery) -> list[Any]:
     if recovery.objects is None:
         streams = io.IOBase.__base__, socket.socket, logging.FileHandler
         databases = imported({**SHELVES, "sqlite3": "Connection"})
-        recovery.objects = instances(*streams, *databases, *pool_kinds())
+        recovery.objects = instances(*streams, *databases, *imported(GENERATORS), *pool_kinds())
     return recovery.objects
 
 

@@ -28,7 +28,7 @@ from nbcancel.cancel import DeviceLost, call_interruptibly, frames, interrupts
 from nbcancel.recovery import reports
 from nbcancel.recovery.snapshot.forking import users_threads
 
-from .live_objects import of_kind, pool_kinds, to_mend
+from .live_objects import GENERATORS, imported, of_kind, pool_kinds, to_mend
 
 _WHY = "did not survive the forced stop of a cell"
 _TRACKERS = (
@@ -47,7 +47,7 @@ _NOT_MISSED = ("nbcancel-", "tqdm_monitor", "QueueFeederThread", "ExecutorManage
 
 
 class UserThreads(Participant):
-    """Names the user's threads, which no recovery keeps."""
+    """Names the user's threads, which no recovery keeps, and frees NumPy's locks of theirs."""
 
     def before_snapshot(self) -> set[int]:
         missed = (thread for thread in users_threads() if not thread.name.startswith(_NOT_MISSED))
@@ -63,8 +63,12 @@ class UserThreads(Participant):
         return reports.of_kind("the threads", names)
 
     def after_recovery(self, recovery: Recovery) -> None:
-        if not recovery.restarts:
-            recovery.dead.update((id(thread), thread) for thread in self._at_fork)
+        if recovery.restarts:
+            return
+        recovery.dead.update((id(thread), thread) for thread in self._at_fork)
+        for generator in of_kind(to_mend(recovery), *imported(GENERATORS)):
+            with suppress_and_log():
+                generator.lock._at_fork_reinit()
 
 
 class ResourceTrackers(Participant):

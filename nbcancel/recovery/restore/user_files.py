@@ -128,6 +128,12 @@ class _Mending:
         grown = {d.number for d in appended if d.size_now() not in (None, d.status.st_size)}
         for number in grown:
             descriptors.point_at_scratch(number)
+        # A lost thread may hold a buffer's lock. This gives it a new one, and empties it.
+        unwanted = grown | {d.number for d in self._cut.values() if d.target == os.devnull}
+        for buffer in of_kind(streams, io.BufferedWriter, io.BufferedRandom):
+            if _number(buffer) in unwanted:
+                with suppress_and_log():
+                    buffer.__init__(buffer.raw)
         _unless_locked(methodcaller("flush"), [each for each in streams if _number(each) in grown])
         for descriptor in list(self._cut.values()):
             if descriptor.may_go_on and descriptors.reopen(descriptor):

@@ -69,7 +69,8 @@ def test_a_click_is_read_with_a_short_switch_interval_which_is_put_back(each_ker
         "ClickRouter._handler_for = noting"
     )
     cell = each_kernel.start("while True: pass")
-    each_kernel.click("Cancel", of="while True")
+    each_kernel.wait_until(lambda: each_kernel.buttons("Cancel", of="while True"))
+    each_kernel.click("Cancel all")  # the cell's own button is the supervisor's
     cell.wait()
     assert each_kernel.value("min(seen) < usual")
     each_kernel.wait_until(lambda: each_kernel.value("sys.getswitchinterval() == usual"))

@@ -95,3 +95,11 @@ def test_a_cell_is_rolled_back_beside_a_busy_thread(kernel, expression, stuck):
     keep_busy(kernel, expression)
     assert "rolled back" in force(kernel, "x = 2", stuck).stderr
     assert kernel.value("x, log.warning('free'), int((large @ large)[0, 0])") == (1, None, 300)
+
+
+@pytest.mark.parametrize("use", ["np.random.rand(10**6)", "file.write(data)"])
+def test_a_lock_that_the_busy_thread_held_is_free_afterwards(kernel, use):
+    kernel.run(f"{NUMPY}; file = open(os.devnull, 'wb')")
+    keep_busy(kernel, use)
+    force(kernel)
+    kernel.run(f"{use};")

@@ -101,7 +101,7 @@ def abandon(kernel, before):
     cell = kernel.start_stuck(f"{before}\nsum(range(10**12))", stop_on_error=False)
     kernel.stop()
     kernel.stop_again()
-    assert "abandoned" in cell.wait().stderr
+    assert "has been abandoned" in cell.wait().stderr
     return cell
 
 
