@@ -141,10 +141,14 @@ class KernelApp(Participant):
     def flush_output(self) -> None:
         for stream in self.out_streams():
             stream.flush()
-        self.send_queued_output()
+        self._wait_for_output_thread()
 
     def send_queued_output(self) -> None:
         """Wait until ZeroMQ has all messages so far. It sends them even with the GIL held."""
+        if getattr(self.stock.iopub_thread, "_events", True):
+            self._wait_for_output_thread()
+
+    def _wait_for_output_thread(self) -> None:
         sent = threading.Event()
         self.stock.iopub_thread.schedule(sent.set)
         sent.wait(1)

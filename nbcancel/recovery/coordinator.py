@@ -118,7 +118,6 @@ class Coordinator(Participant):
         cell = RunningCell(step, cell_scope, raw_cell, baseline, app.being_served(), number)
         self._cell = cell
         step.force_advice = lambda: reports.advice(self._why_restart(cell), live_runtimes())
-        app.send_queued_output()
         try:
             self._take_snapshot(cell)
         except NoSnapshot as why:
@@ -179,6 +178,7 @@ class Coordinator(Participant):
 
     def _announce(self, cell: RunningCell) -> None:
         step, snapshot = cell.step, cell.snapshot
+        self.app.send_queued_output()
         cell_state.begin(self._shared, step, snapshot.pid if snapshot else 0)
         why, runtimes = cell.why_restart, live_runtimes()
         advice = reports.advice_with_gil_held(why, runtimes, has_snapshot=bool(snapshot))

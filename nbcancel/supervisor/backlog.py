@@ -43,10 +43,11 @@ class Backlog:
     def is_full(self) -> bool:
         return self._bytes > _BUDGET_BYTES
 
-    def counted(self, frame: zmq.Frame) -> zmq.Frame:
-        """The frame to send in its place."""
-        if len(frame) < _LARGE_BYTES:
-            return frame
+    def counted(self, frames: list[zmq.Frame]) -> list[zmq.Frame]:
+        """The frames to send in their place."""
+        return [self._track(frame) if len(frame) >= _LARGE_BYTES else frame for frame in frames]
+
+    def _track(self, frame: zmq.Frame) -> zmq.Frame:
         tracked = zmq.Frame(frame.buffer, track=True, copy=False)
         assert tracked.tracker is not None
         self._sent.append((tracked.tracker, len(frame)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import hmac
 import json
 import os
@@ -18,40 +17,57 @@ _REMEMBERED_SIGNATURES = 4096
 
 
 class Message:
-    """A message's frames, whose parts are decoded when they are first used.
+    """A message's frames, whose parts are decoded when they are first used."""
 
-    Raises ``ValueError`` if the frames are no message.
-    """
+    def __init__(self, frames: Sequence[Any], delimiter_at: int) -> None:
+        self.frames, self._start = frames, delimiter_at
+        self.signature, *self.signed_parts = frames[delimiter_at + 1 : delimiter_at + 6]
+        self._decoded: dict[int, dict[str, Any]] = {}
 
-    def __init__(self, frames: Sequence[Any]) -> None:
-        self.frames = frames
-        short = [bytes(frame) if len(frame) == len(_DELIMITER) else None for frame in frames]
-        self._start = short.index(_DELIMITER)
-        self.signature, *self.signed_parts = frames[self._start + 1 : self._start + 6]
-        if len(self.signed_parts) < 4:
-            raise ValueError("too few frames")
-        self.header = _decode(self.signed_parts[0])
-        self.kind, self.id = str(self.header.get("msg_type")), str(self.header.get("msg_id"))
+    @staticmethod
+    def of(frames: Sequence[Any]) -> Message | None:
+        """None if the frames are no message."""
+        for at, frame in enumerate(frames[:-5]):
+            if len(frame) == len(_DELIMITER) and bytes(frame) == _DELIMITER:
+                return Message(frames, at)
+        return None
 
     @staticmethod
     def blank() -> Message:
-        return Message([_DELIMITER, b"", *[b"{}"] * 4])
+        return Message([_DELIMITER, b"", *[b"{}"] * 4], 0)
 
     @property
     def senders(self) -> list[bytes]:
         return [bytes(frame) for frame in self.frames[: self._start]]
 
-    @functools.cached_property
-    def parent(self) -> dict[str, Any]:
-        return _decode(self.signed_parts[1])
+    @property
+    def kind(self) -> str:
+        return str(self.header.get("msg_type"))
 
-    @functools.cached_property
+    @property
+    def id(self) -> str:
+        return str(self.header.get("msg_id"))
+
+    @property
+    def header(self) -> dict[str, Any]:
+        return self._part(0)
+
+    @property
+    def parent(self) -> dict[str, Any]:
+        return self._part(1)
+
+    @property
     def content(self) -> dict[str, Any]:
-        return _decode(self.signed_parts[3])
+        return self._part(3)
 
     @property
     def content_size(self) -> int:
         return len(self.signed_parts[3])
+
+    def _part(self, index: int) -> dict[str, Any]:
+        if index not in self._decoded:
+            self._decoded[index] = _decode(self.signed_parts[index])
+        return self._decoded[index]
 
 
 class Signer:
@@ -59,16 +75,13 @@ class Signer:
 
     def __init__(self, setup: Setup) -> None:
         self._key, self._header = setup.key, setup.header
-        self._digest = setup.signature_scheme.removeprefix("hmac-")
+        digest = setup.signature_scheme.removeprefix("hmac-")
+        self._unused_signature = hmac.new(setup.key, digestmod=digest)
         self._seen: collections.OrderedDict[bytes, None] = collections.OrderedDict()
 
     def verified(self, frames: Sequence[Any]) -> Message | None:
         """The message, if it is well formed, correctly signed, and no repeat of a recent one."""
-        try:
-            message = Message(frames)
-        except ValueError:
-            return None
-        if not self._key:  # signing is off
+        if not (message := Message.of(frames)) or not self._key:  # with no key, signing is off
             return message
         signature = self._sign(message.signed_parts)
         if not hmac.compare_digest(signature, bytes(message.signature)) or signature in self._seen:
@@ -88,7 +101,7 @@ class Signer:
         return [_DELIMITER, self._sign(parts) if self._key else b"", *parts]
 
     def _sign(self, parts: Sequence[Any]) -> bytes:
-        signature = hmac.new(self._key, digestmod=self._digest)
+        signature = self._unused_signature.copy()
         for part in parts:
             signature.update(part)
         return signature.hexdigest().encode()
@@ -97,7 +110,7 @@ class Signer:
 def _decode(frame: Any) -> dict[str, Any]:
     """A part that cannot be read is empty. The kernel or the front end will report it."""
     try:
-        value = json.loads(bytes(frame).decode(errors="replace"))
+        value = json.loads(str(frame, errors="replace"))
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}

@@ -23,6 +23,7 @@ from .protocol import Setup, SharedState
 
 # One Stop may come by two ways: to the group, and from the waiter.
 _SAME_SIGNAL_SECONDS = 0.02
+_PR_SET_PDEATHSIG = 1
 
 
 class Processes:
@@ -36,9 +37,12 @@ class Processes:
         self.news, self.signals = setup.news_pipe[0], waiter.listen_for_signals()
         os.set_blocking(self.news, False)
         self._status_pipe = setup.status_pipe[1]
+        # The end of its own parent wakes it, but that of another process does not.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCHLD, 0, 0, 0)
+        self.seconds_between_looks = 3600.0 if self._is_first else 1.0
         self._tie = os.pipe()
         self._group = 0
-        self._last_signals: dict[int, float] = {}
+        self._interrupted_at = -math.inf
         self.set_kernel(setup.kernel)
 
     @property
@@ -68,10 +72,10 @@ class Processes:
     def pass_signals_on(self) -> Iterator[int]:
         """Take the signals that have come, and give each to the kernel unless it has had it."""
         for number in set(os.read(self.signals, 4096)):
-            now, last = time.monotonic(), self._last_signals.get(number, -math.inf)
-            if not self._is_first and now - last < _SAME_SIGNAL_SECONDS:
-                continue
-            self._last_signals[number] = now
+            if number == signal.SIGINT and not self._is_first:
+                last, self._interrupted_at = self._interrupted_at, time.monotonic()
+                if self._interrupted_at - last < _SAME_SIGNAL_SECONDS:
+                    continue
             if number != signal.SIGCHLD and not self.kernel_is_first:  # or it is in this group
                 self.pass_on(number)
             yield number

@@ -8,10 +8,7 @@ import os
 import pickle
 import signal
 import time
-from collections.abc import Callable
 from typing import Any, NoReturn
-
-import zmq
 
 from nbcancel._util import debug
 
@@ -23,9 +20,9 @@ from .processes import Processes
 from .protocol import CellStart, Look, Order, Setup, SharedState
 from .relay import Relay
 from .requests import Request
+from .sockets import Poller
 from .succession import Succession
 
-_IDLE_SECONDS = 1.0
 _BUSY_SECONDS = 0.02
 # A kernel that ends this soon after it was sent a signal to has not crashed.
 _ENDING_SECONDS = 10.0
@@ -45,16 +42,15 @@ class Supervisor:
         self._ends, self._shared = setup.ends, SharedState.of(setup.ends.shared)
         os.set_blocking(self._ends.link, False)  # a kernel whose GIL is held reads nothing
         self._processes = Processes(setup, self._shared)
-        self._relay = relay = Relay(setup)
+        self._poller = Poller()
+        self._relay = relay = Relay(setup, self._poller)
         relay.takes_request, relay.takes_output = self._takes_request, self._takes_output
         self._succession = Succession(self._processes, relay, self._shared, self._ends.standby)
         self._report = deaths.CrashReport(self._ends.crashes)
-        self._readers: dict[Any, Callable[[], None]] = {
-            self._ends.link: self._read_link,
-            self._report.pipe: self._read_report,
-            self._processes.signals: self._read_signals,
-            self._processes.news: self._reap,
-        }
+        self._poller.add(self._ends.link, self._read_link)
+        self._poller.add(self._report.pipe, self._read_report)
+        self._poller.add(self._processes.signals, self._read_signals)
+        self._poller.add(self._processes.news, self._reap)
         self._is_loaded = False
         self._look: Look | None = None
         self._cell: WatchedCell | None = None
@@ -67,15 +63,12 @@ class Supervisor:
     def run(self) -> NoReturn:
         self._reap()
         while True:
-            readers = {**self._readers, **self._relay.readers}
-            timeout = max(0, math.ceil(1000 * (self._look_at - time.monotonic())))
-            for source, _ in zmq.zmq_poll([(each, zmq.POLLIN) for each in readers], timeout):
-                readers[source]()
-            is_unsettled = self._succession.kernel_has_ended or self._ends.link not in readers
+            self._poller.wait(self._look_at - time.monotonic())
+            is_unsettled = self._succession.kernel_has_ended or self._ends.link not in self._poller
             if self._relay.backlog or is_unsettled:
                 self._look_soon(_BUSY_SECONDS)
             if time.monotonic() >= self._look_at:
-                self._look_at = time.monotonic() + _IDLE_SECONDS
+                self._look_at = time.monotonic() + self._processes.seconds_between_looks
                 self._look_around()
 
     def _look_soon(self, seconds: float = 0.0) -> None:
@@ -85,7 +78,7 @@ class Supervisor:
         if self._processes.is_abandoned:
             self._end_with_first_pid()
         if self._relay.backlog:
-            self._relay.backlog.tidy()
+            self._relay.tidy_backlog()
         if self._succession.kernel_has_ended:
             if not self._succession.is_under_way:
                 self._die(deaths.RECOVERY_FAILED)
@@ -113,7 +106,7 @@ class Supervisor:
         except BlockingIOError:
             return
         except EOFError:
-            self._readers.pop(self._ends.link, None)
+            self._poller.remove(self._ends.link)
 
     def _hear(self, *message: Any) -> None:
         match message:
@@ -185,6 +178,7 @@ class Supervisor:
         for number in self._processes.pass_signals_on():
             if number == signal.SIGCHLD:
                 self._reap()
+                self._look_soon()
             elif number == signal.SIGINT:
                 self._note_press()
             elif number in waiter.ENDING:
@@ -201,7 +195,7 @@ class Supervisor:
     def _read_report(self) -> None:
         """A kernel that has the first pid does not die of a crash, but waits to be replaced."""
         if not self._report.read():
-            self._readers.pop(self._report.pipe, None)
+            self._poller.remove(self._report.pipe)
         if self._processes.kernel_is_first and (number := self._report.signal) and not self._loss:
             self._report.read_to_end()
             self._read_link()

@@ -7,10 +7,9 @@ Only a correctly signed message is remembered or acted on; any other is the kern
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import zmq
@@ -22,22 +21,20 @@ from .backlog import Backlog
 from .messages import Message, Signer
 from .protocol import ROUTED, ROUTING_ID, Inheritance, Setup
 from .requests import Request, Requests
+from .sockets import BATCH, Poller, Socket
 
 _RECONNECT_SECONDS = 3.0
 _LINGER_MILLISECONDS = 1000
-# A flood on one socket must not keep the others waiting, nor be read far ahead.
-_BATCH = 32
 # For ZeroMQ's own thread, which cannot be asked whether it has caught up.
 _IN_FLIGHT_MILLISECONDS = 2
 _LOST_ANSWER = "the kernel's process ended before the answer to this request was sent"
-
-_Socket = zmq.Socket[bytes]
 
 
 class Relay:
     """Both sets of sockets. Making one waits for the front ends to connect again."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, poller: Poller) -> None:
+        self._poller, self._send = poller, poller.send
         #: Each is shown the messages first, and says whether it has dealt with one.
         self.takes_request: Callable[[str, Message], bool] = lambda channel, message: False
         self.takes_output: Callable[[Message], bool] = lambda message: False
@@ -57,23 +54,23 @@ class Relay:
         for name, number in setup.inner_listeners.items():
             _listen(self._inner[name], number)
         self._open_ports(setup)
-        self._readers = {self._outer["hb"]: self._echo, self._outer["iopub"]: self._welcome}
+        poller.add(self._outer["hb"], self._echo)
+        poller.add(self._outer["iopub"], self._welcome)
+        poller.add(self._inner["iopub"], self._pass_output)
         for name in ROUTED:
-            self._readers[self._outer[name]] = functools.partial(self._pass_in, name)
-            self._readers[self._inner[name]] = functools.partial(self._pass_out, name)
+            poller.add(self._outer[name], functools.partial(self._pass_in, name))
+            poller.add(self._inner[name], functools.partial(self._pass_out, name))
 
-    @property
-    def readers(self) -> dict[_Socket, Callable[[], None]]:
-        """The sockets to poll now, and what to call when each is ready."""
-        output = {} if self.backlog.is_full else {self._inner["iopub"]: self._pass_output}
-        return {**output, **self._readers}  # output first, as it was sent before the answer
+    def tidy_backlog(self) -> None:
+        self.backlog.tidy()
+        self._poller.look_again(self._inner["iopub"])
 
     def publish(
         self, kind: str, content: object, parent: dict[str, Any], metadata: object = None
     ) -> None:
         """Send output in the kernel's name, which front ends file under the request ``parent``."""
         message = self._signer.make(kind, content, parent, metadata)
-        self._outer["iopub"].send_multipart([kind.encode(), *message])
+        self._send(self._outer["iopub"], [kind.encode(), *message])
 
     def finish(self, request: Request, answer: dict[str, Any]) -> None:
         """Send whatever the kernel has not sent for a request: its statuses, and ``answer``."""
@@ -86,7 +83,7 @@ class Relay:
                 self.publish("error", shown, message.header)
             kind = message.kind.removesuffix("request") + "reply"
             reply = self._signer.make(kind, answer, message.header, {"status": answer["status"]})
-            self._outer[request.channel].send_multipart([*message.senders, *reply])
+            self._send(self._outer[request.channel], [*message.senders, *reply])
         if not request.is_idle:
             self.publish("status", {"execution_state": "idle"}, message.header)
         self.requests.by_id.pop(message.id, None)
@@ -97,7 +94,9 @@ class Relay:
         while ready := zmq.select([*readers], [], [], _IN_FLIGHT_MILLISECONDS / 1000)[0]:
             for each in ready:
                 name = readers[each]
-                self._pass_output() if name == "iopub" else self._pass_out(name)
+                self._read_output() if name == "iopub" else self._pass_out(name)
+        for each in readers:
+            self._poller.look_again(each)
 
     def hand_over(self, serving: str | None) -> Inheritance:
         """Leave the kernel for a successor, which is in the middle of the request ``serving``.
@@ -123,7 +122,7 @@ class Relay:
             each.close(linger=0)
         self._context.destroy(linger=_LINGER_MILLISECONDS)
 
-    def _outer_socket(self, name: str, setup: Setup) -> _Socket:
+    def _outer_socket(self, name: str, setup: Setup) -> Socket:
         made = self._context.socket(zmq.XPUB if name == "iopub" else zmq.ROUTER)
         made.set(zmq.XPUB_VERBOSE if name == "iopub" else zmq.ROUTER_HANDOVER, 1)
         if setup.curve_keys:
@@ -131,9 +130,9 @@ class Relay:
             made.curve_server = True
         return made
 
-    def _inner_socket(self, name: str) -> _Socket:
+    def _inner_socket(self, name: str) -> Socket:
         made = self._context.socket(zmq.PULL if name == "iopub" else zmq.ROUTER)
-        made.sndhwm, made.rcvhwm = 0, _BATCH  # a busy kernel reads nothing, and must lose nothing
+        made.sndhwm, made.rcvhwm = 0, BATCH  # a busy kernel reads nothing, and must lose nothing
         return made
 
     def _open_ports(self, setup: Setup) -> None:
@@ -154,19 +153,19 @@ class Relay:
             arrivals[name].close()
 
     def _echo(self) -> None:
-        for frames in _ready(self._outer["hb"]):
-            self._outer["hb"].send_multipart(frames)
+        for frames in self._poller.receive(self._outer["hb"]):
+            self._send(self._outer["hb"], frames)
 
     def _welcome(self) -> None:
-        for frames in _ready(self._outer["iopub"]):
+        for frames in self._poller.receive(self._outer["iopub"]):
             event, topic = frames[0].bytes[:1], frames[0].bytes[1:]
             if event == b"\1" and self._welcomes:
                 content = {"subscription": topic.decode(errors="replace")}
                 message = self._signer.make("iopub_welcome", content, {})
-                self._outer["iopub"].send_multipart([topic, *message] if topic else message)
+                self._send(self._outer["iopub"], [topic, *message] if topic else message)
 
     def _pass_in(self, name: str) -> None:
-        for frames in _ready(self._outer[name]):
+        for frames in self._poller.receive(self._outer[name]):
             if message := self._signer.verified(frames):
                 if self.takes_request(name, message):
                     continue
@@ -175,34 +174,34 @@ class Relay:
                 if message.kind == "delete_subshell_request":
                     self._subshells.discard(str(message.content.get("subshell_id")))
             if name in self._kernel:
-                self._inner[name].send_multipart([self._kernel[name], *frames], copy=False)
+                self._send(self._inner[name], [self._kernel[name], *frames])
             elif message:
                 self._waiting[name].append(frames)
 
     def _pass_out(self, name: str) -> None:
-        for kernel, *frames in _ready(self._inner[name]):
+        for kernel, *frames in self._poller.receive(self._inner[name]):
             if len(frames) == 1:  # its hello
                 self._kernel[name] = kernel.bytes
                 for waiting in self._waiting.pop(name, ()):
-                    self._inner[name].send_multipart([kernel.bytes, *waiting], copy=False)
+                    self._send(self._inner[name], [kernel.bytes, *waiting])
                 continue
-            self._outer[name].send_multipart(frames, copy=False)
-            with contextlib.suppress(ValueError):
-                answer = Message(frames)
-                if answer.kind.endswith("_reply"):
-                    self.requests.note_answer(answer)
+            self._send(self._outer[name], frames)
+            if (answer := Message.of(frames)) and answer.kind.endswith("_reply"):
+                self.requests.note_answer(answer)
                 if answer.kind == "create_subshell_reply" and "subshell_id" in answer.content:
                     self._subshells.add(answer.content["subshell_id"])
 
     def _pass_output(self) -> None:
-        for frames in _ready(self._inner["iopub"]):
-            with contextlib.suppress(ValueError):
-                message = Message(frames)
-                if self.takes_output(message):
-                    continue
-                if message.kind == "status":
-                    self.requests.note_status(message)
-            self._outer["iopub"].send_multipart([*map(self.backlog.counted, frames)], copy=False)
+        if self._poller.is_readable(self._inner["iopub"]) and not self.backlog.is_full:
+            self._read_output()
+
+    def _read_output(self) -> None:
+        for frames in self._poller.receive(self._inner["iopub"]):
+            if (message := Message.of(frames)) and self.takes_output(message):
+                continue
+            self._send(self._outer["iopub"], self.backlog.counted(frames))
+            if message and message.kind == "status":
+                self.requests.note_status(message)
             if self.backlog.is_full:
                 return
 
@@ -214,14 +213,6 @@ def error_answer(error: BaseException, number: int | None = None) -> dict[str, A
     return {"status": "error", "execution_count": number, **content}
 
 
-def _listen(each: _Socket, listener: int, *, is_tcp: bool = False) -> None:
+def _listen(each: Socket, listener: int, *, is_tcp: bool = False) -> None:
     each.set(zmq.USE_FD, listener)
     each.bind("tcp://127.0.0.1:1" if is_tcp else "ipc://unused")  # only the transport is read
-
-
-def _ready(each: _Socket) -> Iterator[list[zmq.Frame]]:
-    for _ in range(_BATCH):
-        try:
-            yield each.recv_multipart(zmq.NOBLOCK, copy=False)
-        except zmq.Again:
-            return
