@@ -105,9 +105,10 @@ def would_be_fatal(size: int) -> bool:
 
 
 def resident(pid: int) -> int:
-    """The bytes that the process has in memory, or 0 if it has ended."""
+    """The bytes that the process has in memory, without those of files, or 0 if it has ended."""
     with contextlib.suppress(OSError):
-        return int(read(f"/proc/{pid}/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        _, pages, of_files, *_ = map(int, read(f"/proc/{pid}/statm").split())
+        return (pages - of_files) * os.sysconf("SC_PAGE_SIZE")
     return 0
 
 

@@ -35,11 +35,13 @@ def is_running(pid: int, thread_id: int) -> bool:
 
 
 def is_alive(pid: int) -> bool:
-    """Whether the process exists, and is no zombie."""
+    """Whether it has a thread that has not ended. Its first ends early if another calls exec."""
     try:
-        return read(f"/proc/{pid}/stat").rpartition(") ")[2][:1] not in ("Z", "X", "")
+        fields = read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
     except OSError:
         return False
+    state, thread_count = fields[0], int(fields[17])
+    return state not in ("Z", "X") or thread_count > 1
 
 
 def thread_ids(pid: int) -> list[int]:

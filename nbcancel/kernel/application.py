@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import json
 import os
@@ -18,6 +19,7 @@ from ipykernel.kernelapp import IPKernelApp
 
 from nbcancel._util import Participant, Patches, debug, describe_error
 from nbcancel.cancel import tasks
+from nbcancel.supervisor.connections import borrowed
 from nbcancel.supervisor.protocol import ROUTING_ID, RawMessage
 
 from . import private_names
@@ -82,17 +84,18 @@ class KernelApp(Participant):
             numbers |= {getattr(stream, n, None) for n in ("_fid", "_original_stdstream_copy")}
         return numbers - {None}
 
-    def owns(self, each: socket.socket) -> bool:
-        """Whether the socket leads to the supervisor, or takes forked children's output."""
-        if each.family == socket.AF_UNIX:
-            peer, shell = (
-                os.fsdecode(each.getpeername()),
-                f"{self.stock.ip}-{self.stock.shell_port}",
-            )
-            return peer == shell or (peer.startswith("/proc/self/fd/") and "/nbcancel-" in peer)
-        if each.getsockname() == ("127.0.0.1", self.children_output_port()):
-            return True
-        return bool(each.getpeername()[1] == self.stock.shell_port)  # the debugger's
+    def owns(self, number: int) -> bool:
+        """Whether it is a socket to the supervisor, or for forked children's output."""
+        stock = self.stock
+        with contextlib.suppress(OSError), borrowed(number) as each:
+            if each.family == socket.AF_UNIX:
+                peer = os.fsdecode(each.getpeername())
+                is_link = peer.startswith("/proc/self/fd/") and "/nbcancel-" in peer
+                return is_link or peer == f"{stock.ip}-{stock.shell_port}"
+            if each.getsockname() == ("127.0.0.1", self.children_output_port()):
+                return True
+            return bool(each.getpeername()[1] == stock.shell_port)  # the debugger's
+        return False
 
     def children_output_port(self) -> int | None:
         """Where forked children send what they print."""

@@ -56,7 +56,7 @@ class Successor:
     def run(self, cell: RunningCell, process: SnapshotProcess) -> None:
         """Be the snapshot. This returns only as the kernel."""
         try:
-            self._connections = set(filter(self._is_connection, descriptors.open_now()))
+            self._connections = set(filter(self._app.owns, descriptors.open_now()))
             cut = descriptors.cut_off(process.kept, self._history.path)
             if (order := process.sleep()) is None:
                 self._wait_as_archive(cell, process)
@@ -89,14 +89,9 @@ class Successor:
         """Whether it is the kernel's own socket, or half of a nameless pair. Neither changes."""
         if target not in self._plumbing and target.startswith("socket:"):
             with contextlib.suppress(OSError), borrowed(number) as each:
-                if self._app.owns(each) or not (each.getsockname() or each.getpeername()):
+                if self._app.owns(number) or not (each.getsockname() or each.getpeername()):
                     self._plumbing = [*self._plumbing[-_MOST_KNOWN_SOCKETS:], target]
         return target in self._plumbing
-
-    def _is_connection(self, number: int) -> bool:
-        with contextlib.suppress(OSError), borrowed(number) as each:
-            return self._app.owns(each)
-        return False
 
     def _prepare_restart(self, *, tries_starting: bool = True) -> Restart:
         runtimes_go: RuntimesGo = "not" if _GPU_RUNTIMES.intersection(live_runtimes()) else "whole"

@@ -159,8 +159,11 @@ def _start_above(app: KernelApp, setup: Setup, kept: list[int]) -> str | None:
             return str(why)
         if child:
             _become_supervisor(app, replace(setup, kernel=child), kept)
+    inherited = list(filter(app.owns, descriptors.open_now()))
     with _blocking([signal.SIGINT]), descriptors.marking_new():
         rewiring.rewire(app)
+    for number in inherited:
+        os.close(number)
     history.renew()
     return None
 

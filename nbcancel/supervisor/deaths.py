@@ -114,7 +114,7 @@ def explain(status: int | None, report: CrashReport, cell: WatchedCell | None, f
         lines = [f"The kernel crashed ({how}) while no plain cell was running."]
     if frames and frames[0] is not in_cell:
         path, number, function = frames[0]
-        source = "a cell" if "/ipykernel_" in path else os.path.basename(path)
+        source = "a cell" if "/ipykernel_" in path else "/".join(path.split("/")[-2:])
         lines.append(f"It was in {function}, at line {number} of {source}.")
     lines.append(f"Most likely {cause}.")
     return Loss(KernelCrashed("\n".join(lines)), 1 if status is None else status)

@@ -52,7 +52,14 @@ class SharedState(ctypes.Structure):
 
     @staticmethod
     def of(descriptor: int) -> SharedState:
-        return SharedState.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(SharedState)))
+        """Map it for good. Python's ``mmap`` would open a copy, which a snapshot must cut off."""
+        c_mmap = ctypes.CDLL(None).mmap
+        c_mmap.restype, access = ctypes.c_void_p, mmap.PROT_READ | mmap.PROT_WRITE
+        size, offset = ctypes.c_size_t(ctypes.sizeof(SharedState)), ctypes.c_long(0)
+        address = c_mmap(None, size, access, mmap.MAP_SHARED, descriptor, offset)
+        if address == ctypes.c_void_p(-1).value:
+            raise MemoryError("no room for the page that is shared with the supervisor")
+        return SharedState.from_address(address)
 
 
 @dataclass

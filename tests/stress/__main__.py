@@ -4,8 +4,9 @@ import argparse
 import tempfile
 import time
 
+from tests.harness.cgroups import launcher_in, memory_cgroup
 from tests.harness.kernel import Kernel
-from tests.stress.storm import Storm
+from tests.stress.storm import MEMORY_LIMIT, Storm
 from tests.stress.workloads import WORKLOADS
 
 _BETWEEN_REPORTS = 100
@@ -22,7 +23,11 @@ def main():
     if not workloads:
         parser.error(f"no workload has {options.only!r} in its name")
     for version in options.ipykernel:
-        with tempfile.TemporaryDirectory() as folder, Kernel(folder, version) as kernel:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            memory_cgroup(MEMORY_LIMIT) as group,
+            Kernel(folder, version, launcher=launcher_in(group)) as kernel,
+        ):
             storm = Storm(kernel, f"{options.seed}/{version}", workloads)
             print(f"ipykernel {version}, seed {options.seed}", flush=True)
             _run(storm, options.actions // len(options.ipykernel))

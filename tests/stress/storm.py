@@ -1,11 +1,13 @@
-"""Stops, clicks, timeouts and resets at random moments, and what must hold after each.
+"""Stops, clicks, timeouts, resets and deaths at random moments, and what must hold after each.
 
 A seed fixes the cells, the actions and the delays, but not where in the kernel each one lands. So
 every check allows all outcomes that some timing could rightly give, and no others.
 """
 
 import collections
+import os
 import random
+import signal
 import time
 
 from tests.harness.waiting import PATIENCE
@@ -19,6 +21,13 @@ _ACTIONS = {
     "Cancel all": 2,
     "timeout": 4,
     "Reset devices": 2,
+}
+#: The storm's kernel must be under this limit, which the handler of SIGUSR1 runs into.
+MEMORY_LIMIT = 1200 * 10**6
+# The signal that sets each off, and the error that the cell must end with.
+_DEATHS = {
+    "crash": (signal.SIGSEGV, "KernelCrashed"),
+    "memory kill": (signal.SIGUSR1, "MemoryError"),
 }
 _STOPPED = {"Cancelled", "DeadlineExceeded", "StepCancelled"}
 _BYSTANDER = """%%step --background --name bystander
@@ -90,7 +99,7 @@ class Storm:
         self.kernel.run("%%step\nfresh = big + 1")
         self.kernel.run("%%timeout 1h\nawait asyncio.to_thread(subprocess.run, 'true')")
         stuck = self.kernel.start_stuck("sum(range(10**13))", stop_on_error=False)
-        self._insist(self.kernel.stop, stuck, 0.7)  # the first rollback leaves a waiter behind
+        self._insist(self.kernel.stop, stuck, 0.7)  # the first rollback leaves placeholders
         self._pid = self._value("os.getpid()")
         self._come_to_rest()
         return vitals.measure(self.kernel)
@@ -127,6 +136,7 @@ class Storm:
         delay = 0.0005 * 600 ** chance()  # up to 0.3 s, and as often under 12 ms as over
         cold, watched, queued, from_marker = (chance() < p for p in (0.1, 0.2, 0.25, 0.4))
         from_marker |= workload.needs == "force" and chance() < 0.7  # or few would need one
+        from_marker |= action in _DEATHS  # any earlier, there may be no snapshot yet
         self._doing = f"{action} after {delay:.4f} s on {workload.name!r}"
         marker = self.kernel.folder / f"began-{len(self.cells)}"
         if cold and workload.kind != "plain":  # so that the action lands in a worker's start
@@ -159,12 +169,16 @@ class Storm:
         self._deck = self._deck or self._random.sample(self._workloads, len(self._workloads))
         workload = self._deck.pop()
         actions = dict(_ACTIONS)
-        if workload.holds_the_gil:  # buttons wait then
-            actions = {name: actions[name] for name in ("Stop", "timeout")}
+        if workload.holds_the_gil:  # the panel's other buttons wait then
+            actions = {name: actions[name] for name in ("Stop", "timeout", "Cancel")}
+        if workload.keeps_its_snapshot and not self._clicks_may_linger:  # which could end it first
+            actions |= {"crash": 4, "memory kill": 2 * (workload.needs == "cancel")}
         return workload, self._random.choices([*actions], [*actions.values()])[0]
 
     def _act(self, action, workload, cell, marker):
-        if action == "Reset devices":
+        if action in _DEATHS:
+            os.kill(self._pid, _DEATHS[action][0])
+        elif action == "Reset devices":
             self._until_certain(self._click_reset, marker.exists, cell)
             if not (workload.uses_worker or workload.needs == "nothing"):
                 self._act("Stop", workload, cell, marker)
@@ -254,7 +268,8 @@ class Storm:
             ended_by_others = workload.before and (action == "timeout" or self._clicks_may_linger)
             assert workload.needs == "nothing" or ended_by_others, "it claims to have finished"
         else:
-            assert cell.ename in _STOPPED, f"it ended with {cell.ename}"
+            errors = {_DEATHS[action][1]} if action in _DEATHS else _STOPPED
+            assert cell.ename in errors, f"it ended with {cell.ename}"
             assert len(cell.outputs("error")) == 1, "it must show one error"
         for each in behind:
             spared = action == "timeout" and not self._clicks_may_linger
@@ -265,19 +280,20 @@ class Storm:
     def _audit(self, workload, action, cell, bystander):
         if bystander:
             (self.kernel.folder / f"{bystander}.go").touch()
-            if action in ("Stop", "double click on Stop", "timeout"):
+            if action in ("Stop", "double click on Stop", "timeout", *_DEATHS):
                 self._check_bystander(bystander)
         self._run(_END_LEFTOVERS)
         count, torn, pid = self._value("audit()")
         is_sure = cell.status == "ok" and not workload.before
         assert count - self._count in ({workload.adds} if is_sure else {0, workload.adds})
+        assert count == self._count or cell.ename not in ("KernelCrashed", "MemoryError")
         if torn:  # only Force stop, or a third Stop, breaks a shield
             assert action == "Cancel" or self._presses > 2, "a shield was broken"
             self._run("saved['second'] = saved['first']")
         if pid != self._pid:
             # A timeout forces if another thread holds the GIL when the short grace runs out.
             may_force = workload.needs == "force" or action == "Cancel" or "timeout" in cell.code
-            assert may_force or self._presses > 1, "a cancel cost the process"
+            assert may_force or action in _DEATHS or self._presses > 1, "a cancel cost the process"
             self.tally["rollbacks"] += 1
         self.tally["workers killed"] += "by ending its cpu worker" in cell.text
         self._count, self._pid = count, pid

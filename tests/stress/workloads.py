@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 # `big` is large enough for a disturbance to land in its transfer.
 PRELUDE = """
-import asyncio, concurrent.futures, hashlib, itertools, os, queue, subprocess, threading, time
+import asyncio, concurrent.futures, hashlib, itertools, os, queue, signal, subprocess
+import threading, time
 import numpy as np
 import nbcancel
 
@@ -43,6 +44,13 @@ async def tick():
     while True:
         await asyncio.sleep(0.001)
 
+def fill_memory(*_):
+    parts = []
+    while True:
+        parts.append(np.ones(2_000_000))
+
+signal.signal(signal.SIGUSR1, fill_memory)
+
 @nbcancel.on_reset
 def count_resets():
     yield
@@ -76,6 +84,11 @@ class Workload:
     #: A cell to run first.
     before: str = ""
     holds_the_gil: bool = False
+
+    @property
+    def keeps_its_snapshot(self):
+        """Whether it has one from its marker on, until something ends it."""
+        return not (self.before or self.code.startswith("%%step") or self.needs == "nothing")
 
 
 _SHIELDED = """began(MARKER)

@@ -110,7 +110,7 @@ def test_such_a_cell_can_still_be_forced(limited):
 def test_the_line_shows_memory_once_the_limit_is_near(limited, wait):
     kernel, _ = limited()
     cell = kernel.start("while True: pass", stop_on_error=False)
-    kernel.wait_for_widgets("running")
+    kernel.wait_for_widgets("line 1 while True")
     assert "memory" not in kernel.widget_text()
     kernel.stop()
     cell.wait()

@@ -82,9 +82,13 @@ def test_a_second_front_end_is_served_and_hears_all(shared):
         other.stop_channels()
 
 
-def test_it_listens_on_no_port_but_jupyters(shared):
-    listening = [c for c in psutil.Process(shared.pid).net_connections() if c.status == "LISTEN"]
-    assert {each.laddr.port for each in listening} == set(shared.manager.ports)
+def test_it_listens_on_no_port_that_a_stock_kernel_does_not(shared):
+    def ports_of(process):
+        return {each.laddr.port for each in process.net_connections() if each.status == "LISTEN"}
+
+    assert ports_of(psutil.Process(shared.pid)) == set(shared.manager.ports)
+    for_forked_children = shared.value("get_ipython().kernel.iopub_thread._pipe_port")
+    assert ports_of(shared.process()) == {for_forked_children}
 
 
 def test_its_link_has_no_name_that_another_user_could_reach(shared):

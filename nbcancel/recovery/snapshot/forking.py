@@ -83,7 +83,6 @@ class Forker(Participant):
         thread_count = len(procfs.thread_ids(pid)) if "duckdb" in sys.modules else 0
         self._suspender.prepare()
         kept = _kept_descriptors()
-        must_wait = self._must_wait(kept)
         ours, theirs = multiprocessing.Pipe()
         # In the snapshot, the user's signal handlers and finalizers would act on old data.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -91,6 +90,7 @@ class Forker(Participant):
         gc.disable()
         try:
             with self._around_fork():
+                must_wait = self._must_wait(kept)
                 child = fork_unnoticed()
             why = _why_no_rollback(runtimes)
             if child == 0:
