@@ -30,13 +30,13 @@ class Stage(IntEnum):
 
     #: A fresh interpreter has yet to start IPython. A rollback has no such stage.
     INTERPRETER = 0
-    #: The kernel has sockets again, but no front end can hear it yet.
+    #: The kernel has sockets again.
     PLUMBING = 1
     #: The user's files, pools and databases are mended.
     OBJECTS = 2
     #: Timers and signals go on. No earlier: an overdue timer may want to send something.
     TIMERS = 3
-    #: The front ends are connected, and the variables are back.
+    #: The variables are back.
     NOTEBOOK = 4
 
 

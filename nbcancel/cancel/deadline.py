@@ -61,7 +61,7 @@ class MainThreadDeadlines(Participant):
     """The deadlines of work that the main thread does or waits for.
 
     They must hold although that work keeps the GIL from the clock. So the alarm follows them, and
-    ``observers``, which must not block, pass them on to a snapshot.
+    ``observers``, which must not block, pass them on to the supervisor.
     """
 
     def __init__(self) -> None:

@@ -81,6 +81,12 @@ class StopListener(Participant):
     def before_snapshot(self) -> set[int]:
         return {self._reader.fileno(), self._writer.fileno()}
 
+    def unread_presses(self) -> int:
+        """How many the kernel has yet to read. For a snapshot, which shares the socket with it."""
+        with contextlib.suppress(BlockingIOError):
+            return self._reader.recv(4096, socket.MSG_PEEK).count(signal.SIGINT)
+        return 0
+
     def note_press(self) -> None:
         """The supervisor has seen a press, which counts if no handler of ours hears it."""
         with contextlib.suppress(OSError):

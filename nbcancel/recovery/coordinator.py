@@ -78,7 +78,7 @@ class Coordinator(Participant):
         self._ending = threading.Lock()
         history = History(app.shell)
         files, crashes = UserFiles(app, history), CrashReports(link)
-        self._successor = Successor(app, link, history, files)
+        self._successor = Successor(app, link, stops, history, files)
         first_pid = link.contact.first_pid
         suspender = native.ThreadSuspender(self._should_suspend, self._on_suspend, first_pid)
         must_wait = self._successor.must_be_waited_for

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import select
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,6 +69,12 @@ class Link(Participant):
         if self._thread and self._is_open:
             self._thread.join()
         self._hear = self._thread = None
+
+    def is_called(self, seconds: float) -> bool:
+        """Whether a message comes on the standby socket within that time."""
+        poller = select.poll()
+        poller.register(self._ends.standby, select.POLLIN)
+        return bool(poller.poll(1000 * seconds))
 
     def wait_on_standby(self, *kinds: str) -> tuple[Any, ...]:
         """The next message for this process of one of these kinds. May raise ``EOFError``."""

@@ -17,6 +17,7 @@ from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import Level
 from nbcancel.kernel import ports, rewiring
 from nbcancel.kernel.application import KernelApp
+from nbcancel.kernel.stops import StopListener
 from nbcancel.supervisor.connections import borrowed
 from nbcancel.supervisor.protocol import Inheritance, Order
 from nbcancel.variables.archive import RuntimesGo
@@ -43,6 +44,7 @@ class Successor:
 
     _app: KernelApp
     _link: Link
+    _stops: StopListener
     _history: History
     _files: UserFiles
     _plumbing: list[str] = field(default_factory=list)
@@ -58,7 +60,7 @@ class Successor:
         try:
             self._connections = set(filter(self._app.owns, descriptors.open_now()))
             cut = descriptors.cut_off(process.kept, self._history.path)
-            if (order := process.sleep()) is None:
+            if (order := process.sleep(self._stops.unread_presses)) is None:
                 self._wait_as_archive(cell, process)
             why, is_lost = process.why_no_rollback, order.error is not None
             trouble = "has lost its kernel" if is_lost else "is stuck"

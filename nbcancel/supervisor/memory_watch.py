@@ -29,9 +29,13 @@ _SHORTEST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 0.002, 0.1
 # The cell is ended when it would hit the limit within this time, or is as near as this.
 _REACTION_SECONDS, _LEAST_MARGIN = 0.025, 16 * _MIB
 # A snapshot costs little up to this share of the limit, and this size.
-_CHEAP_SHARE, _MOST_CHEAP = 0.05, 256 * _MIB
+_CHEAP_SHARE, _MOST_CHEAP = 0.05, 128 * _MIB
 # How long the cell is paused for the archive.
 _ARCHIVE_SECONDS = 30.0
+# Freeing a large process takes a while, and only then is its end reported.
+_KILL_SECONDS = 10.0
+# How often a snapshot is weighed, as the reserve of memory is used up.
+_WEIGHINGS = 8
 
 
 class MemoryWatch:
@@ -47,7 +51,9 @@ class MemoryWatch:
         self._looked_at = time.monotonic()
         self._room_when_weighed = math.inf
         self._paused_until = 0.0
-        self._kills = memory.kills_so_far()
+        # The system's count of kills at two moments, the older one far enough in the past.
+        self._kills = self._newer_kills = memory.kills_so_far()
+        self._counted_at = self._looked_at
 
     @property
     def is_paused(self) -> bool:
@@ -59,7 +65,7 @@ class MemoryWatch:
         return min(max(seconds, _SHORTEST_LOOK_SECONDS), _LONGEST_LOOK_SECONDS)
 
     def has_system_killed(self) -> bool:
-        """Whether the out-of-memory killer has struck during the cell."""
+        """Whether the out-of-memory killer has struck lately."""
         return memory.kills_so_far() > self._kills
 
     def must_end_cell(self) -> bool:
@@ -69,6 +75,9 @@ class MemoryWatch:
         self.peak = max(self.peak, memory.resident(self.kernel))
         self.worst = min(self.worst, pressure, key=lambda each: each.room)
         rate, self._looked_at = (before.room - pressure.room) / (now - self._looked_at), now
+        if now - self._counted_at > _KILL_SECONDS:
+            self._kills, self._newer_kills = self._newer_kills, memory.kills_so_far()
+            self._counted_at = now
         if self.is_paused:
             self._wait_for_archive()
         if self.is_paused or not pressure.is_short:
@@ -76,7 +85,8 @@ class MemoryWatch:
         margin = max(_LEAST_MARGIN, min(rate * _REACTION_SECONDS, pressure.limit * _CHEAP_SHARE))
         ends = pressure.room < margin and self._must_come_first()
         has_copy = self._shared.snapshot and not self._shared.is_archived
-        if not ends and not (has_copy and pressure.room < self._room_when_weighed - _LEAST_MARGIN):
+        has_sunk = pressure.room < self._room_when_weighed - pressure.reserve / _WEIGHINGS
+        if not ends and not (has_copy and has_sunk):
             return False
         self._signal(self.kernel, signal.SIGSTOP)  # weighing a large snapshot takes a while
         self._room_when_weighed = pressure.room

@@ -10,7 +10,7 @@ import signal
 import time
 from typing import Any, NoReturn
 
-from nbcancel._util import debug
+from nbcancel._util import call_and_log, debug
 
 from . import deaths, protocol, waiter
 from .cell import WatchedCell
@@ -69,7 +69,7 @@ class Supervisor:
                 self._look_soon(_BUSY_SECONDS)
             if time.monotonic() >= self._look_at:
                 self._look_at = time.monotonic() + self._processes.seconds_between_looks
-                self._look_around()
+                call_and_log(self._look_around)
 
     def _look_soon(self, seconds: float = 0.0) -> None:
         self._look_at = min(self._look_at, time.monotonic() + seconds)
@@ -122,6 +122,8 @@ class Supervisor:
             case ("button", step_id, comm_id):
                 if self._cell and self._cell.start.step_id == step_id:
                     self._cell.line.add_button(comm_id)
+            case ("press",):
+                self._count_press()
             case ("stuck", reason):
                 place = self._cell.place() if self._cell else ""
                 self._succession.call_on_snapshot(Order(reason, place=place))
@@ -188,6 +190,9 @@ class Supervisor:
         if self._is_loaded:
             self._tell_kernel("press")
         self._read_link()  # the cell may have begun just now
+        self._count_press()
+
+    def _count_press(self) -> None:
         if self._cell and self._cell.is_running:
             self._cell.press()
             self._look_soon()
@@ -227,10 +232,11 @@ class Supervisor:
     def _end_with_first_pid(self) -> NoReturn:
         self._read_link()
         was_meant = not self._is_loaded or time.monotonic() < self._ending_until
-        if self._processes.kernel_is_first and not was_meant:
+        if not self._processes.kernel_is_first:
+            self._processes.pass_on(signal.SIGKILL)
+        elif not was_meant:
             self._loss = self._explain(None)
             self._die(deaths.LOADED_LATE)
-        self._processes.pass_on(signal.SIGKILL)
         self._exit(1)
 
     def _die(self, why: str | None) -> NoReturn:

@@ -50,7 +50,7 @@ class Relay:
             self.backlog = Backlog(connections.address_of(listener))
         for frames in setup.requests:
             if message := self._signer.verified(frames):
-                self.requests.add("shell", message)
+                self.requests.add("shell", message, is_sent=True)
         for name, number in setup.inner_listeners.items():
             _listen(self._inner[name], number)
         self._open_ports(setup)
@@ -110,7 +110,8 @@ class Relay:
         earlier = self.requests.before(current) if current else []
         for request in self.requests.on("shell"):
             is_begun = request.is_busy or request.is_answered or request in earlier
-            if request is not current and (is_begun or (request.is_cell and request.subshell)):
+            is_begun |= request.is_sent and request.is_cell and bool(request.subshell)
+            if is_begun and request is not current:
                 self.finish(request, error_answer(RuntimeError(_LOST_ANSWER)))
         unserved = (request.message for request in self.requests.on("shell"))
         raw = {message.id: [ROUTING_ID, *map(bytes, message.frames)] for message in unserved}
@@ -170,7 +171,7 @@ class Relay:
                 if self.takes_request(name, message):
                     continue
                 if name != "stdin":
-                    self.requests.add(name, message)
+                    self.requests.add(name, message, is_sent=name in self._kernel)
                 if message.kind == "delete_subshell_request":
                     self._subshells.discard(str(message.content.get("subshell_id")))
             if name in self._kernel:
@@ -182,6 +183,8 @@ class Relay:
         for kernel, *frames in self._poller.receive(self._inner[name]):
             if len(frames) == 1:  # its hello
                 self._kernel[name] = kernel.bytes
+                for request in self.requests.on(name):
+                    request.is_sent = True
                 for waiting in self._waiting.pop(name, ()):
                     self._send(self._inner[name], [kernel.bytes, *waiting])
                 continue

@@ -14,6 +14,7 @@ class Request:
 
     channel: str
     message: Message
+    is_sent: bool = False
     is_busy: bool = False
     is_idle: bool = False
     is_answered: bool = False
@@ -37,8 +38,8 @@ class Requests:
     def __init__(self) -> None:
         self.by_id: dict[str, Request] = {}
 
-    def add(self, channel: str, message: Message) -> None:
-        self.by_id[message.id] = Request(channel, message)
+    def add(self, channel: str, message: Message, *, is_sent: bool) -> None:
+        self.by_id[message.id] = Request(channel, message, is_sent)
 
     def on(self, channel: str) -> list[Request]:
         return [request for request in self.by_id.values() if request.channel == channel]

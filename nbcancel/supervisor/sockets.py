@@ -14,6 +14,8 @@ from typing import Any
 import zmq
 import zmq.backend
 
+from nbcancel._util import report_failure
+
 #: A flood on one socket must not keep the others waiting, nor be read far ahead.
 BATCH = 32
 _READABLE, _MORE = int(zmq.POLLIN), int(zmq.SNDMORE)
@@ -53,8 +55,13 @@ class Poller:
             self._due[self._sources[number]] = None
         due, self._due = self._due, {}
         for source in due:
-            if reader := self._readers.get(source):
-                reader()
+            try:
+                if reader := self._readers.get(source):
+                    reader()
+            except Exception as error:  # one message is not worth the notebook
+                report_failure("the supervisor", error)
+                if not isinstance(source, int):
+                    self.look_again(source)
 
     def is_readable(self, each: Socket) -> bool:
         """Asking also takes the signal off its descriptor."""

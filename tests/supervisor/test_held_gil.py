@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.harness.shared import EACH_IPYKERNEL, shared_kernel
-from tests.harness.stuck import HOLDS_THE_GIL, START_A_THREAD, crash, force
+from tests.harness.stuck import HOLDS_THE_GIL, START_A_THREAD, force
 
 # Through PyDLL, a C call keeps the GIL.
 BEFORE = """
@@ -208,12 +208,12 @@ def test_interrupts_work_however_they_come(kernel, way):
     check_interrupts(kernel, way)
 
 
-def test_they_do_through_the_waiter_too(start_kernel):
+@pytest.mark.parametrize("way", WAYS)
+def test_they_do_after_a_late_load_and_then_through_the_waiter(start_kernel, way):
     kernel = start_kernel(load=False)
     kernel.run(START_A_THREAD + "%load_ext nbcancel")
-    crash(kernel)
-    for way in WAYS:
-        check_interrupts(kernel, way)
+    check_interrupts(kernel, way)
+    check_interrupts(kernel, way)
 
 
 @pytest.mark.parametrize("way", ["group", "first pid", "message"])

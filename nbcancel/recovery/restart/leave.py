@@ -1,7 +1,8 @@
 """Leaves this interpreter for a fresh one under the same pid.
 
 Invariant: until ``leave``, nothing has been given up. By then the variables are written out in
-full, and a fresh interpreter has been seen to start and, if anybody can be asked, to load them.
+full, and a fresh interpreter has been seen to start, if there is memory for one, and to load them,
+if anybody can be asked.
 """
 
 from __future__ import annotations
@@ -108,6 +109,7 @@ class Restart:
     """A restart that is ready. Making one writes the archive, or raises ``CannotRestart``.
 
     ``in_cell`` is as for ``archive.pack``. ``tries_loading`` adds what fails to load to the losses.
+    Without ``tries_starting`` no fresh interpreter is tried at all, which saves its memory.
     Runtimes go "as data" in a deep reset only, the one restart in which no thread is stuck.
     """
 
@@ -132,7 +134,7 @@ class Restart:
             if not os.path.exists(app.stock.abs_connection_file):
                 raise CannotRestart("the kernel's connection file is gone")
             start = _interpreter(), _path(), _starting_folder(), type(app.stock).__module__
-            if not tries_starting:  # there is no memory for that
+            if not tries_starting:
                 self._write(runtimes_go, in_cell)
                 return
             with contextlib.closing(TrialInterpreter(*start)) as trial:

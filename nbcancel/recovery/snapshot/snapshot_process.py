@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,6 +22,7 @@ from . import native
 
 # How long the holder of the GIL gets to run into the allocator's hook, in CPU time and real time.
 _HOOK_CPU_SECONDS, _HOOK_SECONDS = 0.04, 0.25
+_PRESS_LOOK_SECONDS = 0.05
 _OOM_SCORE = Path("/proc/self/oom_score_adj")
 
 
@@ -40,18 +41,28 @@ class SnapshotProcess:
     _link: Link
     _suspender: native.ThreadSuspender
 
-    def sleep(self) -> Order | None:
+    def sleep(self, unread_presses: Callable[[], int]) -> Order | None:
         """Wait for an order to take over. None means that its memory is needed."""
         with contextlib.suppress(OSError):  # the kernel has crashed already
             self.pipe.send_bytes(b"ready")
         policy = os.sched_getscheduler(0)
         _schedule_as(os.SCHED_BATCH, policy)  # so that its waking or dying preempts no cell
+        if self.kernel == self._link.contact.first_pid:
+            self._report_presses(unread_presses)
         try:
             kind, *order = self._link.wait_on_standby("order", "archive")
         except EOFError:
             give_up("the supervisor has ended")
         _schedule_as(policy, policy)
         return order[0] if kind == "order" else None
+
+    def _report_presses(self, unread_presses: Callable[[], int]) -> None:
+        """A supervisor beside the kernel misses a Stop for the first pid or its descendants."""
+        unread = 0
+        while not self._link.is_called(_PRESS_LOOK_SECONDS):
+            before, unread = unread, unread_presses()
+            if signal.sigtimedwait({signal.SIGINT}, 0) or unread > before:
+                self._link.tell("press")
 
     @contextlib.contextmanager
     def first_to_be_killed(self) -> Iterator[None]:
