@@ -20,6 +20,7 @@ from ipykernel.kernelapp import IPKernelApp
 from nbcancel._util import Participant, Patches, debug, describe_error
 from nbcancel.cancel import tasks
 from nbcancel.supervisor.connections import borrowed
+from nbcancel.supervisor.messages import Message
 from nbcancel.supervisor.protocol import ROUTING_ID, RawMessage
 
 from . import private_names
@@ -27,7 +28,6 @@ from . import private_names
 #: How the comm ids of our own buttons begin.
 BUTTON_PREFIX = "nbcancel-"
 _VERSION: str = sys.modules["ipykernel"].__version__
-_HEADER, _CONTENT = 1, 4
 _NEEDED = {
     "app": "context init_sockets init_heartbeat iopub_thread control_thread _bind_socket",
     "kernel": "shell_stream control_stream debugpy_stream _publish_status _parent_ident",
@@ -179,30 +179,19 @@ class KernelApp(Participant):
 
     def waiting_ids(self) -> set[str]:
         """The ids of the requests that the main thread has read, but not served."""
-        return {self._part_of(frames, _HEADER)["msg_id"] for frames in self._waiting_requests()}
+        return {each.id for each in map(Message.of, self._waiting_requests()) if each}
 
     def enqueue(self, requests: Mapping[str, RawMessage], but: set[str | None]) -> None:
         """Have the requests served, except those with these ids."""
         kernel = self.kernel
         for request_id, request in requests.items():
             frames = [zmq.Frame(part) for part in request]
-            if request_id in but or self._is_stale_click(frames):
+            if request_id in but or _is_click(request):
                 continue
             if private_names.reads_shell_on_a_thread(kernel):
                 kernel.shell_stream.io_loop.add_callback(kernel.shell_channel_thread_main, frames)
             else:
                 kernel.schedule_dispatch(kernel.dispatch_shell, frames)
-
-    def _part_of(self, frames: list[zmq.Frame], part: int) -> Any:
-        session = self.kernel.session
-        return session.unpack(session.feed_identities(frames, copy=False)[1][part].bytes)
-
-    def _is_stale_click(self, frames: list[zmq.Frame]) -> bool:
-        """Our buttons are served with no status, so the supervisor cannot tell that they were."""
-        if self._part_of(frames, _HEADER)["msg_type"] != "comm_msg":
-            return False
-        content = self._part_of(frames, _CONTENT)
-        return str(content.get("comm_id")).startswith(BUTTON_PREFIX)
 
     def _catch_up(self) -> None:
         """Wait until all that has reached the shell socket has been passed to the main thread."""
@@ -242,6 +231,14 @@ class KernelApp(Participant):
         with Patches() as patches:
             patches.replace(self.kernel, "_publish_status", lambda *args, **kwargs: None)
             type(self.kernel).start(self.kernel)
+
+
+def _is_click(request: RawMessage) -> bool:
+    """Our buttons are served with no status, so the supervisor cannot tell that they were."""
+    message = Message.of(request)
+    if message is None or message.kind != "comm_msg":
+        return False
+    return str(message.content.get("comm_id")).startswith(BUTTON_PREFIX)
 
 
 def _messages_in(task: asyncio.Task[Any]) -> Iterator[list[zmq.Frame]]:

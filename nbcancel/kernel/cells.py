@@ -102,6 +102,12 @@ class CellSteps:
         @functools.wraps(self._run_cell_async)
         async def run_cell_async(raw_cell: str, *args: Any, **kwargs: Any) -> ExecutionResult:
             run = functools.partial(self._run_cell_async, raw_cell, *args, **kwargs)
+            self._has_run_a_cell = True
+            if step := self.current_step:
+                with step.own_deadline_afterwards():  # a nested cell may have a %%timeout
+                    return await run()
+            if not self._installed or not raw_cell.strip() or current_step():
+                return await run()
             return await self._run_as_step(raw_cell, run, kwargs)
 
         self._patches.replace(self._shell, "run_cell_async", run_cell_async)
@@ -159,12 +165,6 @@ class CellSteps:
     async def _run_as_step(
         self, raw_cell: str, run: Callable[[], Awaitable[ExecutionResult]], kwargs: dict[str, Any]
     ) -> ExecutionResult:
-        self._has_run_a_cell = True
-        if step := self.current_step:
-            with step.own_deadline_afterwards():  # a nested cell may have a %%timeout
-                return await run()
-        if not self._installed or not raw_cell.strip() or current_step():
-            return await run()
         session = self._session()
         waits = bool(session.default_timeout and _SETS_THE_DEADLINE.search(raw_cell))
         seconds = None if waits else session.default_timeout
@@ -268,10 +268,12 @@ class CellSteps:
     def _rest_of_loading_cell(
         self, caller: FrameType
     ) -> Callable[[], Awaitable[ExecutionResult]] | None:
-        """The cell that has loaded the extension began as no step, but may go on as one."""
+        """The cell that has loaded the extension began as no step of ours, but may go on as one."""
         is_ours = self._installed and not self._has_run_a_cell and on_main_thread()
-        is_ours &= not current_step()
-        return private_names.take_remaining_statements(self._shell, caller) if is_ours else None
+        if not is_ours or ((outer := current_step()) and not outer.is_cell):
+            return None
+        self._has_run_a_cell = True
+        return private_names.take_remaining_statements(self._shell, caller)
 
     def _show_or_hold(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         cell = self._running.get(threading.get_ident())

@@ -20,7 +20,7 @@ from typing import Any
 import zmq
 
 from nbcancel._util import Patches, call_and_log, suppress_and_log
-from nbcancel.supervisor.connections import sockets_at
+from nbcancel.supervisor.connections import has_unsent, sockets_at
 from nbcancel.supervisor.protocol import ROUTED, ROUTING_ID
 
 from . import private_names
@@ -31,6 +31,8 @@ _CHANNELS = (*ROUTED, "iopub", "hb")
 _HANG_UP_SECONDS = 0.05
 # For ZeroMQ's own thread, which cannot be asked whether it has caught up.
 _IN_FLIGHT_SECONDS = 0.005
+# How long a front end gets to read the output that is still on its way.
+_BEHIND_SECONDS = 10.0
 _THREAD_SECONDS = 10.0
 
 
@@ -46,14 +48,18 @@ def copy_listeners(app: KernelApp) -> dict[str, int]:
 
 
 def leave(app: KernelApp, output_address: str) -> dict[str, int]:
-    """Hang up on the front ends, and return how many each channel had. No message is lost.
+    """Hang up on the front ends, and return how many each channel had.
 
     Only our half of each connection is shut, so all that a front end has sent is still read.
     """
     app.flush_output()
     close_old_output = _send_output_to(app, output_address)
     _on(app, app.kernel.shell_stream.io_loop, lambda: app.kernel.shell_stream.flush(zmq.POLLOUT))
-    time.sleep(_IN_FLIGHT_SECONDS)
+    give_up, quiet_looks = time.monotonic() + _BEHIND_SECONDS, 0
+    while quiet_looks < 2 and time.monotonic() < give_up:
+        time.sleep(_IN_FLIGHT_SECONDS)
+        is_behind = any(map(has_unsent, _sockets(app, "iopub", listening=False)))
+        quiet_looks = 0 if is_behind else quiet_looks + 1
     peers = dict.fromkeys(_CHANNELS, 0)
     for name in _CHANNELS:
         for peer in _sockets(app, name, listening=False):

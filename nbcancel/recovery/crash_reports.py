@@ -8,11 +8,13 @@ import functools
 import signal
 
 from nbcancel._util import Participant, Recovery, Stage
+from nbcancel.supervisor.protocol import CRASH_SIGNALS
 
 from .link import Link
 
 _libc = ctypes.CDLL(None)
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
+_CRASHES = [signal.Signals[name] for name in CRASH_SIGNALS]
+_SA_ONSTACK = 0x08000000
 _EXIT_SIGNAL = signal.SIGRTMIN + 9
 _handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 
@@ -48,10 +50,30 @@ class CrashReports(Participant):
         _signal_at_exit()
         faulthandler.register(_EXIT_SIGNAL, pipe, all_threads=True)
         if self._handles_crashes and not faulthandler.is_enabled():
-            # Jupyter must not see the first pid end, so it waits there for the supervisor.
-            for crash in _CRASHES if self._link.is_first_pid else ():
-                _libc.signal(crash, _libc.pause)
+            if self._link.is_first_pid:
+                _pause_on_crashes()
             faulthandler.enable(pipe, all_threads=True)
+
+
+class _SignalAction(ctypes.Structure):
+    """glibc's ``struct sigaction``."""
+
+    _fields_ = (
+        ("handler", ctypes.c_void_p),
+        ("mask", ctypes.c_ulong * 16),
+        ("flags", ctypes.c_int),
+        ("restorer", ctypes.c_void_p),
+    )
+
+
+def _pause_on_crashes() -> None:
+    """Jupyter must not see the first pid end. The supervisor knows such a thread by its mask."""
+    action = _SignalAction(ctypes.cast(_libc.pause, ctypes.c_void_p), flags=_SA_ONSTACK)
+    _libc.sigfillset(action.mask)
+    for crash in _CRASHES:
+        _libc.sigdelset(action.mask, crash)
+    for crash in _CRASHES:
+        _libc.sigaction(crash, ctypes.byref(action), None)
 
 
 @functools.cache

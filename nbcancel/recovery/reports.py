@@ -59,9 +59,9 @@ def advice_with_gil_held(why: str | None, runtimes: list[str], *, has_snapshot: 
 
 def loaded_late(why: str) -> str:
     return (
-        f"nbcancel was loaded while {why}. Stop works, and a crash keeps your variables, but "
-        "until the first such recovery they are lost if the kernel is killed or C code calls "
-        "exit(). To cover those too, load nbcancel in the first cell."
+        f"nbcancel was loaded while {why}. Stop works, and most crashes keep your variables. "
+        "They are lost if the kernel is killed, C code calls exit() or a thread overflows its "
+        "stack. To cover those too, load nbcancel in the first cell."
     )
 
 

@@ -1,9 +1,9 @@
 """Bounds the memory that waits for a front end which has fallen behind.
 
 ZeroMQ limits a subscriber's queue to 1,000 messages, however large they are. So the large ones are
-counted here until all subscribers have them. Beyond a budget the kernel's output waits. If that
-does not help, the slow front end is disconnected, which frees its queue. It connects again by
-itself.
+counted here until all subscribers have them. Beyond a budget the kernel's output waits. A front end
+that has stalled, or that keeps a faster one waiting, is then disconnected, which frees its queue.
+It connects again by itself.
 """
 
 from __future__ import annotations
@@ -11,10 +11,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
-import fcntl
 import socket
-import termios
 import time
+from collections.abc import Iterator
 
 import zmq
 
@@ -34,7 +33,8 @@ class Backlog:
         self.address = address
         self._sent: collections.deque[tuple[zmq.MessageTracker, int]] = collections.deque()
         self._bytes = 0
-        self._progress_at = 0.0
+        # When a frame last came or went, and when the backlog was last well within its budget.
+        self._progress_at = self._roomy_at = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._sent)
@@ -51,6 +51,8 @@ class Backlog:
         tracked = zmq.Frame(frame.buffer, track=True, copy=False)
         assert tracked.tracker is not None
         self._sent.append((tracked.tracker, len(frame)))
+        if self._bytes < _BUDGET_BYTES / 2:
+            self._roomy_at = time.monotonic()
         self._bytes += len(frame)
         self._progress_at = time.monotonic()
         return tracked
@@ -60,15 +62,20 @@ class Backlog:
         while self._sent and self._sent[0][0].done:
             self._bytes -= self._sent.popleft()[1]
             self._progress_at = time.monotonic()
+        now = time.monotonic()
         if not self._sent:
             ctypes.CDLL(None).malloc_trim(0)
-        elif self.is_full and time.monotonic() - self._progress_at > _STALL_SECONDS:
-            self._progress_at = time.monotonic()
-            self._disconnect_stalled()
+        elif self.is_full and now - self._roomy_at > _STALL_SECONDS:
+            self._disconnect_slow(only_for_others=now - self._progress_at < _STALL_SECONDS)
 
-    def _disconnect_stalled(self) -> None:
-        for peer in connections.sockets_at(self.address, listening=False):
+    def _disconnect_slow(self, *, only_for_others: bool) -> None:
+        def peers() -> Iterator[socket.socket]:
+            return connections.sockets_at(self.address, listening=False)
+
+        if only_for_others and all(map(connections.has_unsent, peers())):
+            return
+        self._roomy_at = time.monotonic()
+        for peer in filter(connections.has_unsent, peers()):
+            debug("disconnecting a front end that has fallen behind")
             with contextlib.suppress(OSError):
-                if any(fcntl.ioctl(peer, termios.TIOCOUTQ, bytes(4))):
-                    debug("disconnecting a front end that reads no output")
-                    peer.shutdown(socket.SHUT_RDWR)
+                peer.shutdown(socket.SHUT_RDWR)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from .output_area import LINE_SECONDS
 from .protocol import CellStart, Look, Order, SharedState
 from .relay import Relay
 from .silence import Silence
+from .source import CellSource
 
 _LOOK_SECONDS = 0.1
 _FORCED_LOOK_SECONDS = 0.01
@@ -23,7 +25,6 @@ _FORCED_LOOK_SECONDS = 0.01
 _FIRST_LOOK_SECONDS = LINE_SECONDS - 3 * _LOOK_SECONDS
 # Formatting an error holds the GIL for long stretches, and ends by itself unless a repr hangs.
 _SHOWING_ERROR_SECONDS = 5.0
-_LONGEST_SOURCE = 200
 
 
 class WatchedCell:
@@ -98,16 +99,13 @@ class WatchedCell:
             self.memory.resume()
         self.line.end(kernel_is_lost=kernel_is_lost)
 
-    def place(self, line_number: int = 0) -> str:
-        """Where the cell is: at that line, or else somewhere in its running statement."""
-        first, last = line_number or self._shared.first_line, line_number or self._shared.last_line
-        lines = str(self.request.content.get("code")).splitlines()
-        while lines and not lines[0].strip():  # IPython does not count these
-            del lines[0]
-        if not 0 < first <= len(lines):
-            return ""
-        where = f"at line {first}" if first == last else f"in lines {first} to {last}"
-        return f"{where}: {lines[first - 1].strip()[:_LONGEST_SOURCE]}"
+    @functools.cached_property
+    def source(self) -> CellSource:
+        return CellSource(str(self.request.content.get("code", "")))
+
+    def place(self) -> str:
+        """Where the cell is: somewhere in its running statement."""
+        return self.source.place(self._shared.first_line, self._shared.last_line)
 
     def _reason_to_force(self) -> object | None:
         shared = self._shared

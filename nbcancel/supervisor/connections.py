@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import socket
+import termios
 from collections.abc import Iterator
 
 
@@ -16,6 +18,13 @@ def sockets_at(address: int | str, *, listening: bool) -> Iterator[socket.socket
             accepts = bool(each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
             if (kind, accepts, address_of(each)) == (socket.SOCK_STREAM, listening, address):
                 yield each
+
+
+def has_unsent(peer: socket.socket) -> bool:
+    """Whether the other end has yet to take some of what was written."""
+    with contextlib.suppress(OSError):
+        return any(fcntl.ioctl(peer, termios.TIOCOUTQ, bytes(4)))
+    return False
 
 
 def address_of(each: socket.socket) -> int | str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import select
 import signal
 import sys
 from typing import Any, NamedTuple
@@ -16,14 +15,6 @@ from nbcancel.cancel import KernelCrashed
 from .cell import WatchedCell
 from .relay import Relay, error_answer
 
-# By the words with which faulthandler begins its report.
-_SIGNALS = {
-    "Segmentation fault": signal.SIGSEGV,
-    "Aborted": signal.SIGABRT,
-    "Bus error": signal.SIGBUS,
-    "Illegal instruction": signal.SIGILL,
-    "Floating": signal.SIGFPE,
-}
 _CAUSES: dict[int, str] = {
     signal.SIGSEGV: "native code used memory that it does not own, or overflowed its stack",
     signal.SIGABRT: "native code gave up after a failed check or an uncaught C++ exception",
@@ -35,14 +26,16 @@ _CAUSES: dict[int, str] = {
 _KILLED = "another program, or the cell itself, sent that signal"
 _EXITED = "native code called exit(), or Python code os._exit()"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_MAGICS_BODY = re.compile("^<timed |/ipykernel_")
 _LONGEST_REPORT = 1 << 16
-# faulthandler writes word by word, and has finished once it has paused for this long.
-_PAUSE_SECONDS = 0.02
-
 
 NO_SNAPSHOT = "there was no snapshot to go back to"
 RECOVERY_FAILED = "the recovery failed too"
 LOADED_LATE = "nbcancel was loaded too late to survive this"
+
+
+#: A file, a line and a function.
+Frame = tuple[str, str, str]
 
 
 class Loss(NamedTuple):
@@ -68,21 +61,11 @@ class CrashReport:
             return True
         return False
 
-    def read_to_end(self) -> None:
-        while select.select([self.pipe], [], [], _PAUSE_SECONDS)[0] and self.read():
-            pass
-
     def clear(self) -> None:
         self._text = ""
 
-    @property
-    def signal(self) -> int | None:
-        """That of which the kernel is dying."""
-        fatal = (n for words, n in _SIGNALS.items() if f"Fatal Python error: {words}" in self._text)
-        return next(fatal, None)
-
-    def frames(self) -> list[tuple[str, str, str]]:
-        """The file, line and function of each frame of the failing thread, innermost first."""
+    def frames(self) -> list[Frame]:
+        """Those of the failing thread, innermost first."""
         _, found, rest = self._text.rpartition("Current thread 0x")
         return _FRAME.findall(rest.partition("\n\n")[0]) if found else []
 
@@ -92,6 +75,8 @@ def out_of_memory(cell: WatchedCell) -> Loss:
     limit, reached, began = map(format_bytes, (watch.worst.limit, watch.peak, watch.at_start))
     headline = f"Cell [{cell.start.number}] ran out of memory {cell.place()}".rstrip()
     figures = f"The limit is {limit}. The kernel had grown from {began} to {reached}."
+    if (others := watch.worst.limit - watch.worst.room - watch.peak) > watch.worst.reserve:
+        figures += f" Other processes held {format_bytes(others)}."
     return Loss(MemoryError(f"{headline}\n{figures}"), -signal.SIGKILL)
 
 
@@ -100,15 +85,17 @@ def explain(status: int | None, report: CrashReport, cell: WatchedCell | None, f
     if cell and status in (None, -signal.SIGKILL) and cell.memory.has_system_killed():
         return out_of_memory(cell)
     if status is None:
-        how, cause = "its process ended", f"it was killed, or {_EXITED}"
+        how, cause = (
+            "its process ended",
+            "it was killed, C code called exit(), or a thread overflowed its stack",
+        )
     elif status < 0:
         how, cause = _signal_name(-status), _CAUSES.get(-status, _KILLED)
     else:
         how, cause = f"exit status {status}", _EXITED
-    frames = report.frames()
-    in_cell = next((frame for frame in frames if frame[0] == file), None) if cell else None
+    frames, in_cell = report.frames(), None
     if cell:
-        place = cell.place(int(in_cell[1]) if in_cell else 0)
+        in_cell, place = _place_in(cell, file, frames)
         lines = [f"Cell [{cell.start.number}] crashed ({how}) {place}".rstrip()]
     else:
         lines = [f"The kernel crashed ({how}) while no plain cell was running."]
@@ -128,12 +115,23 @@ def announce(
     with contextlib.suppress(OSError):
         print(f"nbcancel: {error}", file=sys.stderr, flush=True)
     requests = relay.requests.on("shell")
-    running = next((each for each in requests if each.is_cell and each.wants_answer), None)
+    cells = (each for each in requests if each.is_cell and not (each.is_idle or each.is_answered))
+    running = next((each for each in cells if not each.subshell), None)
     if running is None:
         relay.publish("stream", {"name": "stderr", "text": f"nbcancel: {error}\n"}, last_cell)
     for request in requests:
-        is_queued = request.is_cell and request is not running
+        is_queued = request.is_cell and not request.is_busy and request is not running
         relay.finish(request, {"status": "aborted"} if is_queued else error_answer(error, number))
+
+
+def _place_in(cell: WatchedCell, file: str, frames: list[Frame]) -> tuple[Frame | None, str]:
+    """The innermost frame of the cell's own code, and where that is."""
+    for frame in frames:
+        path, line, function = frame
+        is_body = cell.source.has_magic and function == "<module>" and _MAGICS_BODY.search(path)
+        if path == file or is_body:
+            return frame, cell.source.place(int(line), int(line), in_body=path != file)
+    return None, cell.place()
 
 
 def _signal_name(number: int) -> str:

@@ -28,8 +28,8 @@ _FASTEST_BYTES_PER_SECOND = 16e9
 _SHORTEST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 0.002, 0.1
 # The cell is ended when it would hit the limit within this time, or is as near as this.
 _REACTION_SECONDS, _LEAST_MARGIN = 0.025, 16 * _MIB
-# A snapshot costs little up to this share of the limit, and this size.
-_CHEAP_SHARE, _MOST_CHEAP = 0.05, 128 * _MIB
+# The most that a snapshot, or that margin, may take from a cell: a share of the limit, and a size.
+_CHEAP_SHARE, _MOST_CHEAP = 0.05, 64 * _MIB
 # How long the cell is paused for the archive.
 _ARCHIVE_SECONDS = 30.0
 # Freeing a large process takes a while, and only then is its end reported.
@@ -65,8 +65,8 @@ class MemoryWatch:
         return min(max(seconds, _SHORTEST_LOOK_SECONDS), _LONGEST_LOOK_SECONDS)
 
     def has_system_killed(self) -> bool:
-        """Whether the out-of-memory killer has struck lately."""
-        return memory.kills_so_far() > self._kills
+        """Whether the out-of-memory killer has struck lately, and may have meant this kernel."""
+        return memory.kills_so_far() > self._kills and self.worst.room < self.worst.limit / 2
 
     def must_end_cell(self) -> bool:
         """Look, and deal with the snapshot. If it returns True, the kernel is left stopped."""
@@ -82,7 +82,9 @@ class MemoryWatch:
             self._wait_for_archive()
         if self.is_paused or not pressure.is_short:
             return False
-        margin = max(_LEAST_MARGIN, min(rate * _REACTION_SECONDS, pressure.limit * _CHEAP_SHARE))
+        # With no snapshot the variables are lost either way, so the cell gets every chance.
+        ahead = min(rate * _REACTION_SECONDS, self._cheap) if self._shared.snapshot else 0
+        margin = max(_LEAST_MARGIN, ahead)
         ends = pressure.room < margin and self._must_come_first()
         has_copy = self._shared.snapshot and not self._shared.is_archived
         has_sunk = pressure.room < self._room_when_weighed - pressure.reserve / _WEIGHINGS
@@ -103,6 +105,10 @@ class MemoryWatch:
         self._paused_until = 0.0
         self._signal(self.kernel, signal.SIGCONT)
 
+    @property
+    def _cheap(self) -> float:
+        return min(self.pressure.limit * _CHEAP_SHARE, _MOST_CHEAP)
+
     def _must_come_first(self) -> bool:
         """Not for a cell that is not to blame: the system would choose a better victim."""
         filled = self._first.room - self.pressure.room
@@ -114,7 +120,7 @@ class MemoryWatch:
     def _is_in_the_way(self, snapshot: int) -> bool:
         size = memory.held_alone(snapshot)
         debug("memory is short, and snapshot %d holds %d MiB", snapshot, size // _MIB)
-        return size > min(self.pressure.limit * _CHEAP_SHARE, _MOST_CHEAP)
+        return size > self._cheap
 
     def _wait_for_archive(self) -> None:
         snapshot = self._shared.snapshot

@@ -19,11 +19,12 @@ from typing import NoReturn
 from nbcancel._util import debug, procfs
 
 from . import waiter
-from .protocol import Setup, SharedState
+from .protocol import CRASH_SIGNALS, Setup, SharedState
 
 # One Stop may come by two ways: to the group, and from the waiter.
 _SAME_SIGNAL_SECONDS = 0.02
 _PR_SET_PDEATHSIG = 1
+_CRASHES = {signal.Signals[name] for name in CRASH_SIGNALS}
 
 
 class Processes:
@@ -91,6 +92,17 @@ class Processes:
         yield from waiter.ended_children()
         with contextlib.suppress(BlockingIOError):
             yield from waiter.NEWS.iter_unpack(os.read(self.news, 256 * waiter.NEWS.size))
+
+    def crash_of_first(self) -> int | None:
+        """The signal at which a kernel that has the first pid has stopped, instead of dying."""
+        for thread in procfs.thread_ids(self.kernel) if self.kernel_is_first else ():
+            with contextlib.suppress(OSError, IndexError):
+                status = procfs.read(f"/proc/{self.kernel}/task/{thread}/status")
+                mask = int(status.split("SigBlk:")[1].split()[0], 16)
+                blocked = {number for number in range(1, 65) if mask >> (number - 1) & 1}
+                if len(crashes := blocked & _CRASHES) == 1 and signal.SIGRTMAX in blocked:
+                    return crashes.pop()
+        return None
 
     def end_kernel(self) -> None:
         debug("ending kernel %d", self.kernel)

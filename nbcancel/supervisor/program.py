@@ -82,7 +82,13 @@ class Supervisor:
         if self._succession.kernel_has_ended:
             if not self._succession.is_under_way:
                 self._die(deaths.RECOVERY_FAILED)
-        elif (cell := self._cell) and cell.is_running and not self._loss:
+        elif self._loss:
+            return
+        elif crash := self._processes.crash_of_first():
+            self._read_link()
+            self._loss = self._explain(-crash)
+            self._processes.end_kernel()
+        elif (cell := self._cell) and cell.is_running:
             self._watch(cell)
 
     def _watch(self, cell: WatchedCell) -> None:
@@ -198,14 +204,9 @@ class Supervisor:
             self._look_soon()
 
     def _read_report(self) -> None:
-        """A kernel that has the first pid does not die of a crash, but waits to be replaced."""
         if not self._report.read():
             self._poller.remove(self._report.pipe)
-        if self._processes.kernel_is_first and (number := self._report.signal) and not self._loss:
-            self._report.read_to_end()
-            self._read_link()
-            self._loss = self._explain(-number)
-            self._processes.end_kernel()
+        self._look_soon(_BUSY_SECONDS)
 
     def _reap(self) -> None:
         for pid, status in self._processes.ended():

@@ -19,6 +19,8 @@ from typing import Any
 ROUTING_ID = b"nbcancel"
 #: The channels on which front ends send requests or answers.
 ROUTED = ("shell", "control", "stdin")
+#: A thread of the first pid that gets one of these waits, with all signals blocked but the others.
+CRASH_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE")
 _LARGEST_PACKET = 1 << 16
 
 RawMessage = list[bytes]

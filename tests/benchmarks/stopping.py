@@ -116,13 +116,19 @@ def cells():
 
 
 def notebook():
-    totals = {"stock": [], "auto": []}
-    for _ in range(7):
-        for kind, seconds in totals.items():
-            with kernel_of(kind) as kernel:
-                seconds.append(sum(time_cell(kernel, code) for code in ANALYSIS))
-    stock, ours = (report(f"pandas and scikit-learn notebook: {k}", s) for k, s in totals.items())
-    print(f"{'  ratio':58} {ours / stock:9.3f}")
+    """The two take turns at each cell, as whole runs vary by a fifth. Medians are added up."""
+    times = {kind: [[] for _ in ANALYSIS] for kind in ("stock", "auto")}
+    for turn in range(11):
+        with kernel_of("stock") as stock, kernel_of("auto") as ours:
+            for index, code in enumerate(ANALYSIS):
+                pairs = [("stock", stock), ("auto", ours)]
+                for kind, kernel in pairs if (turn + index) % 2 else pairs[::-1]:
+                    time.sleep(0.15)  # for the other's snapshot to be freed, and its BLAS to rest
+                    times[kind][index].append(time_cell(kernel, code))
+    stock, ours = (sum(map(statistics.median, each)) for each in times.values())
+    print(
+        f"pandas and scikit-learn notebook: {ours:.2f} s, stock {stock:.2f} s, {ours / stock:.3f}"
+    )
 
 
 if __name__ == "__main__":

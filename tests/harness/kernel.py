@@ -184,6 +184,15 @@ class Kernel:
         self._cells[self.client.execute(code, **options)] = cell
         return cell
 
+    def ask(self, kind, **content):
+        """Send a request on the control channel, and return what its reply says."""
+        request = self.client.session.msg(kind, content)
+        self.client.control_channel.send(request)
+        while True:
+            reply = self.client.control_channel.get_msg(timeout=PATIENCE)
+            if reply["parent_header"]["msg_id"] == request["header"]["msg_id"]:
+                return reply["content"]
+
     def forget_cells(self):
         """Free what the cells so far have shown."""
         self._cells.clear()

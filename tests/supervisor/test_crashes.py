@@ -1,5 +1,7 @@
 """A plain cell that ends the kernel's process ends with an error, and the variables stay."""
 
+import signal
+
 import pytest
 
 from tests.harness.shared import EACH_IPYKERNEL, shared_kernel
@@ -58,6 +60,22 @@ def test_the_line_inside_a_loop_is_found(kernel, line):
     assert f"at line 3: {line}" in crash(kernel, f"for _ in range(2):\n  pass\n  {line}").evalue
 
 
+@pytest.mark.parametrize(
+    "head", ["%%time\n\npass", "%%capture\npass\npass", "!echo a \\\n b\npass", "# \f\n\npass"]
+)
+def test_the_line_is_found_whatever_ipython_makes_of_the_cell(kernel, head):
+    assert "at line 4: segfault()\n" in crash(kernel, f"{head}\nsegfault()").evalue
+
+
+def test_an_odd_message_in_the_queue_does_not_fail_the_recovery(kernel):
+    current, session = kernel.process(), kernel.client.session
+    cell = kernel.start_stuck("while True: pass", stop_on_error=False)
+    session.send(kernel.client.shell_channel.socket, {**session.msg("comm_msg"), "content": b"[]"})
+    kernel.wait_for_requests()
+    current.send_signal(signal.SIGSEGV)
+    assert "Your variables are as they were" in cell.wait().evalue
+
+
 def test_a_kill_leaves_no_stack_so_the_statement_is_named(kernel):
     cell = crash(kernel, "pass\nfor _ in range(2):\n  os.kill(os.getpid(), 9)")
     assert "in lines 2 to 3: for _ in range(2):" in cell.evalue
@@ -100,9 +118,10 @@ def test_the_step_has_failed(kernel):
     assert kernel.value("__import__('nbcancel').get_session().steps[-2].state") == "failed"
 
 
-def test_a_crash_in_the_cell_that_loads_it(start_kernel):
-    kernel = start_kernel(load=False)
-    cell = crash(kernel, f"kept = 1\n%load_ext nbcancel\nlost = 2\n{SEGFAULTS}\nran = True")
+@pytest.mark.parametrize("magic", ["load_ext", "reload_ext"])
+def test_a_crash_in_the_cell_that_loads_it(start_kernel, magic):
+    kernel = start_kernel(load=magic == "reload_ext")
+    cell = crash(kernel, f"kept = 1\n%{magic} nbcancel\nlost = 2\n{SEGFAULTS}\nran = True")
     assert "at line 4" in cell.evalue
     assert kernel.value("kept, {'lost', 'ran'} & {*dir()} or None") == (1, None)
 

@@ -62,6 +62,15 @@ def test_with_no_snapshot_the_user_is_told_why_the_kernel_died(each_kernel):
     assert each_kernel.manager.provisioner.process.wait(PATIENCE) == 128 + signal.SIGSEGV
 
 
+def test_it_is_the_crashed_cell_that_is_told_and_not_only_a_subshells(kernel):
+    kernel.run("%config NbCancel.snapshot = 'off'")
+    subshell = kernel.ask("create_subshell_request")["subshell_id"]
+    code = "print('began', flush=True); __import__('time').sleep(600)"
+    beside = kernel.start_in(subshell, code).wait_for("began")
+    assert "SIGSEGV" in kernel.attempt(SEGFAULTS).evalue
+    assert "variables are lost" in beside.wait().evalue
+
+
 def test_a_crash_between_cells_is_reported_under_the_last_one_and_in_jupyters_log(kernel):
     current, last = kernel.process(), kernel.run("x = 1")
     current.send_signal(signal.SIGABRT)

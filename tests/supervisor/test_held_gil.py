@@ -231,8 +231,10 @@ time.sleep(0.2)"""
 @pytest.mark.parametrize("ipykernel", [6, 7])
 def test_the_cell_that_loads_it_can_be_forced(start_kernel, ipykernel):
     kernel = start_kernel(ipykernel, load=False)
-    assert "rolled back" in force(kernel, "kept = 1\n%load_ext nbcancel\nlost = 2").stderr
-    assert kernel.value("kept, 'lost' in dir()") == (1, False)
+    for magic in ("load_ext", "reload_ext"):
+        cell = force(kernel, f"kept = {magic!r}\n%{magic} nbcancel\nlost = 2")
+        assert ("rolled back" in cell.stderr, len(cell.outputs("error"))) == (True, 1)
+        assert kernel.value("kept, 'lost' in dir()") == (magic, False)
 
 
 def test_with_no_snapshot_the_first_stop_says_that_it_cannot_be_forced(start_kernel):

@@ -1,6 +1,7 @@
 """All that a front end does works through the supervisor, as on a stock kernel."""
 
 import os
+import time
 
 import psutil
 import pytest
@@ -17,18 +18,9 @@ def shared(request, tmp_path_factory):
         yield kernel
 
 
-def control(kernel, kind, **content):
-    request = kernel.client.session.msg(kind, content)
-    kernel.client.control_channel.send(request)
-    while True:
-        reply = kernel.client.control_channel.get_msg(timeout=PATIENCE)
-        if reply["parent_header"]["msg_id"] == request["header"]["msg_id"]:
-            return reply["content"]
-
-
 def debug(kernel, command, **arguments):
     request = {"type": "request", "seq": 1, "command": command, "arguments": arguments}
-    return control(kernel, "debug_request", **request)
+    return kernel.ask("debug_request", **request)
 
 
 def debug_events(cells, name):
@@ -55,7 +47,7 @@ def test_binary_buffers_pass_both_ways(shared):
 
 
 def test_a_usage_request_is_about_the_kernel(shared):
-    assert control(shared, "usage_request")["pid"] == shared.process().pid
+    assert shared.ask("usage_request")["pid"] == shared.process().pid
 
 
 def test_the_heartbeat_is_echoed(shared):
@@ -126,10 +118,10 @@ def test_subshells_go_on_across_the_load_and_each_recovery(start_kernel):
         return kernel.start_in(subshell, "__import__('threading').current_thread().name").wait()
 
     kernel = start_kernel(load=False)
-    subshells = [control(kernel, "create_subshell_request")["subshell_id"]]
+    subshells = [kernel.ask("create_subshell_request")["subshell_id"]]
     for disturb in ("%load_ext nbcancel", None, "%reset_devices --deep --yes"):
         kernel.run(disturb) if disturb else crash(kernel)
-        subshells.append(control(kernel, "create_subshell_request")["subshell_id"])
+        subshells.append(kernel.ask("create_subshell_request")["subshell_id"])
         assert all(each in in_subshell(each).result for each in subshells)
     kernel.start_stuck("while True: pass")
     assert in_subshell(subshells[0]).status == "ok"
@@ -154,11 +146,14 @@ def test_other_transports_go_on_across_each_recovery(start_kernel, kind, tmp_pat
             assert refused.poll(PATIENCE * 1000)
 
 
-def test_a_front_end_that_reads_nothing_fills_no_memory_and_holds_up_no_other(kernel):
-    supervisor, most = psutil.Process(kernel.pid), 0
+@pytest.mark.parametrize("reads", [False, True], ids=["stalled", "slow"])
+def test_a_front_end_that_falls_behind_fills_no_memory_and_holds_up_no_other(kernel, reads):
+    supervisor, most, read_at = psutil.Process(kernel.pid), 0, 0
 
     def has_ended():
-        nonlocal most
+        nonlocal most, read_at
+        if reads and time.monotonic() > read_at + 1 and stalled.poll(0):
+            read_at = stalled.recv_multipart() and time.monotonic()
         most = max(most, supervisor.memory_info().rss)
         del cell.all_messages[:]
         return cell.ended

@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 from tests.harness.stuck import START_A_THREAD, crash, force
-from tests.harness.waiting import PATIENCE
+from tests.harness.waiting import PATIENCE, wait_until
 
 # What makes a load late, the words for it, and what must still be true afterwards.
 LATE = {
@@ -55,6 +55,22 @@ def test_after_a_late_load_it_recovers_and_then_covers_all(start_kernel, ipykern
     first(kernel)
     crash(kernel, "os.kill(os.getpid(), 9)")
     assert kernel.value("next(rows)") == 2
+
+
+def test_after_a_late_load_the_users_own_faulthandler_hides_no_crash(start_kernel):
+    kernel = start_kernel(load=False)
+    kernel.run(START_A_THREAD + "%load_ext nbcancel")
+    kernel.run("import faulthandler; faulthandler.enable()")
+    assert "(SIGSEGV) at line 1" in crash(kernel).evalue
+
+
+def test_output_that_is_on_its_way_at_the_load_arrives(start_kernel):
+    kernel = start_kernel(load=False, env={"NBCANCEL_LOG": "log"})
+    (log := kernel.folder / "log").touch()
+    flood = kernel.start("for _ in range(1400): display({'text/plain': 'x' * 50_000}, raw=True)")
+    loading = kernel.start("%load_ext nbcancel")
+    wait_until(lambda: "starting the supervisor" in log.read_text())  # reading no message
+    assert (len(flood.wait().displays), loading.wait().status) == (1400, "ok")
 
 
 def test_what_a_late_load_cannot_survive_is_at_least_explained(start_kernel):
