@@ -148,7 +148,8 @@ class Relay:
             for _ in range(setup.peers[name]):
                 if each.poll(max(0, int(1000 * (give_up - time.monotonic())))):
                     each.recv_multipart()
-        debug("front ends are %s", "back" if time.monotonic() < give_up else "still missing")
+        state = "back" if time.monotonic() < give_up else "still missing"
+        debug("the front ends, %s, are %s", setup.peers, state)
         for name in ROUTED:
             self._outer[name].disable_monitor()
             arrivals[name].close()
