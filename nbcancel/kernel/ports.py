@@ -48,7 +48,7 @@ def copy_listeners(app: KernelApp) -> dict[str, int]:
 
 
 def leave(app: KernelApp, output_address: str) -> dict[str, int]:
-    """Hang up on the front ends, and return how many each channel had.
+    """Hang up on the front ends and the debugger, and return how many each channel had.
 
     Only our half of each connection is shut, so all that a front end has sent is still read.
     """
@@ -66,7 +66,6 @@ def leave(app: KernelApp, output_address: str) -> dict[str, int]:
             with contextlib.suppress(OSError):
                 peer.shutdown(socket.SHUT_WR)
                 peers[name] += 1
-    peers["shell"] -= 1  # the debugger's
     give_up = time.monotonic() + _HANG_UP_SECONDS
     while any(_sockets(app, "shell", listening=False)) and time.monotonic() < give_up:
         time.sleep(0.001)

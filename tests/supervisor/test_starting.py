@@ -130,3 +130,13 @@ def test_a_supervisor_that_cannot_start_costs_only_recovery(start_kernel):
     cell = kernel.run("import tempfile; tempfile.tempdir = '/no such folder'\n%load_ext nbcancel")
     assert "could not start its supervisor" in cell.stderr
     assert kernel.attempt("%%timeout 10ms\nwhile True: pass").ename == "DeadlineExceeded"
+
+
+@pytest.mark.parametrize("before", ["", START_A_THREAD], ids=["early", "late"])
+def test_the_reply_waits_for_a_front_end_that_is_slow_to_reconnect(start_kernel, before):
+    kernel = start_kernel(load=False)
+    shell = kernel.client.shell_channel.socket
+    shell.disconnect(address := shell.last_endpoint.decode())
+    shell.reconnect_ivl = 700  # which holds only for a new connection
+    shell.connect(address)
+    kernel.run(f"{before}%load_ext nbcancel")
