@@ -23,10 +23,16 @@ def hold_until(name):
 
 
 @pytest.fixture(scope="module", **EACH_IPYKERNEL)
-def kernel(request, tmp_path_factory):
+def shared(request, tmp_path_factory):
     with shared_kernel(tmp_path_factory, request.param) as kernel:
         kernel.run(BEFORE)
         yield kernel
+
+
+@pytest.fixture
+def kernel(shared):
+    shared.wait_until(lambda: not shared.widget_text().strip(), "an earlier cell's line to close")
+    return shared
 
 
 def release(kernel, name):
