@@ -42,7 +42,9 @@ _IMPORTS = re.compile(r"^(from \S+ )?import (\([^)]*\)|[\w., *]+)( *#.*)?$", re.
 class Guard(Protocol):
     """What makes a plain cell survive a force or a crash."""
 
-    def guarding(self, step: Step, scope: BlockScope, cell: str, /) -> AbstractContextManager[None]:
+    def guarding(
+        self, step: Step, scope: BlockScope, raw_cell: str, number: int, /
+    ) -> AbstractContextManager[None]:
         """A block around the whole cell."""
 
     def note_statement(self, code: CodeType | None) -> None:
@@ -108,7 +110,7 @@ class CellSteps:
                     return await run()
             if not self._installed or not raw_cell.strip() or current_step():
                 return await run()
-            return await self._run_as_step(raw_cell, run, kwargs)
+            return await self._run_as_step(raw_cell, self._shell.execution_count, run, kwargs)
 
         self._patches.replace(self._shell, "run_cell_async", run_cell_async)
         self._patches.replace(self._shell, "run_code", self._run_statement)
@@ -163,7 +165,11 @@ class CellSteps:
             session.forget(step)
 
     async def _run_as_step(
-        self, raw_cell: str, run: Callable[[], Awaitable[ExecutionResult]], kwargs: dict[str, Any]
+        self,
+        raw_cell: str,
+        number: int,
+        run: Callable[[], Awaitable[ExecutionResult]],
+        kwargs: dict[str, Any],
     ) -> ExecutionResult:
         session = self._session()
         waits = bool(session.default_timeout and _SETS_THE_DEADLINE.search(raw_cell))
@@ -180,7 +186,7 @@ class CellSteps:
         is_seen = on_main_thread() and not silent
         if is_seen and not _RUNS_IN_A_WORKER.match(raw_cell):
             cell.guard = self.guard
-        guarding = cell.guard and cell.guard.guarding(step, cell.scope, raw_cell)
+        guarding = cell.guard and cell.guard.guarding(step, cell.scope, raw_cell, number)
         try:
             with (
                 self._stops.aimed_at(step),
@@ -230,8 +236,9 @@ class CellSteps:
         cell = self._running.get(threading.get_ident())
         if cell is None:
             if result and result.info and (rest := self._rest_of_loading_cell(sys._getframe(1))):
+                number = result.execution_count or self._shell.execution_count
                 with self._stops.listening():
-                    await self._run_as_step(result.info.raw_cell or "", rest, {})
+                    await self._run_as_step(result.info.raw_cell or "", number, rest, {})
                 return not result.success
             return bool(await self._run_code(code, result, async_=async_))
         scope = cell.scope

@@ -83,10 +83,8 @@ class Coordinator(Participant):
         suspender = native.ThreadSuspender(self._should_suspend, self._on_suspend, first_pid)
         must_wait = self._successor.must_be_waited_for
         self._forker = Forker(suspender, link, history.at_rest, must_wait)
-        self._patches, own = (
-            Patches(),
-            (self, app, self._forker, suspender, history, files, crashes),
-        )
+        self._patches = Patches()
+        own = self, app, self._forker, suspender, history, files, crashes
         for participant in (*own, Pools(), ResourceTrackers(), UserThreads()):
             participants.add(participant)
             self._patches.callback(participants.remove, participant)  # which keeps it alive
@@ -111,10 +109,12 @@ class Coordinator(Participant):
         self._cell, self._ending = None, threading.Lock()
 
     @contextlib.contextmanager
-    def guarding(self, step: Step, cell_scope: BlockScope, raw_cell: str) -> Iterator[None]:
+    def guarding(
+        self, step: Step, cell_scope: BlockScope, raw_cell: str, number: int
+    ) -> Iterator[None]:
         """Enter it before the cell has done anything. After a rollback, the snapshot goes on."""
         app = self.app
-        baseline, number = CellBaseline(app.shell.user_ns), app.shell.execution_count
+        baseline = CellBaseline(app.shell.user_ns)
         cell = RunningCell(step, cell_scope, raw_cell, baseline, app.being_served(), number)
         self._cell = cell
         step.force_advice = lambda: reports.advice(self._why_restart(cell), live_runtimes())
@@ -208,12 +208,13 @@ class Coordinator(Participant):
     def _end_cell(self) -> None:
         with self._ending:
             cell, self._cell = self._cell, None
-        if cell:  # first, or the supervisor might end this kernel for a snapshot that is gone
-            self._shared.step_id = self._shared.snapshot = 0
-        if cell and cell.snapshot:
+        if cell is None:
+            return
+        # First, or the supervisor might end this kernel for a snapshot that is gone.
+        self._shared.step_id = self._shared.snapshot = 0
+        if cell.snapshot:
             self._forker.drop(cell.snapshot)
-        if cell:
-            participants.after_snapshot()
+        participants.after_snapshot()
 
     def _on_owed(self, owed: Scope) -> None:
         if (cell := self._cell) is None or not owed.on_main_thread:

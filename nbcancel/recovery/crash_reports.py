@@ -26,13 +26,12 @@ class CrashReports(Participant):
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        # Somebody else's come first: a Java runtime, for one, needs SIGSEGV to work.
-        self._handles_crashes = not any(map(_handler_of, _CRASHES))
+        self._ours: int | None = None
         self._install()
 
     def remove(self) -> None:
         faulthandler.unregister(_EXIT_SIGNAL)
-        if self._handles_crashes:
+        if self._ours and self._ours == _handler_of(signal.SIGSEGV):
             faulthandler.disable()
             for crash in _CRASHES:
                 if _handler_of(crash) == ctypes.cast(_libc.pause, ctypes.c_void_p).value:
@@ -49,10 +48,12 @@ class CrashReports(Participant):
         pipe = self._link.contact.ends.crashes
         _signal_at_exit()
         faulthandler.register(_EXIT_SIGNAL, pipe, all_threads=True)
-        if self._handles_crashes and not faulthandler.is_enabled():
+        # Somebody else's come first: a Java runtime, for one, needs SIGSEGV to work.
+        if not any(map(_handler_of, _CRASHES)):
             if self._link.is_first_pid:
                 _pause_on_crashes()
             faulthandler.enable(pipe, all_threads=True)
+            self._ours = _handler_of(signal.SIGSEGV)
 
 
 class _SignalAction(ctypes.Structure):

@@ -122,7 +122,7 @@ def test_the_step_has_failed(kernel):
 def test_a_crash_in_the_cell_that_loads_it(start_kernel, magic):
     kernel = start_kernel(load=magic == "reload_ext")
     cell = crash(kernel, f"kept = 1\n%{magic} nbcancel\nlost = 2\n{SEGFAULTS}\nran = True")
-    assert "at line 4" in cell.evalue
+    assert f"Cell [{cell.replies[0]['execution_count']}] crashed (SIGSEGV) at line 4" in cell.evalue
     assert kernel.value("kept, {'lost', 'ran'} & {*dir()} or None") == (1, None)
 
 

@@ -140,3 +140,13 @@ def test_the_reply_waits_for_a_front_end_that_is_slow_to_reconnect(start_kernel,
     shell.reconnect_ivl = 700  # which holds only for a new connection
     shell.connect(address)
     kernel.run(f"{before}%load_ext nbcancel")
+
+
+@pytest.mark.parametrize("first", ["library", "extension"])
+def test_a_librarys_own_handler_for_sigsegv_stays(start_kernel, first):
+    cells = ["import ctypes; c = ctypes.CDLL(None); c.signal(11, c.getpid)", "%load_ext nbcancel"]
+    kernel = start_kernel(load=False)
+    for code in cells if first == "library" else cells[::-1]:
+        kernel.run(code)
+    for code in ("pass", "%unload_ext nbcancel"):
+        assert kernel.run(f"{code}\nc['raise'](11)").result == "0"
