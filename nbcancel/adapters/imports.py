@@ -1,9 +1,10 @@
-"""Finders that tell when somebody else imports a module, and imports that are put off."""
+"""Somebody else's imports, as finders and importlib's locks show them, and imports put off."""
 
 from __future__ import annotations
 
 import importlib
 import sys
+import threading
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -14,12 +15,31 @@ from nbcancel.cancel import transparent
 
 # importlib sets this on a module's spec for as long as the module runs.
 _IS_RUNNING = "_initializing"
+_LOCKS: dict[str, Callable[[], object]] = getattr(importlib._bootstrap, "_module_locks", {})
 
 
 def is_imported(name: str) -> bool:
     """Whether the module is there and whole: another thread may be halfway through it."""
     module = sys.modules.get(name)
     return module is not None and not getattr(getattr(module, "__spec__", None), _IS_RUNNING, False)
+
+
+def unfinished_imports() -> list[str]:
+    """The modules that other threads are halfway through, outermost first."""
+    return [name for name in _locked_by_others() if name in sys.modules and not is_imported(name)]
+
+
+def abandon_unfinished_imports() -> None:
+    """Leave them as failed imports are left. In a fork, the next one would wait for ever."""
+    for name in unfinished_imports():
+        del sys.modules[name]
+    for name in _locked_by_others():
+        del _LOCKS[name]
+
+
+def _locked_by_others() -> list[str]:
+    owners = {name: getattr(lock(), "owner", None) for name, lock in _LOCKS.copy().items()}
+    return [name for name, owner in owners.items() if owner not in (None, threading.get_ident())]
 
 
 class LateModule:

@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from nbcancel._util import HelperThread, Participant, clock, debug, memory, participants, procfs
+from nbcancel.adapters.imports import abandon_unfinished_imports, unfinished_imports
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import unowned
 from nbcancel.recovery.link import Link
@@ -94,6 +95,7 @@ class Forker(Participant):
                 child = fork_unnoticed()
             why = _why_no_rollback(runtimes)
             if child == 0:
+                abandon_unfinished_imports()
                 ours.close()
                 kept.add(theirs.fileno())
                 tools = mask, self._link, self._suspender
@@ -242,4 +244,6 @@ _openmp = _OpenMP()
 def _why_no_rollback(runtimes: list[str]) -> str | None:
     if runtimes:
         return f"a copy of the kernel cannot run {' or '.join(runtimes)}"
+    if modules := unfinished_imports():  # a native module can be neither finished nor begun again
+        return f"another thread was importing {modules[0]}"
     return "a copy of the kernel cannot run this OpenMP" if _openmp.hangs_in_a_child else None

@@ -22,6 +22,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbcancel._util import suppress_and_log
+from nbcancel.adapters.imports import unfinished_imports
 
 from . import origins, paths, scanning
 from .paths import Path
@@ -248,7 +249,8 @@ class UserModules:
         if self._seen != (seen := (len(sys.modules), next(reversed(sys.modules)))):
             # A module moves to the end once it has run, so this puts importers first.
             self._seen, self._names = seen, [*filter(origins.is_users, reversed([*sys.modules]))]
-        return self._names
+        halves = unfinished_imports()  # what these hold so far must not be put over the whole
+        return [name for name in self._names if name not in halves]
 
     def get(self, name: str) -> UserModule | None:
         if not origins.is_users(name):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness.stuck import FREES_THE_GIL, HOLDS_THE_GIL, force
+from tests.harness.stuck import FREES_THE_GIL, HOLDS_THE_GIL, crash, force
 
 CELLS = 5
 SETUP = """
@@ -99,7 +99,42 @@ def test_a_cell_is_rolled_back_beside_a_busy_thread(kernel, expression, stuck):
 
 @pytest.mark.parametrize("use", ["np.random.rand(10**6)", "file.write(data)"])
 def test_a_lock_that_the_busy_thread_held_is_free_afterwards(kernel, use):
-    kernel.run(f"{NUMPY}; file = open(os.devnull, 'wb')")
+    kernel.run(f"{NUMPY}; import numpy.random; file = open(os.devnull, 'wb')")
     keep_busy(kernel, use)
-    force(kernel)
+    assert "rolled back" in force(kernel).stderr
     kernel.run(f"{use};")
+
+
+SLOW_TO_IMPORT = """
+import threading, __main__
+if threading.current_thread().name == "slow":
+    __main__.began.release()
+    threading.Event().wait()
+whole = True
+"""
+
+
+def leave_a_thread_importing(kernel):
+    (kernel.folder / "slow.py").write_text(SLOW_TO_IMPORT)
+    kernel.run(
+        "threading.Thread(target=__import__, args=['slow'], name='slow', daemon=True).start()\n"
+        "began.acquire()"
+    )
+
+
+@pytest.mark.parametrize("stuck", [HOLDS_THE_GIL, FREES_THE_GIL], ids=["held", "free"])
+def test_a_module_that_a_thread_was_importing_is_whole_afterwards(kernel, stuck):
+    leave_a_thread_importing(kernel)
+    assert "another thread was importing slow" in force(kernel, stuck=stuck).stderr
+    assert kernel.value("len(data), __import__('slow').whole") == (2**22, True)
+
+
+def test_a_snapshot_does_not_wait_for_a_lost_threads_import(kernel):
+    leave_a_thread_importing(kernel)
+    kernel.run(
+        "class ImportsToBePickled:\n"
+        "    def __reduce__(self): import slow; return int, ('7',)\n"
+        "x = ImportsToBePickled()"
+    )
+    crash(kernel)
+    assert kernel.value("x") == 7
