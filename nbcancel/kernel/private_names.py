@@ -85,7 +85,7 @@ def take_remaining_statements(shell: Any, frame: FrameType) -> Callable[[], Any]
     The rest begins with the statement that it was about to run.
     """
     names, needed = frame.f_locals, ("to_run", "node", "cell_name", "interactivity", "compiler")
-    if frame.f_code.co_name != "run_ast_nodes" or not names.keys() >= {*needed, "result"}:
+    if frame.f_code.co_name != "run_ast_nodes" or not {*names} >= {*needed, "result"}:
         return None
     statements, current, *arguments = (names[name] for name in needed)
     nodes, result = [node for node, _ in statements], names["result"]

@@ -73,7 +73,11 @@ class Processes:
 
     def pass_signals_on(self) -> Iterator[int]:
         """Take the signals that have come, and give each to the kernel unless it has had it."""
-        for number in set(os.read(self.signals, 4096)):
+        try:
+            numbers = set(os.read(self.signals, 4096))
+        except BlockingIOError:
+            return
+        for number in numbers:
             if number == signal.SIGINT and not self._is_first:
                 last, self._interrupted_at = self._interrupted_at, time.monotonic()
                 if self._interrupted_at - last < _SAME_SIGNAL_SECONDS:

@@ -159,6 +159,7 @@ class Supervisor:
             cell.end(kernel_is_lost=kernel_is_lost)
 
     def _takes_request(self, channel: str, message: Message) -> bool:
+        self._read_signals()  # a Stop that came before a cell must not reach the kernel after it
         if message.kind == "shutdown_request":
             self._ending_until = math.inf
         elif message.kind == "execute_request" and message.content.get("store_history", True):
