@@ -39,11 +39,22 @@ def rewire(app: KernelApp) -> None:
         _renew_out_stream(stream)
     _renew_streams(app.stock, retired)
     _serve_again(app)
+    atexit.unregister(_finish_control_request)
+    atexit.register(_finish_control_request, app.stock.control_thread)
     if app.being_served():
         _redirect_one_reply(kernel, reply_stream)
     # What these two open must be there when the caller looks, or nobody would ever close it.
     garbage.gc._lock = threading.Lock()  # a lost thread may hold it
     zmq.Frame(b".", copy=False)  # starts pyzmq's collector, as the first large message would
+
+
+def _finish_control_request(thread: Any) -> None:
+    """ipykernel can hang at exit, if it stops publishing while it still answers Shut down."""
+    is_free = threading.Event()
+    if thread.is_alive():
+        thread.io_loop.add_callback(is_free.set)
+    while thread.is_alive() and not is_free.wait(0.01):
+        pass
 
 
 def _reply_stream(kernel: Any) -> Any:
@@ -86,14 +97,14 @@ def _recall_tasks(loop: Any) -> None:
 def _renew_sockets(app: Any, retired: list[object]) -> None:
     publisher = app.iopub_thread
     retired += vars(publisher), app.context
-    atexit.unregister(app.close)
-    atexit.unregister(publisher.stop)
     app.context = None
     app.session.pid = os.getpid()
     level = app.log.level
     app.log.setLevel("ERROR")  # it has said these things once
     try:
-        with ports.unbound(app):
+        with ports.unbound(app), Patches() as patches:
+            # Its exit handlers are there already, and must still run after the user's.
+            patches.replace(atexit, "register", lambda handler: handler)
             app.init_sockets()
     finally:
         app.log.setLevel(level)

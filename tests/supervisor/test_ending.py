@@ -50,6 +50,26 @@ def test_a_supervisor_beside_the_kernel_ends_with_it(start_kernel, how):
     wait_until_gone(*pids)
 
 
+SLOW_TO_ANSWER = """
+import atexit, time
+kernel = get_ipython().kernel
+def note(when):
+    with open("seen", "a") as file: print(when, kernel.iopub_thread.thread.is_alive(), file=file)
+async def shut_down(*request):
+    await kernel.shutdown_request(*request); time.sleep(0.5); note("answering")
+kernel.control_handlers["shutdown_request"] = shut_down
+atexit.register(note, "exiting");
+"""
+
+
+def test_output_works_until_shut_down_is_answered_and_exit_handlers_have_run(each_kernel):
+    each_kernel.run(SLOW_TO_ANSWER)
+    crash(each_kernel)
+    each_kernel.manager.request_shutdown()
+    assert each_kernel.manager.provisioner.process.wait(PATIENCE) == 0
+    assert (each_kernel.folder / "seen").read_text() == "answering True\nexiting True\n"
+
+
 def test_with_no_snapshot_the_user_is_told_why_the_kernel_died(each_kernel):
     each_kernel.run("%config NbCancel.snapshot = 'off'")
     current, cell = each_kernel.process(), each_kernel.start_stuck("while True: pass")
