@@ -59,7 +59,9 @@ class Canvas:
         comm.get_comm_manager().register_comm(reopened := _end_of(shown_as))
         # ipywidgets stays silent on a comm that has never sent anything.
         reopened.send({"method": "update", "state": {}, "buffer_paths": []})
-        box = self._visible(ipywidgets.Box, classes, children=list(children), comm=reopened)
+        box = self._visible(
+            ipywidgets.Box, classes, children=list(children), comm=reopened, model_id=shown_as
+        )
         box.send_state()
         return box
 
@@ -131,14 +133,15 @@ class Canvas:
         layout = self._once("layout", lambda: self._make(ipywidgets.Layout))
         return self._make(kind, layout=layout, _dom_classes=list(classes), **traits)
 
-    def _make(self, kind: type, **traits: Any) -> Any:
-        widget = kind(**traits)
-        self._open[widget.model_id] = widget
-        self._share_ids()
+    def _make(self, kind: type, model_id: str = "", **traits: Any) -> Any:
+        model_id = model_id or uuid.uuid4().hex
+        self._share_ids(model_id)  # first, as the process may end as soon as it has opened it
+        self._open[model_id] = widget = kind(model_id=model_id, **traits)
         return widget
 
-    def _share_ids(self) -> None:
-        self._open_ids[:] = " ".join(self._open).encode()[:_ID_BYTES].ljust(_ID_BYTES, b"\0")
+    def _share_ids(self, *about_to_open: str) -> None:
+        ids = " ".join([*self._open, *about_to_open])
+        self._open_ids[:] = ids.encode()[:_ID_BYTES].ljust(_ID_BYTES, b"\0")
 
 
 def style_sheet() -> str:

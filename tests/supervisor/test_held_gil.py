@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from nbcancel.kernel.application import BUTTON_PREFIX
 from tests.harness.shared import EACH_IPYKERNEL, shared_kernel
 from tests.harness.stuck import HOLDS_THE_GIL, START_A_THREAD, force
 
@@ -92,6 +93,18 @@ def test_a_cell_that_ends_by_itself_keeps_nothing_of_the_line(kernel):
     release(kernel, "ends")
     assert (cell.wait().status, lines_of(cell)[-1]) == ("ok", ("update_display_data", False))
     kernel.wait_until(lambda: not kernel.widget_text().strip(), "the line to go")
+
+
+def test_a_kernel_that_ends_as_it_draws_the_line_leaves_nothing_of_it(kernel):
+    code = """import ipywidgets
+def open_and_stall(button): ipywidgets.Widget.open(button); time.sleep(600)
+ipywidgets.Button.open = open_and_stall
+time.sleep(600)"""
+    current, cell = kernel.process(), kernel.start(code, stop_on_error=False)
+    kernel.wait_until(lambda: any(name.startswith(BUTTON_PREFIX) for name in kernel.widgets))
+    current.kill()
+    cell.wait()
+    kernel.wait_until(lambda: not kernel.widgets, "its widgets to close")
 
 
 def test_the_cells_text_stays_text(kernel):
