@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import pickle
@@ -45,7 +46,10 @@ class Supervisor:
         self._poller = Poller()
         self._relay = relay = Relay(setup, self._poller)
         relay.takes_request, relay.takes_output = self._takes_request, self._takes_output
-        self._succession = Succession(self._processes, relay, self._shared, self._ends.standby)
+        lose = functools.partial(self._end_cell, kernel_is_lost=True)
+        self._succession = Succession(
+            self._processes, relay, self._shared, self._ends.standby, lose
+        )
         self._report = deaths.CrashReport(self._ends.crashes)
         self._poller.add(self._ends.link, self._read_link)
         self._poller.add(self._report.pipe, self._read_report)
@@ -88,7 +92,7 @@ class Supervisor:
             self._read_link()
             self._loss = self._explain(-crash)
             self._processes.end_kernel()
-        elif (cell := self._cell) and cell.is_running:
+        elif (cell := self._cell) and cell.is_running and not self._succession.is_ending_kernel:
             self._watch(cell)
 
     def _watch(self, cell: WatchedCell) -> None:
@@ -137,7 +141,6 @@ class Supervisor:
                 self._shared.is_archived = pid == self._shared.snapshot
             case ("take over", pid, serving):
                 self._succession.take_over(pid, serving)
-                self._end_cell(kernel_is_lost=True)
             case ("serving",):
                 self._succession.is_unproven, self._loss = False, None
                 self._report.clear()

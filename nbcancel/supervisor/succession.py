@@ -13,6 +13,7 @@ anyway. Each snapshot gets one try, so a crash in the recovery is a death and no
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO
 
@@ -33,6 +34,8 @@ class Succession:
     _relay: Relay
     _shared: SharedState
     _standby: int
+    # Called once all that the old kernel has sent has been passed on.
+    _end_cell: Callable[[], None]
     kernel_has_ended: bool = False
     #: From when a successor is the kernel until it has the notebook back.
     is_unproven: bool = False
@@ -44,6 +47,10 @@ class Succession:
     @property
     def is_under_way(self) -> bool:
         return self._called == self._shared.snapshot and procfs.is_alive(self._called)
+
+    @property
+    def is_ending_kernel(self) -> bool:
+        return self._asking is not None
 
     def call_on_snapshot(self, order: Order) -> None:
         snapshot = self._shared.snapshot
@@ -76,6 +83,7 @@ class Succession:
         self._shared.step_id = self._shared.snapshot = 0
         self._processes.set_kernel(pid)
         self._relay.catch_up()
+        self._end_cell()
         self._inheritance = file = file_in_memory()  # a packet would not hold large requests
         pickle.dump(self._relay.hand_over(serving), file)
         file.flush()

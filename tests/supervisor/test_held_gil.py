@@ -107,6 +107,31 @@ time.sleep(600)"""
     kernel.wait_until(lambda: not kernel.widgets, "its widgets to close")
 
 
+def test_a_line_that_the_kernel_draws_as_it_salvages_is_not_a_second_one(start_kernel):
+    kernel = start_kernel()
+    # The supervisor reads nothing from the salvage's start until the snapshot asks to take over.
+    kernel.run(f"""import os, signal, threading
+from nbcancel.recovery.link import Link
+from nbcancel.supervisor.output_area import OutputArea
+drawn, display, tell = threading.Event(), OutputArea.display, Link.tell
+def display_and_note(*args, **names): display(*args, **names); drawn.set()
+def tell_and_wake(link, kind, *rest):
+    tell(link, kind, *rest)
+    if kind == 'take over': os.kill({kernel.pid}, signal.SIGCONT)
+OutputArea.display, Link.tell = display_and_note, tell_and_wake
+class Slow:
+    def __reduce__(self):
+        os.kill({kernel.pid}, signal.SIGSTOP); drawn.wait()
+        return int, ()""")
+    cell = kernel.start(f"made = Slow()\n{HOLDS_THE_GIL}", stop_on_error=False)
+    kernel.wait_for_widgets("in native code")
+    kernel.click("Cancel")
+    kernel.click("Force stop")
+    assert cell.wait().ename == "Cancelled"
+    assert lines_of(cell).count(("display_data", True)) == 1
+    kernel.wait_until(lambda: not kernel.widgets, "its widgets to close")
+
+
 def test_the_cells_text_stays_text(kernel):
     cell = kernel.start("'<b>' and hold_until('text')")
     kernel.wait_for_widgets("in native code")
