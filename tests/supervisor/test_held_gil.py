@@ -66,6 +66,7 @@ def test_a_line_that_the_kernel_has_drawn_goes_on_and_leaves_no_stale_place(kern
     (kernel.folder / "drawn").unlink(missing_ok=True)
     cell = kernel.start(code, stop_on_error=False)
     kernel.wait_for_widgets("line 1")
+    kernel.wait_until(lambda: lines_of(cell), "its widgets to be displayed")
     (kernel.folder / "drawn").touch()
     kernel.wait_for_widgets("in native code at line 2")
     assert "line 1" not in kernel.widget_text()
