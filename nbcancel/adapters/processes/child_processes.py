@@ -110,6 +110,17 @@ class ChildProcesses(Member):
         return [process for process in living if is_alive(process)]
 
     def _ask(self) -> None:
+        """Also ask what started during the search, but not the clean-up that asking sets off."""
+        if self._asked.issuperset(self._living):
+            return
+        earlier = set(psutil.pids())
+        self._signal_living()
+        found = self._find()
+        # What is left once all the earlier ones have ended is no longer their clean-up.
+        self._living = [process for process in found if process.pid in earlier] or found
+        self._signal_living()
+
+    def _signal_living(self) -> None:
         for process in self._living:
             if process not in self._asked:
                 self._asked.add(process)

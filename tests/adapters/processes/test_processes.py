@@ -1,6 +1,12 @@
+import contextlib
+import os
+from pathlib import Path
+
 import psutil
 import pytest
 
+from nbcancel.adapters.processes import child_processes
+from tests.adapters.hosts import ScriptHost
 from tests.harness.waiting import is_alive, wait_until, wait_until_gone
 
 
@@ -32,15 +38,32 @@ def test_every_kind_of_child_is_gone_when_the_step_ends(host):
     assert "killed" not in outcome.notes
 
 
+# A shell runs its trap only when its command has ended, so that command must be asked too.
+CLEANS_UP = "trap 'sleep 0.4 && touch saved.mark; exit' INT; "
+
+
 def test_a_child_is_asked_first_and_gets_to_clean_up(host):
-    host.stop(
-        """
-        script = "trap 'sleep 0.4; touch saved.mark; exit' INT; touch child.mark; sleep 600"
-        subprocess.run(["sh", "-c", script])
-        """,
-        "child",
-    )
+    host.stop(f"subprocess.run({CLEANS_UP!r} + shell('child'), shell=True)", "child")
     assert host.marked("saved")
+
+
+def test_a_command_that_starts_while_stop_looks_for_processes_is_asked_too(tmp_path, monkeypatch):
+    host = ScriptHost(tmp_path, monkeypatch, in_block=False)
+    os.mkfifo("go")
+    look = child_processes._children_by_parent
+
+    def look_and_be_overtaken(roots):
+        found = look(roots)
+        if not host.marked("late"):
+            Path("go").write_text("\n")
+            wait_until(lambda: host.marked("late"))
+        return found
+
+    monkeypatch.setattr(child_processes, "_children_by_parent", look_and_be_overtaken)
+    script = CLEANS_UP + ": > child.mark; read line < go; "
+    with contextlib.closing(host):
+        host.stop(f"subprocess.run({script!r} + shell('late'), shell=True)", "child")
+    assert host.marked("late", "saved")
 
 
 def test_a_child_that_does_not_listen_is_killed_after_the_grace(host):
