@@ -96,15 +96,17 @@ def test_a_cell_that_ends_by_itself_keeps_nothing_of_the_line(kernel):
     kernel.wait_until(lambda: not kernel.widget_text().strip(), "the line to go")
 
 
-def test_a_kernel_that_ends_as_it_draws_the_line_leaves_nothing_of_it(kernel):
-    code = """import ipywidgets
+@pytest.mark.parametrize("ipykernel", [6, 7])
+def test_a_kernel_that_ends_as_it_draws_the_line_leaves_nothing_of_it(start_kernel, ipykernel):
+    kernel = start_kernel(ipykernel)  # a shared one may still have an earlier cell's button
+    code = """import ipywidgets, time
 def open_and_stall(button): ipywidgets.Widget.open(button); time.sleep(600)
 ipywidgets.Button.open = open_and_stall
 time.sleep(600)"""
     current, cell = kernel.process(), kernel.start(code, stop_on_error=False)
     kernel.wait_until(lambda: any(name.startswith(BUTTON_PREFIX) for name in kernel.widgets))
     current.kill()
-    cell.wait()
+    assert "Your variables are as they were" in cell.wait().traceback
     kernel.wait_until(lambda: not kernel.widgets, "its widgets to close")
 
 
