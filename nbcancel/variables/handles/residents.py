@@ -1,4 +1,4 @@
-"""The values that a worker keeps on a notebook's behalf. All of this runs in the worker."""
+"""The values that a worker keeps on a notebook's behalf."""
 
 from __future__ import annotations
 
@@ -114,8 +114,12 @@ def contains_runtime(value: Any) -> bool:
 
 
 def globals_needed_by(value: Any) -> used_names.Usage:
-    needed, namespace = used_names.Usage(), worker_namespace()
-    for found in reachable_from(value):
+    return globals_used_by(reachable_from(value), worker_namespace())
+
+
+def globals_used_by(objects: Iterable[Any], namespace: dict[str, Any]) -> used_names.Usage:
+    needed = used_names.Usage()
+    for found in objects:
         if type(found) is types.FunctionType and found.__globals__ is namespace:
             needed.add(used_names.of_function(found.__code__))
         elif origins.was_written_by_user(found):  # mentioning its module brings that along

@@ -18,7 +18,6 @@ from nbcancel.variables.changes.patching import Patch
 from nbcancel.variables.handles import residents
 from nbcancel.variables.handles.handle import Handle, target_of
 from nbcancel.variables.modules.main_module import worker_namespace
-from nbcancel.variables.modules.used_names import Usage
 from nbcancel.variables.pickling.packing import Packer, as_sendable
 from nbcancel.variables.pickling.reducers import by_type, tensors
 from nbcancel.variables.pickling.regions import Region, RegionIndex, differing_runs
@@ -90,7 +89,8 @@ class Link:
         """``objects`` are by their position at the worker's end."""
         self.token = token
         self.handles = weakref.WeakSet(handles)
-        self.usage = Usage()
+        # They are not packed again, and a resident's own thread may have dropped them by now.
+        self.usage = residents.globals_used_by(objects.values(), namespace)
         for handle in handles:
             self.usage.add(target_of(handle).resident.usage)
             target_of(handle).link = self

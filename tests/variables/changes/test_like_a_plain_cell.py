@@ -444,6 +444,23 @@ CASES = {
         ---
         print(alias, weights)
     """,
+    # A pool's threads may drop a task while the reply is packed. Here, describing it does that.
+    "a_function_that_a_resident_drops_keeps_its_globals": """
+        import threading
+        class Tasks:
+            def __init__(self, *tasks): self.lock = threading.Lock(); self.tasks = [*tasks]
+            def __repr__(self): self.tasks = []; return 'tasks'
+        def task(): return rate
+        rate = 1
+        ---
+        # step
+        tasks = Tasks(task)
+        ---
+        rate = 2
+        ---
+        # step
+        print(tasks.lock.locked(), task())
+    """,
 }
 PLACE = re.compile(r"\S+\.py:\d+")  # of a warning
 ENDS_IN_AN_ERROR = {"classes", "deleted_names", "imports", "error_keeps_the_changes"}
