@@ -6,8 +6,8 @@ Threads survive neither, so whatever owns a thread, a lock, a descriptor or a ch
 do. It says so by subclassing ``Participant`` and adding itself to ``participants``.
 
     kernel          before_snapshot -+- the cell ends: after_snapshot
-                                     `- it is stuck: losses, before_archive, before_recovery
-    snapshot        after_fork(is_snapshot=True) ........ after_recovery
+                                     `- it is stuck: losses, before_archive, reducers, before_recovery
+    snapshot        after_fork(is_snapshot=True) ........ losses, after_recovery
     fresh interpreter .................................... after_recovery
     a user's fork   after_fork(is_snapshot=False)
 """
@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from .log import call_and_log
+from .log import call_and_log, suppress_and_log
 
 
 class Stage(IntEnum):
@@ -30,14 +30,31 @@ class Stage(IntEnum):
 
     #: A fresh interpreter has yet to start IPython. A rollback has no such stage.
     INTERPRETER = 0
+    #: A rollback has yet to start any thread, so whatever another has locked is locked for good.
+    LOCKS = 1
     #: The kernel has sockets again.
-    PLUMBING = 1
-    #: The user's files, pools and databases are mended.
-    OBJECTS = 2
+    PLUMBING = 2
+    #: The user's databases, writers, pools and children are mended.
+    OBJECTS = 3
+    #: The user's other files are.
+    FILES = 4
     #: Timers and signals go on. No earlier: an overdue timer may want to send something.
-    TIMERS = 3
+    TIMERS = 5
     #: The variables are back.
-    NOTEBOOK = 4
+    NOTEBOOK = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Loss:
+    """Something that a recovery does not keep. It is told as "con (``what``). ``remedy``"."""
+
+    what: str
+    #: The one thing to do about it, as a sentence.
+    remedy: str = ""
+    #: The report names the variables that lead to this. If none does, the loss is left out.
+    thing: object = None
+    #: Unless this is set, for a loss that matters even so.
+    is_always_told: bool = False
 
 
 @dataclass(eq=False, repr=False)
@@ -52,18 +69,38 @@ class Recovery:
     carried: dict[str, Any] = field(default_factory=dict)
     #: On a restart, the descriptors that ``before_recovery`` wants to stay open.
     descriptors: set[int] = field(default_factory=set)
-    #: Whether a snapshot does the work. It has no threads, and none of the user's descriptors.
+    #: Whether a snapshot does the work. It has no threads, and is nobody's parent.
     from_snapshot: bool = False
-    #: On a rollback, the objects that may need mending, once somebody has searched for them.
-    objects: list[Any] | None = None
-    #: On a rollback, the objects that ``after_recovery`` has found to be of no more use, by id.
-    dead: dict[int, object] = field(default_factory=dict)
+    #: From a snapshot: by number, each ``Descriptor`` of the user's, and when the cell began.
+    files: dict[int, Any] = field(default_factory=dict)
+    cell_began: float = 0.0
+    #: Those that do not go on. As a rule the abandoned cell has used them.
+    cut: dict[int, Any] = field(default_factory=dict)
+    #: Those of them that a participant's ``losses`` has named, or knows that it will mend.
+    explained: set[int] = field(default_factory=set)
+    #: From a snapshot: the pipes and sockets that have been used since the fork.
+    had_traffic: set[int] = field(default_factory=set)
+    #: From a snapshot: by id, what the variables lead to that the abandoned cell mentions.
+    used_by_cell: dict[int, Any] = field(default_factory=dict)
+    #: Whether the old kernel may yet go on, so that nothing outside this process may be changed.
+    kernel_lives: bool = False
+    #: Whether it is only looked at, for the warning after a first Stop.
+    is_forecast: bool = False
+    #: What ``after_recovery`` has failed to mend, against expectation.
+    failures: list[Loss] = field(default_factory=list)
+    #: All objects by type, once somebody has searched for some.
+    objects: dict[type, list[Any]] | None = None
     #: On a rollback, where to put the old process's sockets, which must never be collected.
     retired: list[object] = field(default_factory=list)
     #: What to tell the user, if there is no cell to show it under.
     report: str = ""
     #: The stage that ``after_recovery`` is being called for.
     stage: Stage = Stage.INTERPRETER
+
+    def __reduce__(self) -> Any:
+        """What is known of the old process's objects stays behind."""
+        names = ("carried", "descriptors", "from_snapshot", "report")
+        return Recovery, (self.restarts,), {name: getattr(self, name) for name in names}
 
 
 class Participant:
@@ -83,9 +120,21 @@ class Participant:
     def after_fork(self, is_snapshot: bool) -> None:
         """This is the child, and has no other thread. Any lock may be held for good."""
 
-    def losses(self, recovery: Recovery) -> list[str]:
-        """Name, for the user, what ``recovery`` costs. This changes nothing."""
+    def losses(self, recovery: Recovery) -> list[Loss]:
+        """What ``recovery`` will cost, for the warning and the report alike. It mends nothing."""
         return []
+
+    def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
+        """By base class, what stands in for ``__reduce__`` in the archive of a restart.
+
+        Each may be called often, and for a restart that is called off, so it must change nothing
+        outside ``recovery``. To lose the value it raises ``PicklingError``, with what to do.
+        """
+        return {}
+
+    def unnamed_values(self, recovery: Recovery) -> dict[str, object]:
+        """What a restart must take along even if no variable holds it, by what to call it."""
+        return {}
 
     def before_archive(self) -> None:
         """The variables are about to be written out, for a restart that may yet be called off."""
@@ -133,9 +182,20 @@ class Participants:
         for participant in self._now():
             participant.after_snapshot()
 
-    def losses(self, recovery: Recovery) -> list[str]:
-        by_stage = sorted(self._now(), key=lambda participant: participant.stage)
-        return [loss for participant in by_stage for loss in participant.losses(recovery)]
+    def losses(self, recovery: Recovery) -> list[Loss]:
+        losses = list[Loss]()
+        for participant in sorted(self._now(), key=lambda participant: participant.stage):
+            with suppress_and_log():
+                losses += participant.losses(recovery)
+        return losses
+
+    def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
+        tables = (participant.reducers(recovery) for participant in self._now())
+        return {kind: reducer for table in tables for kind, reducer in table.items()}
+
+    def unnamed_values(self, recovery: Recovery) -> dict[str, object]:
+        tables = (participant.unnamed_values(recovery) for participant in self._now())
+        return {name: value for table in tables for name, value in table.items()}
 
     def before_archive(self) -> None:
         for participant in self._now():

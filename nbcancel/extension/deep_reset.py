@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from IPython.core.error import StdinNotImplementedError, UsageError
 
-from nbcancel._util import debug
+from nbcancel._util import Recovery, debug
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import Cancelled, Deadline, checkpoint, context, frames
 from nbcancel.devices.reset import ResetReport, begin_hooks
@@ -36,7 +36,8 @@ class DeepReset:
         self._runtimes, app, link = live_runtimes(), self._coordinator.app, self._coordinator.link
         self._coordinator.drop_snapshot()
         try:
-            self.restart = Restart(app, link, "as data", in_cell=in_cell, tries_loading=asks)
+            options = {"in_cell": in_cell, "tries_loading": asks}
+            self.restart = Restart(app, link, "as data", Recovery(restarts=True), **options)
         except reports.CannotRestart as why:
             raise UsageError(f"nothing was reset, as {why}") from None
 

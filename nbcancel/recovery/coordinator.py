@@ -21,6 +21,7 @@ from nbcancel import cancel
 from nbcancel._util import (
     Participant,
     Patches,
+    Recovery,
     call_and_log,
     debug,
     describe_error,
@@ -41,17 +42,17 @@ from nbcancel.kernel.stops import StopListener
 from nbcancel.steps import Step
 from nbcancel.supervisor.protocol import CellStart, Order
 
-from . import cell_state, handover, reports
+from . import cell_state, forecast, handover, reports
 from .crash_reports import CrashReports
 from .link import Link
 from .restart.leave import Restart
 from .restore.history import History
-from .restore.pools import Pools, ResourceTrackers, UserThreads
 from .restore.salvage import CellBaseline
-from .restore.user_files import UserFiles
+from .restore.users_things import UsersThings
 from .running_cell import RunningCell, busy_runtime
 from .snapshot import native
 from .snapshot.forking import Forker, NoSnapshot
+from .snapshot.user_descriptors import UserDescriptors
 from .successor import Successor
 
 _LAST_CHANCE_SECONDS = 0.3
@@ -76,18 +77,19 @@ class Coordinator(Participant):
         self._may_fork, self._shows_line = may_fork, shows_line
         self._cell: RunningCell | None = None
         self._ending = threading.Lock()
-        history = History(app.shell)
-        files, crashes = UserFiles(app, history), CrashReports(link)
-        self._successor = Successor(app, link, stops, history, files)
+        history, crashes = History(app.shell), CrashReports(link)
+        self._held = held = UserDescriptors(app, lambda: history.path)
+        users = UsersThings(app, held, history, link.contact.ends.shared)
+        self._successor = Successor(app, link, stops, held, users.files)
         first_pid = link.contact.first_pid
         suspender = native.ThreadSuspender(self._should_suspend, self._on_suspend, first_pid)
-        must_wait = self._successor.must_be_waited_for
-        self._forker = Forker(suspender, link, history.at_rest, must_wait)
+        self._forker = Forker(suspender, link, history.at_rest, held.look)
         self._patches = Patches()
-        own = self, app, self._forker, suspender, history, files, crashes
-        for participant in (*own, Pools(), ResourceTrackers(), UserThreads()):
+        for participant in (self, app, self._forker, suspender, history, crashes, held, *users.all):
             participants.add(participant)
             self._patches.callback(participants.remove, participant)  # which keeps it alive
+        self._patches.callback(held.close)
+        self._patches.callback(users.close)
         self._patches.callback(crashes.remove)
         for name in ("wait", "wait3"):
             self._patches.replace(os, name, self._without_snapshot(getattr(os, name)))
@@ -153,6 +155,7 @@ class Coordinator(Participant):
         if (cell := self._cell) and (snapshot := cell.snapshot):
             debug("no more snapshot for step %d, as %s", cell.step.id, why)
             cell.snapshot, cell.why_no_snapshot, self._shared.snapshot = None, why, 0
+            self._held.snapshot = 0
             self._forker.drop(snapshot, wait=True)
 
     def leave(self, restart: Restart) -> NoReturn:
@@ -175,6 +178,14 @@ class Coordinator(Participant):
                 cell.step.cancel(force)
             case ("advised", step_id) if cell and cell.step.id == step_id:
                 cell.step.skip_advice()
+            case ("forecast", step_id) if cell and cell.step.id == step_id:
+                spawn("forecast", forecast.tell, self.link, step_id, self._forecast)
+
+    def _forecast(self) -> str:
+        """For a cell that has no snapshot to make it."""
+        recovery = Recovery(restarts=True, is_forecast=True)
+        restart = Restart(self.app, self.link, "whole", recovery, in_cell=False)
+        return reports.forecast(restart.report_lines())
 
     def _announce(self, cell: RunningCell) -> None:
         step, snapshot = cell.step, cell.snapshot
@@ -193,6 +204,7 @@ class Coordinator(Participant):
             raise NoSnapshot(why)
         in_snapshot = functools.partial(self._successor.run, cell)
         cell.snapshot = self._forker.fork(in_snapshot)
+        self._held.snapshot = cell.snapshot.pid if cell.snapshot else 0
 
     def _without_snapshot(self, wait: Callable[..., Any]) -> Callable[..., Any]:
         """Code that waits for all of its children would wait for the snapshot for ever."""
@@ -245,7 +257,7 @@ class Coordinator(Participant):
                 kind = Expired if isinstance(reason, Expired) else str
                 self.link.tell("stuck", kind(str(reason)[:_LONGEST_REASON]))
             with contextlib.suppress(OSError, EOFError):
-                handover.send(self.app, cell, snapshot)
+                handover.send(self.app, cell, snapshot, self._held.files())
             while snapshot.is_alive:  # it has this process ended, unless it has just given up
                 time.sleep(0.01)
         self._restart(cell, reason or "Stop was pressed")
@@ -259,7 +271,7 @@ class Coordinator(Participant):
             debug("step %d is stuck: restarting, as %s", step.id, why.partition(" (")[0])
             self.drop_snapshot()
         try:
-            restart = Restart(self.app, self.link, "whole", in_cell=False)
+            restart = Restart(self.app, self.link, "whole", Recovery(restarts=True), in_cell=False)
         except Exception as error:
             cause = error if isinstance(error, reports.CannotRestart) else cancel.summarize(error)
             step.note(f"{step.title} cannot be forced, as {cause}. The kernel is left as it is.")

@@ -5,9 +5,13 @@ All of it is a bonus. The kernel may be unable to say anything, or crash as it t
 
 from __future__ import annotations
 
+import os
 import time
 from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing import reduction
 from multiprocessing.connection import Connection
+from typing import Any
 
 from nbcancel._util import (
     Recovery,
@@ -21,9 +25,12 @@ from nbcancel._util import (
 from nbcancel.kernel.application import KernelApp
 
 from . import reports
-from .restore import salvage
+from .restore import salvage, streams, writers
+from .restore.user_files import UserFiles
 from .running_cell import RunningCell
+from .snapshot import descriptors, file_locks
 from .snapshot.forking import Snapshot
+from .snapshot.snapshot_process import SnapshotProcess
 
 # How long the stuck process may pause between two messages.
 _PAUSE_SECONDS = 2.0
@@ -38,15 +45,20 @@ class HandoverState:
     stuck_at: list[str] = field(default_factory=list)
     salvaged: dict[str, bytes] = field(default_factory=dict)
     unsalvaged: list[str] = field(default_factory=list)
+    #: By number, a copy of each descriptor through which the kernel has locked a file.
+    locked: dict[int, int] = field(default_factory=dict)
     is_complete: bool = False
 
 
-def send(app: KernelApp, cell: RunningCell, snapshot: Snapshot) -> None:
-    """The kernel's end. The most needed goes first, as it may break off anywhere."""
+def send(app: KernelApp, cell: RunningCell, snapshot: Snapshot, files: list[int]) -> None:
+    """The kernel's end. The most needed goes first, as it may break off anywhere.
+
+    ``files`` are the user's descriptors of files.
+    """
     pipe, baseline = snapshot.pipe, cell.baseline
 
-    def old_digest(name: str) -> object:
-        pipe.send(("digest", name))
+    def ask(*question: object) -> Any:
+        pipe.send(question)
         return pipe.recv()
 
     def send_value(name: str, packed: bytes) -> None:
@@ -61,21 +73,42 @@ def send(app: KernelApp, cell: RunningCell, snapshot: Snapshot) -> None:
         with suppress_and_log():
             source = app.shell.transform_cell(cell.raw_cell)
             names = baseline.candidates(source, app.shell.user_ns_hidden)
-            pipe.send(("unsalvaged", baseline.save(names, old_digest, send_value)))
-    participants.before_recovery(Recovery(restarts=False))
+            pipe.send(("unsalvaged", baseline.save(names, partial(ask, "digest"), send_value)))
+    recovery = Recovery(restarts=False)
+    participants.before_recovery(recovery)
+    with suppress_and_log():
+        _pass_locks(pipe, files)
+        if written := set(filter(descriptors.is_written, files)):
+            ask("judge", False)
+            streams.flush(recovery, written)
+            writers.close(recovery, ask("judge", True))
     call_and_log(app.flush_output)
     pipe.send(("is_complete", True))
 
 
-def receive(pipe: Connection, kernel: int, baseline: salvage.CellBaseline) -> HandoverState:
+def _pass_locks(pipe: Connection, files: list[int]) -> None:
+    """Then they are not free for a moment, in which a process that waits for one would get it."""
+    for number in files:
+        if any(lock.kind != "POSIX" for lock in file_locks.held_by(os.getpid(), number)):
+            pipe.send(("locked", number))
+            reduction.send_handle(pipe, number, 0)
+
+
+def receive(
+    process: SnapshotProcess, baseline: salvage.CellBaseline, files: UserFiles, recovery: Recovery
+) -> HandoverState:
     """The snapshot's end."""
-    state = HandoverState()
+    state, pipe, kernel = HandoverState(), process.pipe, process.kernel
     with suppress_and_log():
         is_talking = _begins(pipe, kernel)
         while is_talking and not state.is_complete and pipe.poll(_PAUSE_SECONDS):
             match pipe.recv():
                 case ("digest", name):
                     pipe.send(baseline.digest(name))
+                case ("judge", after_flush):
+                    pipe.send(files.judge(recovery, after_flush=after_flush))
+                case ("locked", number):
+                    state.locked[number] = reduction.recv_handle(pipe)
                 case ("value", name):
                     state.salvaged[name] = pipe.recv_bytes()
                 case (name, value):

@@ -70,11 +70,15 @@ class Link(Participant):
             self._thread.join()
         self._hear = self._thread = None
 
-    def is_called(self, seconds: float) -> bool:
-        """Whether a message comes on the standby socket within that time."""
+    def poll_standby(self, seconds: float, wakeup: int | None) -> tuple[Any, ...] | None:
+        """A message for this process, if one comes in time and before ``wakeup`` is readable."""
         poller = select.poll()
-        poller.register(self._ends.standby, select.POLLIN)
-        return bool(poller.poll(1000 * seconds))
+        for number in {self._ends.standby, wakeup or self._ends.standby}:
+            poller.register(number, select.POLLIN)
+        if self._ends.standby not in dict(poller.poll(1000 * seconds)):
+            return None
+        pid, *message = protocol.receive(self._ends.standby)
+        return tuple(message) if pid == os.getpid() else None
 
     def wait_on_standby(self, *kinds: str) -> tuple[Any, ...]:
         """The next message for this process of one of these kinds. May raise ``EOFError``."""

@@ -29,26 +29,28 @@ def with_causes(lost: dict[str, str]) -> str:
     return "; ".join(f"{', '.join(names)} ({cause})" for cause, names in by_cause.items())
 
 
-def of_kind(kind: str, names: list[str]) -> list[str]:
-    """One loss that lists ``names``, or none if there are none."""
-    return [f"{kind} {listed(names)}"] if names else []
-
-
 def advice(why: str | None, runtimes: list[str]) -> str:
     """What a force would do: restart, if there is a reason ``why``, and otherwise roll back."""
     if not why:
         return (
             "Press Stop again, or Force stop, to force it. If it is in native code, the cell is "
-            "then abandoned: variables go back to how they were before it, and threads, open "
-            "connections and files that are being written do not survive."
+            "then abandoned: variables go back to how they were before it. Threads do not "
+            "survive, nor do the connections and writable files that the cell has used."
         )
     may_use_gpu = set(runtimes) - {"Polars"}
     gpu = " GPU values that can no longer be read are lost too." if may_use_gpu else ""
     return (
         "Press Stop again, or Force stop, to force it. If it is in native code, the variables then "
         f"move to a fresh interpreter ({why}). Those that cannot be pickled are lost, and so are "
-        f"threads, connections and workers.{gpu}"
+        f"threads and workers.{gpu}"
     )
+
+
+def forecast(losses: list[str], why_restart: str = "") -> str:
+    """``losses`` are the lines that the report would have."""
+    way = why_restart and f"move the variables to a fresh interpreter ({why_restart}), and "
+    cost = "cost this:" if losses else "lose nothing from before the cell."
+    return "\n".join([f"As things stand, a force would {way}{cost}", *losses])
 
 
 def advice_with_gil_held(why: str | None, runtimes: list[str], *, has_snapshot: bool) -> str:
@@ -90,10 +92,6 @@ def stuck_at(told: list[str], order: Order) -> list[str]:
     return told or ([f"It was {order.place}"] if order.place else [])
 
 
-def not_kept(gone: list[str]) -> list[str]:
-    return [f"Did not survive: {'; '.join(gone)}."] if gone else []
-
-
 def after_crash(error: BaseException, losses: list[str], why_restart: str = "") -> BaseException:
     """The supervisor's error, with what has become of the variables."""
     moved = why_restart and f", and have moved to a fresh interpreter ({why_restart})"
@@ -106,7 +104,7 @@ def after_rollback(step: Step, stuck_at: list[str], gone: list[str], unsalvaged:
         f"{step.title} was stuck in native code and has been abandoned. Variables are rolled back "
         f"to how they were before it. {_OUTSIDE}",
         *stuck_at,
-        *not_kept(gone),
+        *gone,
     ]
     if step.salvaged:
         how = step.how_to_take("salvaged")

@@ -6,36 +6,39 @@ first statement. So IPython answers the cell as it would any other.
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
-from dataclasses import dataclass, field
-from typing import NoReturn
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
-from nbcancel._util import Recovery, Stage, debug, participants, report_failure
+from nbcancel._util import Loss, Recovery, Stage, debug, participants, report_failure
 from nbcancel.adapters.processes import child_processes
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import Level
 from nbcancel.kernel import ports, rewiring
 from nbcancel.kernel.application import KernelApp
 from nbcancel.kernel.stops import StopListener
-from nbcancel.supervisor.connections import borrowed
 from nbcancel.supervisor.protocol import Inheritance, Order
+from nbcancel.variables import used_names
 from nbcancel.variables.archive import RuntimesGo
 
 from . import handover, reports
+from .choice import Choice, Chooser
+from .forecast import ForecastProcess
 from .handover import HandoverState
 from .link import Link
 from .restart.leave import Restart
-from .restore.history import History
+from .restore.live_objects import reach
+from .restore.loss_names import describe
 from .restore.salvage import Salvaged
 from .restore.user_files import UserFiles
 from .running_cell import RunningCell
 from .snapshot import descriptors, native
-from .snapshot.descriptors import Descriptor
+from .snapshot.forking import native_threads
 from .snapshot.snapshot_process import SnapshotProcess, give_up
+from .snapshot.user_descriptors import UserDescriptors
 
 _GPU_RUNTIMES = {"PyTorch", "CuPy"}
-_MOST_KNOWN_SOCKETS = 500
 
 
 @dataclass
@@ -45,67 +48,106 @@ class Successor:
     _app: KernelApp
     _link: Link
     _stops: StopListener
-    _history: History
+    _held: UserDescriptors
     _files: UserFiles
-    _plumbing: list[str] = field(default_factory=list)
-    # In a snapshot: the descriptors of the connections that ZeroMQ had.
-    _connections: set[int] = field(default_factory=set)
-
-    def must_be_waited_for(self, kept: set[int]) -> bool:
-        """In the kernel: whether the cell may start only once the snapshot has cut itself off."""
-        return descriptors.any_is_urgent(kept, self._history.path, self._is_plumbing)
 
     def run(self, cell: RunningCell, process: SnapshotProcess) -> None:
         """Be the snapshot. This returns only as the kernel."""
         try:
-            self._connections = set(filter(self._app.owns, descriptors.open_now()))
-            cut = descriptors.cut_off(process.kept, self._history.path)
-            if (order := process.sleep(self._stops.unread_presses)) is None:
-                self._wait_as_archive(cell, process)
-            why, is_lost = process.why_no_rollback, order.error is not None
-            trouble = "has lost its kernel" if is_lost else "is stuck"
-            debug("step %d %s: %s", cell.step.id, trouble, "restart" if why else "rollback")
+            self._held.let_go(process.kept, process.kernel)
+            native_threads.drop_ended(process.kernel)
+            order = self._sleep(cell, process)
+            is_lost = order.error is not None
             # First, so that a stuck kernel is left as it is if this fails.
-            restart = self._prepare_restart() if why else None
+            recovery, choice = self._choose(cell, process, is_lost=is_lost)
+            trouble = "has lost its kernel" if is_lost else "is stuck"
+            way = "restart" if choice.restart else "rollback"
+            debug("step %d %s: %s", cell.step.id, trouble, way)
             if process.thread_count:
                 native.replace_lost_threads(process.thread_count)
             state = HandoverState()
             if not is_lost:
                 if order.gil_holder:
                     process.suspend_gil_holder(order.gil_holder)
-                state = handover.receive(process.pipe, process.kernel, cell.baseline)
+                state = handover.receive(process, cell.baseline, self._files, recovery)
             inheritance = process.take_over(cell.request_id)
             if not state.is_complete:
                 child_processes.kill_marked_since(cell.first_mark)
-            if restart and why:
-                restart.abandon_cell(cell, why)
+            self._files.bring_back(recovery, state.locked)
+            if restart := choice.restart:
+                restart.abandon_cell(cell, choice.why)
                 restart.state.conclude(order, state.stuck_at)
                 participants.before_recovery(restart.recovery)
                 restart.leave(cell)
-            self._roll_back(cell, cut, order, state, inheritance)
+            gone = self._roll_back(recovery, choice.risks, inheritance)
+            self._answer(cell, order, state, gone)
         except BaseException as error:
             report_failure("the snapshot", error)
             give_up("it failed")
 
-    def _is_plumbing(self, number: int, target: str) -> bool:
-        """Whether it is the kernel's own socket, or half of a nameless pair. Neither changes."""
-        if target not in self._plumbing and target.startswith("socket:"):
-            with contextlib.suppress(OSError), borrowed(number) as each:
-                if self._app.owns(number) or not (each.getsockname() or each.getpeername()):
-                    self._plumbing = [*self._plumbing[-_MOST_KNOWN_SOCKETS:], target]
-        return target in self._plumbing
+    def _sleep(self, cell: RunningCell, process: SnapshotProcess) -> Order:
+        forecast, make = ForecastProcess(), functools.partial(self._forecast, cell, process)
+        while True:
+            kind, *order = process.sleep(self._stops.unread_presses, self._held)
+            if kind == "forecast":
+                forecast.start(self._link, cell.step.id, make)
+                continue
+            forecast.end()
+            return order[0] if kind == "order" else self._wait_as_archive(cell, process)
 
-    def _prepare_restart(self, *, tries_starting: bool = True) -> Restart:
+    def _forecast(self, cell: RunningCell, process: SnapshotProcess) -> str:
+        try:
+            with process.first_to_be_killed():
+                recovery, choice = self._choose(cell, process, is_forecast=True)
+        except reports.CannotRestart as why:
+            return f"It cannot be forced, as {why}."
+        if choice.restart:
+            return reports.forecast(choice.restart.report_lines(), choice.why)
+        losses = participants.losses(recovery) + choice.risks
+        return reports.forecast(describe(losses, self._app.shell))
+
+    def _recovery(self, cell: RunningCell, **options: Any) -> Recovery:
+        made = Recovery(False, cell.step.id, cell.step.title, from_snapshot=True, **options)
+        made.files, made.cell_began, made.retired = (
+            self._held.all,
+            self._held.stamp,
+            self._app.retired,
+        )
+        return made
+
+    def _choose(
+        self,
+        cell: RunningCell,
+        process: SnapshotProcess,
+        *,
+        is_lost: bool = False,
+        is_forecast: bool = False,
+    ) -> tuple[Recovery, Choice]:
+        shell, recovery = self._app.shell, self._recovery(cell, is_forecast=is_forecast)
+        names = used_names.of_source(shell.transform_cell(cell.raw_cell)).names()
+        mentioned = [shell.user_ns[name] for name in names if name in shell.user_ns]
+        recovery.used_by_cell = reach(mentioned, follows_code=True)
+        self._files.judge(recovery)
+        # The copy shares what is cut, which may yet grow.
+        prepare = functools.partial(
+            self._prepare_restart, replace(recovery, restarts=True, carried={})
+        )
+        chooser = Chooser(native_threads, recovery, shell.user_ns, prepare)
+        kernel = 0 if is_lost else process.kernel
+        return recovery, chooser.choose(process.why_no_rollback, mentioned, kernel)
+
+    def _prepare_restart(self, recovery: Recovery) -> Restart:
         runtimes_go: RuntimesGo = "not" if _GPU_RUNTIMES.intersection(live_runtimes()) else "whole"
-        options = {"in_cell": True, "from_snapshot": True, "tries_starting": tries_starting}
-        return Restart(self._app, self._link, runtimes_go, **options)
+        return Restart(self._app, self._link, runtimes_go, recovery, in_cell=True)
 
     def _wait_as_archive(self, cell: RunningCell, process: SnapshotProcess) -> NoReturn:
         """Give up all memory, and wait on as a fresh interpreter that has loaded nothing yet."""
         debug("memory is short: writing the archive of step %d", cell.step.id)
+        recovery = self._recovery(cell, kernel_lives=True, cut=dict(self._held.all))
+        recovery.restarts = True
         try:
             with process.first_to_be_killed():
-                restart = self._prepare_restart(tries_starting=False)
+                restart = self._prepare_restart(recovery)
         except reports.CannotRestart:
             give_up("the archive could not be written")
         restart.abandon_cell(cell, reports.ARCHIVED)
@@ -115,48 +157,45 @@ class Successor:
         restart.leave(cell)
 
     def _roll_back(
-        self,
-        cell: RunningCell,
-        cut: list[Descriptor],
-        order: Order,
-        state: HandoverState,
-        inheritance: Inheritance,
+        self, recovery: Recovery, risks: list[Loss], inheritance: Inheritance
+    ) -> list[str]:
+        """Mend all that can be mended, and return the words for the rest."""
+        shell = self._app.shell
+        # Before the mending, which changes what the variables lead to.
+        gone = describe(participants.losses(recovery) + risks, shell)
+        native_threads.note_rollback()
+        participants.after_recovery(recovery, Stage.LOCKS)
+        self._renew_plumbing(recovery, inheritance)
+        for stage in (Stage.OBJECTS, Stage.FILES, Stage.TIMERS, Stage.NOTEBOOK):
+            participants.after_recovery(recovery, stage)
+        gone += describe(recovery.failures, shell)
+        debug("rolled back, with %d losses", len(gone))
+        return gone
+
+    def _answer(
+        self, cell: RunningCell, order: Order, state: HandoverState, gone: list[str]
     ) -> None:
-        step, retired = cell.step, self._app.retired
-        recovery = Recovery(False, step.id, step.title, from_snapshot=True, retired=retired)
-        self._files.cut = self._renew_plumbing(recovery, cut, inheritance)
-        participants.after_recovery(recovery, Stage.OBJECTS)
-        participants.after_recovery(recovery, Stage.TIMERS)
-        gone = participants.losses(recovery)  # now, as the next stage ends the steps that it names
-        participants.after_recovery(recovery, Stage.NOTEBOOK)
-        variables = cell.baseline.namespace.items()
-        names = [name for name, value in variables if id(value) in recovery.dead and name[0] != "_"]
-        debug("rolled back; lost %s and %d more", names, len(gone))
         debug("salvaged %s, but not %s", list(state.salvaged), state.unsalvaged)
+        step = cell.step
         step.salvaged = Salvaged(state.salvaged, cell.baseline)
         step.skip_advice()
-        gone = reports.of_kind("the variables", names) + gone
         if order.error:
-            step.crash = reports.after_crash(order.error, reports.not_kept(gone))
+            step.crash = reports.after_crash(order.error, gone)
         step.request_stop(Level.BREAK_SHIELD, order.reason or "the kernel was lost")
         if not order.error:
             stuck_at = reports.stuck_at(state.stuck_at, order)
             step.note(reports.after_rollback(step, stuck_at, gone, state.unsalvaged))
         self._link.tell("serving")
 
-    def _renew_plumbing(
-        self, recovery: Recovery, cut: list[Descriptor], inheritance: Inheritance
-    ) -> list[Descriptor]:
-        """Give the kernel new sockets, and close the old. Returns the user's share of ``cut``."""
-        app, connections = self._app, self._connections
-        known, per_thread = {app.being_served(), *app.waiting_ids()}, app.per_thread_descriptors()
-        ours = {d.number for d in cut if d.is_marked} | per_thread | connections
+    def _renew_plumbing(self, recovery: Recovery, inheritance: Inheritance) -> None:
+        """Give the kernel new sockets, and close the old."""
+        app = self._app
+        known = {app.being_served(), *app.waiting_ids()}
         with descriptors.marking_new():
             rewiring.rewire(app)
             ports.restore_subshells(app, inheritance.subshells)
             app.enqueue(inheritance.requests, but=known)
             ports.connect(app, self._link.contact.addresses)
             participants.after_recovery(recovery, Stage.PLUMBING)
-        for number in ours.intersection(descriptor.number for descriptor in cut):
+        for number in self._held.plumbing:
             os.close(number)
-        return [descriptor for descriptor in cut if descriptor.number not in ours]

@@ -178,10 +178,10 @@ class BaseSession(Participant):
     def after_fork(self, is_snapshot: bool) -> None:
         self._lock = threading.RLock()
 
-    def losses(self, recovery: Recovery) -> list[str]:
-        if recovery.restarts:
-            return [step.title for step in self.unfinished_steps() if step.is_background]
-        return [step.title for step in self._steps_on_threads(recovery)]
+    def losses(self, recovery: Recovery) -> list[_util.Loss]:
+        background = (step for step in self.unfinished_steps() if step.is_background)
+        steps = background if recovery.restarts else self._steps_on_threads(recovery)
+        return [_util.Loss(step.title, "Run it again.") for step in steps]
 
     def before_recovery(self, recovery: Recovery) -> None:
         if recovery.restarts:

@@ -45,7 +45,9 @@ class WatchedCell:
         self._silence = Silence(memory_watch.kernel, shared, lambda: tell_kernel("ping"))
         self._began, self._cancelled_at = time.monotonic(), math.inf
         self._presses = Presses()
-        self._was_advised = False
+        self._was_advised = self._has_wished = False
+        #: What a force would lose, from when that is known until it has been said.
+        self.forecast = ""
 
     @property
     def is_running(self) -> bool:
@@ -73,6 +75,14 @@ class WatchedCell:
         self._tell("cancel", self.start.step_id, label == line.FORCE)
         return True
 
+    def take_wish_for_forecast(self) -> bool:
+        """True once, when a first Stop has gone unanswered for long enough."""
+        cancelled_for = time.monotonic() - min(self._cancelled_at, self._shared.cancelled_at)
+        is_settled = self._reason_to_force() or self._shared.is_shielded or self._shared.is_archived
+        is_due = cancelled_for >= PRESS_SECONDS / 2 and not (self._has_wished or is_settled)
+        self._has_wished |= is_due
+        return is_due
+
     def seconds_to_next_look(self) -> float:
         seconds = _FORCED_LOOK_SECONDS if self._reason_to_force() else _LOOK_SECONDS
         return min(seconds, self.memory.seconds_to_next_look())
@@ -81,6 +91,9 @@ class WatchedCell:
         """Say what the kernel cannot. Returns an order if the cell must be abandoned."""
         now, reason = time.monotonic(), self._reason_to_force()
         cancelled_for = now - min(self._cancelled_at, self._shared.cancelled_at)
+        if self.forecast and (self._was_advised or self._shared.was_advised) and not reason:
+            self._say(self.forecast)
+            self.forecast = ""
         is_new = now - self._began < _FIRST_LOOK_SECONDS and cancelled_for < 0 and not reason
         if is_new or not self._silence.look():
             return None
@@ -136,5 +149,7 @@ class WatchedCell:
         if self._shared.is_shielded:
             advice = "It is inside shield(). A third Stop, or Force stop, breaks the shield."
         self._tell("advised", self.start.step_id)
-        text = f"nbcancel: cell [{self.start.number}] has not stopped yet. {advice}\n"
-        self._relay.publish("stream", {"name": "stderr", "text": text}, self.request.header)
+        self._say(f"nbcancel: cell [{self.start.number}] has not stopped yet. {advice}")
+
+    def _say(self, text: str) -> None:
+        self._relay.publish("stream", {"name": "stderr", "text": f"{text}\n"}, self.request.header)

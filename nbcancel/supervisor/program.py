@@ -11,9 +11,9 @@ import signal
 import time
 from typing import Any, NoReturn
 
-from nbcancel._util import call_and_log, debug
+from nbcancel._util import call_and_log, debug, procfs
 
-from . import deaths, protocol, waiter
+from . import deaths, exit_statuses, protocol, waiter
 from .cell import WatchedCell
 from .memory_watch import MemoryWatch
 from .messages import Message
@@ -103,6 +103,11 @@ class Supervisor:
             return
         if not self._succession.is_under_way and (order := cell.look(self._look)):
             self._succession.call_on_snapshot(order)
+        elif cell.take_wish_for_forecast():
+            if procfs.is_alive(snapshot := self._shared.snapshot):
+                protocol.send(self._ends.standby, snapshot, "forecast")
+            else:
+                self._tell_kernel("forecast", cell.start.step_id)
         self._look_soon(cell.seconds_to_next_look())
 
     def _tell_kernel(self, *message: object) -> None:
@@ -132,6 +137,10 @@ class Supervisor:
             case ("button", step_id, comm_id):
                 if self._cell and self._cell.start.step_id == step_id:
                     self._cell.line.add_button(comm_id)
+            case ("forecast", step_id, text):
+                if self._cell and self._cell.start.step_id == step_id:
+                    self._cell.forecast = text
+                    self._look_soon()
             case ("press",):
                 self._count_press()
             case ("stuck", reason):
@@ -214,6 +223,7 @@ class Supervisor:
 
     def _reap(self) -> None:
         for pid, status in self._processes.ended():
+            exit_statuses.write(self._ends.shared, pid, status)
             if pid == self._processes.kernel and not self._succession.kernel_has_ended:
                 debug("kernel %d has ended with status %d", pid, status)
                 self._replace_kernel(status)

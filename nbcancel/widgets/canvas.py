@@ -45,6 +45,9 @@ class Canvas:
         """Whether all are still open: ``ipywidgets.Widget.close_all()`` closes ours too."""
         return all(widget.comm is not None for widget in list(self._open.values()))
 
+    def has(self, comm_id: str) -> bool:
+        return comm_id in self._open
+
     def style_sheet(self) -> Any:
         return self._once("sheet", lambda: self.html(style_sheet(), "nbcancel-style"))
 
@@ -56,7 +59,7 @@ class Canvas:
         """``shown_as`` is a box of an earlier interpreter, whose views this one takes over."""
         if not shown_as:
             return self._visible(ipywidgets.Box, classes, children=list(children))
-        comm.get_comm_manager().register_comm(reopened := _end_of(shown_as))
+        comm.get_comm_manager().register_comm(reopened := end_of(shown_as))
         # ipywidgets stays silent on a comm that has never sent anything.
         reopened.send({"method": "update", "state": {}, "buffer_paths": []})
         box = self._visible(
@@ -109,7 +112,7 @@ class Canvas:
         """Close in the front end what an earlier process had open."""
         for comm_id in reversed(list(comm_ids)):
             if comm_id not in self._open:
-                _end_of(comm_id).close(deleting=True)
+                end_of(comm_id).close(deleting=True)
         self._share_ids()
 
     def forget_all(self) -> None:
@@ -158,6 +161,6 @@ def _message_slots() -> Iterator[RateLimit]:
     return itertools.cycle([RateLimit(per_second=1) for _ in range(9)])
 
 
-def _end_of(comm_id: str) -> Any:
+def end_of(comm_id: str) -> Any:
     """Our end of a comm that the front end still has open."""
     return comm.create_comm(target_name="jupyter.widget", comm_id=comm_id, primary=False)

@@ -28,6 +28,7 @@ from .canvas import Canvas, style_sheet
 from .panel import Panel
 from .resets import Notice, ResetTarget
 from .shown_steps import RunningSteps
+from .user_widgets import UserWidgets
 
 _FRAME_SECONDS = 0.1
 _TICK_SECONDS = 0.4
@@ -52,7 +53,9 @@ class Views(Participant):
         self._auto: AutoPanel | None = None
         self._complaints: set[type] = set()
         self._begin_afresh()
-        participants.add(self)
+        self._users_widgets = UserWidgets(self._canvas.has, self._patches)
+        for participant in (self, self._users_widgets):
+            participants.add(participant)
 
     @contextlib.contextmanager
     def around_cell(self, step: Step) -> Iterator[None]:
@@ -139,7 +142,8 @@ class Views(Participant):
             self._canvas.close_abandoned(widgets)
 
     def close(self) -> None:
-        participants.remove(self)
+        for participant in (self, self._users_widgets):
+            participants.remove(participant)
         self._hide_auto_panel()
         self._patches.undo()
         self._canvas.closing.set()

@@ -22,7 +22,8 @@ from nbcancel.kernel.application import KernelApp
 from nbcancel.kernel.cells import CellSteps
 from nbcancel.recovery import reports
 from nbcancel.recovery.link import Link
-from nbcancel.recovery.restore.pools import ResourceTrackers
+from nbcancel.recovery.restore import carried_streams, children
+from nbcancel.recovery.restore.resource_trackers import ResourceTrackers
 from nbcancel.variables import notebook_settings
 from nbcancel.variables.archive import Loader
 
@@ -38,8 +39,9 @@ def main(state_file: int) -> None:
         _wait_for_order(link, state)
     debug("the fresh interpreter is up")
     for child in psutil.Process().children():
-        child_processes.reap_later(child.pid)  # whatever would have waited for it has gone
+        children.reap_for_later(state.contact.ends.shared, child.pid)
     sys.argv[1:] = state.arguments
+    carried_streams.receive(state.recovery)
     # These two do not wait for the extension, as IPython's start-up files may start children.
     child_process_group.start()
     participants.add(trackers := ResourceTrackers())
@@ -144,6 +146,7 @@ class _Boot:
         seconds = when and max(when - time.monotonic(), 1e-3)
         cells = CellSteps.of(self._shell)
         step, _ = cells.run_between_cells("load the variables", self._load, seconds)
+        carried_streams.close_unclaimed()
         participants.after_recovery(self._state.recovery, Stage.NOTEBOOK)
         self._link.tell("serving")
         notebook_settings.remember_this_thread()

@@ -24,11 +24,12 @@ from nbcancel.kernel.hidden_references import is_ipythons_own
 from nbcancel.recovery import reports
 from nbcancel.recovery.link import Contact, Link
 from nbcancel.recovery.reports import CannotRestart
+from nbcancel.recovery.restore.loss_names import describe
 from nbcancel.recovery.running_cell import RunningCell
 from nbcancel.recovery.time_limit import run_with_timeout
 from nbcancel.supervisor.protocol import Order
 from nbcancel.variables import archive
-from nbcancel.variables.archive import RuntimesGo
+from nbcancel.variables.archive import Extras, RuntimesGo
 
 from .trial import TrialInterpreter
 
@@ -109,7 +110,8 @@ class Restart:
     """A restart that is ready. Making one writes the archive, or raises ``CannotRestart``.
 
     ``in_cell`` is as for ``archive.pack``. ``tries_loading`` adds what fails to load to the losses.
-    Without ``tries_starting`` no fresh interpreter is tried at all, which saves its memory.
+    While ``recovery.kernel_lives`` no fresh interpreter is tried, which saves its memory, and for a
+    forecast nothing is written.
     Runtimes go "as data" in a deep reset only, the one restart in which no thread is stuck.
     """
 
@@ -118,23 +120,24 @@ class Restart:
         app: KernelApp,
         link: Link,
         runtimes_go: RuntimesGo,
+        recovery: Recovery,
         *,
         in_cell: bool,
-        from_snapshot: bool = False,
-        tries_starting: bool = True,
         tries_loading: bool = False,
     ) -> None:
         self._app, self._link, self._files = app, link, contextlib.ExitStack()
-        self.recovery = Recovery(restarts=True, from_snapshot=from_snapshot)
-        self._ended = participants.losses(self.recovery)  # first, as a step may finish in between
-        self._bring_in_results(is_forced=runtimes_go != "as data")
+        self.recovery = recovery
+        # First, as a step may finish in between.
+        self.ended = describe(participants.losses(recovery), app.shell)
+        if not recovery.is_forecast:
+            self._bring_in_results(is_forced=runtimes_go != "as data")
         # What the trial failed to load, and what there was no memory to try.
         self._doubts: dict[str, str] = {}
         try:
             if not os.path.exists(app.stock.abs_connection_file):
                 raise CannotRestart("the kernel's connection file is gone")
             start = _interpreter(), _path(), _starting_folder(), type(app.stock).__module__
-            if not tries_starting:
+            if recovery.kernel_lives or recovery.is_forecast:
                 self._write(runtimes_go, in_cell)
                 return
             with contextlib.closing(TrialInterpreter(*start)) as trial:
@@ -158,18 +161,18 @@ class Restart:
     @property
     def losses(self) -> str:
         """What it would cost, for the question beforehand."""
-        lost = reports.with_causes(self._lost | self._doubts)
-        return "; ".join(filter(None, [lost, ", ".join(self._ended)]))
+        lost = reports.with_causes(self.lost | self._doubts)
+        ended = (line.removeprefix("Not kept: ").partition(". ")[0] for line in self.ended)
+        return "; ".join(filter(None, [lost, *(each.removesuffix(".") for each in ended)]))
 
     def report_lines(self) -> list[str]:
         """What it has cost, for the report afterwards."""
         parts = {
             "Kept as host copies, for .fetch()": ", ".join(self._on_host),
-            "Lost": reports.with_causes(self._lost),
-            "Did not survive": self._ended and reports.listed(self._ended),
+            "Lost": reports.with_causes(self.lost),
             "Now in the version that is on disk": self._new_versions,
         }
-        return [f"{heading}: {what}." for heading, what in parts.items() if what]
+        return [f"{heading}: {what}." for heading, what in parts.items() if what] + self.ended
 
     def abandon_cell(self, cell: RunningCell, why: str) -> None:
         """Make ready for ``BootState.conclude``. There is no rollback, for the reason ``why``."""
@@ -183,7 +186,7 @@ class Restart:
     def leave(self, cell: RunningCell | None) -> NoReturn:
         """Become the fresh interpreter. The participants must have had ``before_recovery``."""
         app, state, variables, folder = self._app, self.state, self._file, _starting_folder()
-        debug("restarting; lost %s and %d more", list(self._lost), len(self._ended))
+        debug("restarting; lost %s and %d more", list(self.lost), len(self.ended))
         state.request_id = cell.request_id if cell else None
         state.cell_number = cell.number if cell else app.shell.execution_count
         self.recovery.report = "" if cell else state.report
@@ -208,14 +211,18 @@ class Restart:
         try:
             run_with_timeout(lambda: 0, participants.before_archive)
         except TimeoutError:
-            self._ended.append("the results of the background steps that had finished")
+            self.ended.append("Not kept: the results of the background steps that had finished.")
 
     def _write(self, runtimes_go: RuntimesGo, in_cell: bool) -> _Doubtful:
         app, shell, history = self._app, self._app.shell, self._app.shell.history_manager
         names = [name for name in shell.user_ns.copy() if not is_ipythons_own(shell, name)]
-        packed = archive.pack(shell.user_ns, names, runtimes_go, run_with_timeout, in_cell)
-        self._lost, self._on_host = packed.lost, packed.on_host
+        recovery = self.recovery
+        extras = Extras(participants.unnamed_values(recovery), participants.reducers(recovery))
+        packed = archive.pack(shell.user_ns, names, runtimes_go, run_with_timeout, in_cell, extras)
+        self.lost, self._on_host = packed.lost, packed.on_host
         self._new_versions = packed.new_versions
+        if recovery.is_forecast:
+            return {}
         inputs = list(history.input_hist_parsed), list(history.input_hist_raw)
         arguments, extensions = list(app.stock.argv), sorted(shell.extension_manager.loaded)
         kind = type(app.stock)
@@ -231,7 +238,7 @@ class Restart:
         except (OSError, MemoryError) as error:
             why = f"the variables could not be written ({summarize(error)})"
             raise CannotRestart(why) from None
-        groups = enumerate(packed.groups)
+        groups = (each for each in enumerate(packed.groups) if not each[1].reaches_outside)
         return {at: ([*map(str, g.names)], g.size) for at, g in groups if not g.is_plain}
 
     def _try_loading(self, trial: TrialInterpreter, doubtful: _Doubtful) -> None:
@@ -244,7 +251,7 @@ class Restart:
         if tried:
             self._doubts, self.state.fatal = trial.load(self._file, tried)
             names = [name for index in self.state.fatal for name in doubtful[index][0]]
-            self._lost |= dict.fromkeys(names, "loading it ends the interpreter")
+            self.lost |= dict.fromkeys(names, "loading it ends the interpreter")
         self._doubts |= dict.fromkeys(untried, "perhaps: there is no memory to try loading it")
 
 

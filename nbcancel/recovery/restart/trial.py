@@ -23,7 +23,7 @@ from nbcancel._util import Recovery, debug
 from nbcancel._util.files import file_in_memory
 from nbcancel.cancel import unowned
 from nbcancel.recovery.reports import CannotRestart
-from nbcancel.recovery.restore.pools import ResourceTrackers
+from nbcancel.recovery.restore.resource_trackers import ResourceTrackers
 from nbcancel.recovery.time_limit import raise_if_stopped
 from nbcancel.variables import tracker
 from nbcancel.variables.archive import Loader

@@ -2,56 +2,138 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import gc
-import io
-import logging
-import socket
-import subprocess
+import inspect
+import itertools
 import sys
-from concurrent.futures import Executor, Future
+import types
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbcancel._util import Recovery
+from nbcancel._util import Loss, Recovery
+from nbcancel.cancel import DeviceLost
+from nbcancel.variables import used_names
 
-SHELVES = {"shelve": "Shelf", "dbm.dumb": "_Database"}
-GENERATORS = {"numpy.random": "BitGenerator"}
-_MULTIPROCESSING = {
-    "multiprocessing.pool": "Pool",
-    "multiprocessing.process": "BaseProcess",
-    "multiprocessing.queues": "Queue",
-    "multiprocessing.connection": "Connection",
-}
-
-
-def instances(*kinds: Any) -> list[Any]:
-    """The live objects of these kinds. No attribute is read, as proxies act on that."""
-    matches: dict[type, bool] = {}
-    return [
-        candidate
-        for candidate in gc.get_objects()
-        if matches.get(kind := type(candidate))
-        or (kind not in matches and matches.setdefault(kind, issubclass(kind, kinds)))
-    ]
+_DEPTH = 12  # an attribute may be two steps away, by way of its owner's dict
+_MOST_REACHED = 10_000
+_MOST_ITEMS = 1000
+_DEAD_ENDS = (type, types.ModuleType, types.FrameType, types.CodeType, types.TracebackType)
+_CLOSED_MODULES = (
+    # These lead to everything.
+    *("IPython.", "ipykernel.", "jupyter_client.", "logging", "nbcancel", "traitlets."),
+    # These replace a connection or a worker that is gone.
+    *("sqlalchemy.pool.impl", "urllib3.connectionpool", "httpcore", "py4j.", "aiohttp.connector"),
+    *("multiprocessing.managers", "multiprocessing.pool", "concurrent.futures.", "asyncio.unix_"),
+)
+_USES = "call contains enter getitem iter len next setitem"
 
 
-def imported(classes: dict[str, str]) -> list[type]:
-    """Those of the classes, each named under its module, that have been imported."""
-    found = (getattr(sys.modules.get(home), name, None) for home, name in classes.items())
+def imported(*names: str) -> list[Any]:
+    """Those of the classes, each given as "module:name", that have been imported."""
+    places = (name.split(":") for name in names)
+    found = (getattr(sys.modules.get(home), "__dict__", {}).get(name) for home, name in places)
     return [kind for kind in found if kind]
 
 
-def pool_kinds() -> list[type]:
-    return [Executor, Future, subprocess.Popen, *imported(_MULTIPROCESSING)]
+def find(recovery: Recovery, *kinds: Any) -> list[Any]:
+    """The objects of these classes, or of those that are named as for ``imported``.
 
-
-def to_mend(recovery: Recovery) -> list[Any]:
-    """The files, databases and pools of a rollback. The search is slow, so it is made once."""
+    The search is slow, so it is made once. It reads no attribute, as proxies act on that.
+    """
+    wanted = tuple(k for kind in kinds for k in (imported(kind) if type(kind) is str else [kind]))
+    if not wanted:
+        return []
     if recovery.objects is None:
-        streams = io.IOBase.__base__, socket.socket, logging.FileHandler
-        databases = imported({**SHELVES, "sqlite3": "Connection"})
-        recovery.objects = instances(*streams, *databases, *imported(GENERATORS), *pool_kinds())
-    return recovery.objects
+        recovery.objects = by_type = collections.defaultdict(list)
+        for each in gc.get_objects():
+            by_type[type(each)].append(each)
+    lists = (found for kind, found in recovery.objects.items() if _derives(kind, wanted))
+    return [each for found in lists for each in found]
 
 
-def of_kind(objects: list[Any], *kinds: type) -> list[Any]:
-    return [candidate for candidate in objects if issubclass(type(candidate), kinds)]
+def _derives(kind: type, bases: tuple[type, ...]) -> bool:
+    return any(base is wanted for base in type.mro(kind) for wanted in bases)
+
+
+def reach(
+    roots: Iterable[object], *, follows_code: bool = False, only: tuple[str, ...] = ("",)
+) -> dict[int, Any]:
+    """By id, the roots and what they hold, nearest first and within bounds.
+
+    With ``follows_code`` a function of the notebook leads to the variables that it names. It
+    looks ``only`` into objects whose modules' names begin with one of these.
+    """
+    reached: dict[int, Any] = {}
+    level = list(roots)
+    for _ in range(_DEPTH):
+        new, level = level, []
+        for each in new:
+            if id(each) not in reached and len(reached) < _MOST_REACHED:
+                reached[id(each)] = each
+                if str(type(each).__module__).startswith(only):
+                    level += _held_by(each, follows_code)
+    return reached
+
+
+def _held_by(value: Any, follows_code: bool) -> list[object]:
+    kind = type(value)
+    if kind is types.FunctionType:
+        held, scope = [value.__closure__, value.__defaults__], value.__globals__
+        if follows_code and scope.get("__name__") == "__main__":
+            held += map(scope.get, used_names.of_function(value.__code__).reads)
+    elif kind in (list, tuple, set, dict):
+        is_module = kind is dict and "__builtins__" in value
+        items = () if is_module else value.values() if kind is dict else value
+        held = list(itertools.islice(items, _MOST_ITEMS))
+    elif issubclass(kind, _DEAD_ENDS) or str(kind.__module__).startswith(_CLOSED_MODULES):
+        held = []
+    else:
+        held = gc.get_referents(value)[:_MOST_ITEMS]
+        if follows_code and kind.__module__ == "__main__":
+            held += vars(kind).values()
+    return [each for each in held if type(each) not in (str, int, float, bytes, type(None))]
+
+
+def before_next_use(thing: Any, action: Callable[[], object]) -> None:
+    """Have ``action()`` called before the object is next used, and again until it succeeds."""
+    kind = type(thing)
+
+    def act() -> None:
+        object.__setattr__(thing, "__class__", kind)
+        try:
+            action()
+        except BaseException:
+            object.__setattr__(thing, "__class__", waiting)
+            raise
+
+    def get(self: Any, name: str) -> Any:
+        if not name.startswith("_") and inspect.getattr_static(self, name, None) is not None:
+            act()
+        return kind.__getattribute__(self, name)
+
+    def acting_first(name: str) -> Callable[..., Any]:
+        def use(self: Any, *args: Any, **kwargs: Any) -> Any:
+            act()
+            return getattr(kind, name)(self, *args, **kwargs)
+
+        return use
+
+    uses = [name for use in _USES.split() if hasattr(kind, name := f"__{use}__")]
+    members = {name: acting_first(name) for name in uses}
+    members |= {"__getattribute__": get, "__repr__": object.__repr__, "__del__": lambda self: None}
+    waiting = type(kind)(kind.__name__, (kind,), {**members, "__slots__": ()})
+    waiting.__module__ = kind.__module__
+    object.__setattr__(thing, "__class__", waiting)
+
+
+def disable(loss: Loss) -> None:
+    """Have each use of the lost object raise, in place of hanging or doing harm."""
+
+    def refuse(*args: object) -> None:
+        raise DeviceLost(f"not kept when a cell was abandoned: {loss.what}. {loss.remedy}".strip())
+
+    with contextlib.suppress(TypeError):  # a native class, which has to be closed instead
+        before_next_use(loss.thing, refuse)
+        setattr(type(loss.thing), "__reduce_ex__", refuse)  # noqa: B010

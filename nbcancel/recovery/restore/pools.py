@@ -1,197 +1,247 @@
-"""Threads, pools and subprocesses after a rollback, which keeps neither threads nor parenthood.
+"""Pools and futures after a recovery, which has lost the threads that served them.
 
-Invariant: none of them hangs. A thread pool starts new threads, joblib makes a new pool, and any
-other process pool refuses work. The private names of the standard library and of joblib that this
-takes are all here; an object that lacks one is left as it is.
+Invariant: every unfinished task fails, as the old kernel may have run it, and a pool starts new
+workers when it is next used. The private names of the pools of the standard library, of joblib and
+of torch's ``DataLoader`` are here; an object that lacks one is left as it is.
 """
 
 from __future__ import annotations
 
-import importlib
-import multiprocessing
+import contextlib
+import functools
 import os
+import pickle
 import queue
 import signal
-import subprocess
 import sys
 import threading
-import time
-import weakref
-from concurrent.futures import Future, ThreadPoolExecutor
-from multiprocessing.process import BaseProcess
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
-import psutil
+from nbcancel._util import Loss, Participant, Recovery, Stage, debug, suppress_and_log
+from nbcancel.cancel import DeviceLost, unowned
 
-from nbcancel._util import Participant, Recovery, Stage, debug, suppress_and_log
-from nbcancel.cancel import DeviceLost, call_interruptibly, frames, interrupts
-from nbcancel.recovery import reports
-from nbcancel.recovery.snapshot.forking import users_threads
+from .children import is_adopted
+from .live_objects import before_next_use, disable, find, imported
 
-from .live_objects import GENERATORS, imported, of_kind, pool_kinds, to_mend
-
-_WHY = "did not survive the forced stop of a cell"
-_TRACKERS = (
-    "multiprocessing.resource_tracker",
-    "joblib.externals.loky.backend.resource_tracker",
-    "loky.backend.resource_tracker",
+_POOL = "multiprocessing.pool:Pool"
+_PROCESS_EXECUTOR = "concurrent.futures.process:ProcessPoolExecutor"
+_LOADER = "torch.utils.data.dataloader:DataLoader"
+_LOADER_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
+_UNFINISHED = "a task that had not finished", "Submit it again."
+# At exit, Python would wait for the threads in these.
+_JOINED_AT_EXIT = ("concurrent.futures.process", "joblib.externals.loky.process_executor")
+_QUEUES = (
+    "_inqueue _outqueue _change_notifier _call_queue _result_queue _worker_result_queue "
+    "_executor_manager_thread_wakeup"
 )
-# At exit, Python would wait for all of these.
-_JOINED_AT_EXIT = {
-    "multiprocessing.process": "_children",
-    "concurrent.futures.process": "_threads_wakeups",
-    "joblib.externals.loky.process_executor": "_threads_wakeups",
-}
-# Threads that start anew by themselves, or whose pool or queue is reported in their place.
-_NOT_MISSED = ("nbcancel-", "tqdm_monitor", "QueueFeederThread", "ExecutorManagerThread")
-
-
-class UserThreads(Participant):
-    """Names the user's threads, which no recovery keeps, and frees NumPy's locks of theirs."""
-
-    def before_snapshot(self) -> set[int]:
-        missed = (thread for thread in users_threads() if not thread.name.startswith(_NOT_MISSED))
-        self._at_fork = weakref.WeakKeyDictionary(dict.fromkeys(missed))
-        return set()
-
-    def losses(self, recovery: Recovery) -> list[str]:
-        lost = filter(_runs_notebook, users_threads()) if recovery.restarts else self._at_fork
-        names = [thread.name for thread in lost]
-        debug("this recovery loses the threads %s", names)
-        if recovery.restarts:
-            return [f"the thread {name}" for name in names]
-        return reports.of_kind("the threads", names)
-
-    def after_recovery(self, recovery: Recovery) -> None:
-        if recovery.restarts:
-            return
-        recovery.dead.update((id(thread), thread) for thread in self._at_fork)
-        for generator in of_kind(to_mend(recovery), *imported(GENERATORS)):
-            with suppress_and_log():
-                generator.lock._at_fork_reinit()
-
-
-class ResourceTrackers(Participant):
-    """Lets another process go on with this one's shared memory and Manager proxies."""
-
-    stage = Stage.INTERPRETER
-
-    def before_snapshot(self) -> set[int]:
-        """Closing the last of these would make a tracker unlink shared memory that is in use."""
-        return set(filter(None, map(_tracker_descriptor, _TRACKERS)))
-
-    def before_recovery(self, recovery: Recovery) -> None:
-        if recovery.restarts:
-            tracker, process = _tracker_descriptor(_TRACKERS[0]), multiprocessing.current_process()
-            recovery.carried["tracker"] = tracker, bytes(process.authkey)
-            recovery.descriptors.update([tracker] if tracker else [])
-
-    def after_recovery(self, recovery: Recovery) -> None:
-        tracker, multiprocessing.current_process().authkey = recovery.carried["tracker"]
-        if tracker:
-            os.set_inheritable(tracker, False)
-            importlib.import_module(_TRACKERS[0])._resource_tracker._fd = tracker
 
 
 class Pools(Participant):
-    """Mends or shuts down each pool, future and subprocess after a rollback."""
+    """Fails the tasks and ends the workers of each pool."""
 
     stage = Stage.OBJECTS
+
+    def losses(self, recovery: Recovery) -> list[Loss]:
+        what = "the state inside its workers, such as their random numbers"
+        losses = [Loss(what, "It starts new ones.", each._iterator) for each in _loaders(recovery)]
+        if recovery.restarts:
+            return losses
+        tasks = [Loss(*_UNFINISHED, task) for task in _futures(recovery) + _results(recovery)]
+        return losses + tasks + _unusable(recovery)
+
+    def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
+        pools = [ThreadPoolExecutor, *imported(_POOL, _PROCESS_EXECUTOR)]
+        table: dict[type, Callable[[Any], Any]] = dict.fromkeys(pools, _reduce_pool)
+        persistent = {id(loader._iterator) for loader in _loaders(recovery)}
+        for kind in imported(_LOADER_ITERATOR):
+            table[kind] = lambda it: (_NoWorkersYet, ()) if id(it) in persistent else NotImplemented
+        return table | {Future: _reduce_future}
+
+    def before_recovery(self, recovery: Recovery) -> None:
+        if recovery.restarts and not recovery.kernel_lives:
+            for pool in _with_processes(recovery):
+                _kill_workers(pool)
 
     def after_recovery(self, recovery: Recovery) -> None:
         if recovery.restarts:
             return
-        for each in of_kind(to_mend(recovery), *pool_kinds()):
+        futures, results, unusable = _futures(recovery), _results(recovery), _unusable(recovery)
+        for pool in find(recovery, ThreadPoolExecutor):
             with suppress_and_log():
-                if isinstance(each, subprocess.Popen):
-                    _follow_without_parenthood(each)
-                elif isinstance(each, ThreadPoolExecutor):
-                    _forget_threads(each)
-                elif isinstance(each, Future):
-                    if type(each) is Future and each.running():
-                        each.set_exception(DeviceLost(f"its task {_WHY}"))
-                elif _shut_down(each) or type(each).__module__.startswith("multiprocessing."):
-                    recovery.dead[id(each)] = each
-                _close_pipes(each)
-        for module, name in _JOINED_AT_EXIT.items():
-            getattr(sys.modules.get(module), name, set()).clear()
+                pool._work_queue, pool._idle_semaphore = queue.SimpleQueue(), threading.Semaphore(0)
+                pool._threads = set()
+        for pool in _with_processes(recovery):
+            with suppress_and_log():
+                _end(pool)
+        for loader in _loaders(recovery):
+            loader._iterator = _NoWorkersYet()
+        for loss in unusable + [Loss(*_UNFINISHED, result) for result in results]:
+            disable(loss)
+        for module in _JOINED_AT_EXIT:
+            getattr(sys.modules.get(module), "_threads_wakeups", {}).clear()
         if reusable := sys.modules.get("joblib.externals.loky.reusable_executor"):
             vars(reusable).update(_executor=None, _executor_kwargs=None)
+        for future in futures:
+            with suppress_and_log():
+                _fail(future)
 
 
-def _runs_notebook(thread: threading.Thread) -> bool:
-    """Whether it is in the user's own code. A library starts its helpers again by itself."""
-    stack = frames.outwards(interrupts.top_frame(thread.ident or 0))
-    in_notebook = any(frame.f_globals.get("__name__") == "__main__" for frame in stack)
-    return in_notebook and not thread.name.startswith("nbcancel-")
+def _futures(recovery: Recovery) -> list[Any]:
+    """Those that a pool was to complete. One of the user's own making may still be."""
+    items = find(
+        recovery, "concurrent.futures.thread:_WorkItem", "concurrent.futures.process:_WorkItem"
+    )
+    futures = [getattr(item, "future", None) for item in items]
+    futures += [each for each in find(recovery, Future) if vars(each).get("_state") == "RUNNING"]
+    unfinished = ("PENDING", "RUNNING", "CANCELLED")  # a pool tells those who wait of a cancel
+    return list(
+        {id(f): f for f in futures if type(f) is Future and f._state in unfinished}.values()
+    )
 
 
-def _tracker_descriptor(module: str) -> int | None:
-    return getattr(getattr(sys.modules.get(module), "_resource_tracker", None), "_fd", None)
+def _fail(future: Any) -> None:
+    if future.running() or future.set_running_or_notify_cancel():
+        future.set_exception(DeviceLost("its task did not survive a recovery. Submit it again."))
 
 
-def _forget_threads(pool: Any) -> None:
-    waiting, pool._work_queue = pool._work_queue, queue.SimpleQueue()
-    pool._threads, pool._idle_semaphore = set(), threading.Semaphore(0)
-    for _ in range(waiting.qsize()):
-        if item := waiting.get_nowait():
-            item.future.cancel()  # the stuck process may have run it
+def _results(recovery: Recovery) -> list[Any]:
+    return [
+        result for pool in find(recovery, _POOL) for result in vars(pool).get("_cache", {}).values()
+    ]
 
 
-def _shut_down(pool: Any) -> bool:
-    if wakeup := getattr(pool, "_executor_manager_thread_wakeup", None):
-        wakeup._closed = True  # or the pool would write to a dead pipe as it is collected
-    if hasattr(pool, "_pool"):
-        workers, pool._state = pool._pool, "TERMINATE"
+def _loaders(recovery: Recovery) -> list[Any]:
+    """Those with persistent workers."""
+    kinds = imported(_LOADER_ITERATOR)
+    return [each for each in find(recovery, _LOADER) if type(vars(each).get("_iterator")) in kinds]
+
+
+def _with_processes(recovery: Recovery) -> list[Any]:
+    """The pools that are in use, but for ``ThreadPoolExecutor``."""
+
+    def is_in_use(state: dict[str, Any]) -> bool:
+        if "_workers" in state:
+            return not state["_shutdown"]
+        return bool(state.get("_processes")) and state.get("_state") != "TERMINATE"
+
+    return [p for p in find(recovery, Executor, _POOL, _LOADER_ITERATOR) if is_in_use(vars(p))]
+
+
+def _unusable(recovery: Recovery) -> list[Loss]:
+    persistent = {id(loader._iterator) for loader in _loaders(recovery)}
+    others = (pool for pool in _with_processes(recovery) if not _options(pool))
+    what, remedy = "it had worker processes", "Make it again."
+    return [Loss(what, remedy, pool) for pool in others if id(pool) not in persistent]
+
+
+def _options(pool: Any) -> tuple[Any, dict[str, Any]] | None:
+    """The standard library's class that it derives from, and the arguments that it was made with."""
+    executor, plain, threaded = (
+        imported(name) for name in (_PROCESS_EXECUTOR, _POOL, "multiprocessing.pool:ThreadPool")
+    )
+    for kinds, names in (
+        ([ThreadPoolExecutor], "max_workers thread_name_prefix initializer initargs"),
+        (executor, "max_workers mp_context initializer initargs max_tasks_per_child"),
+        (threaded, "processes initializer initargs"),
+        (plain, "processes initializer initargs maxtasksperchild context"),
+    ):
+        if kinds and issubclass(type(pool), kinds[0]):
+            state = {**vars(pool), "_context": vars(pool).get("_ctx")}
+            if not hasattr(pool, "_initializer"):  # Python 3.14's thread pool has a closure
+                context = pool._create_worker_context()
+                state |= {"_initializer": context.initializer, "_initargs": context.initargs}
+            return kinds[0], {name: state[f"_{name}"] for name in names.split()}
+    return None
+
+
+def _is_open(pool: Any) -> bool:
+    state = vars(pool)
+    is_shut = state.get("_shutdown") or state.get("_shutdown_thread") or state.get("_broken")
+    return not is_shut and state.get("_state", "RUN") == "RUN"
+
+
+def _end(pool: Any) -> None:
+    options, was_open, state = _options(pool), _is_open(pool), vars(pool)
+    _kill_workers(pool)
+    if wakeup := state.get("_executor_manager_thread_wakeup"):
+        wakeup._closed = True  # or the pool would write to a closed pipe as it is collected
+    # The stacks of its lost threads keep these objects for good, so no finalizer would close them.
+    for each in (*map(state.get, _QUEUES.split()), *state.get("_index_queues", ())):
+        for end in filter(None, (getattr(each, name, None) for name in ("_reader", "_writer"))):
+            end.close()
+    if "_workers" in state:
+        pool._shutdown = True
+        sys.modules["torch.utils.data._utils.signal_handling"]._remove_worker_pids(id(pool))
+    elif "_pool" in state:
         pool._terminate.cancel()
-    elif getattr(pool, "_processes", None):
-        workers = list(pool._processes.values())
-        pool._broken, pool._shutdown_thread = f"its processes {_WHY}", True
-        pool._executor_manager_thread = pool._executor_manager_thread_wakeup = None
+        pool._state, pool._pool = "TERMINATE", []
+        pool._cache.clear()
     else:
-        return False
-    for worker in workers:
-        if (pid := getattr(worker, "pid", None)) and _is_adopted(pid):
-            debug("killing %d, the worker of a pool", pid)
-            os.kill(pid, signal.SIGKILL)
-    return True
+        pool._shutdown_thread, pool._processes = True, {}
+        pool._executor_manager_thread = pool._executor_manager_thread_wakeup = None
+    if options and was_open:
+        _start_at_next_use(pool, *options)
 
 
-def _close_pipes(owner: Any) -> None:
-    """The stacks of a pool's lost threads keep these objects for good, so no finalizer will."""
-    if type(owner).__module__ == "multiprocessing.connection":
-        owner.close()
-    elif isinstance(owner, BaseProcess) and (child := vars(owner)["_popen"]):
-        vars(owner)["_sentinel"] = child.sentinel = -1
-        for finalizer in list(sys.modules["multiprocessing.util"]._finalizer_registry.values()):
-            if (watched := getattr(finalizer, "_weakref", None)) and watched() is child:
-                finalizer._pid = os.getpid()  # it does nothing in a fork
-                finalizer()
+def _kill_workers(pool: Any) -> None:
+    state = vars(pool)
+    workers: Iterable[Any] = state.get("_pool", state.get("_workers"))
+    for worker in list(state["_processes"].values() if workers is None else workers):
+        if child := vars(worker).get("_popen"):
+            if is_adopted(child.pid):
+                debug("killing %d, the worker of a pool", child.pid)
+                os.kill(child.pid, signal.SIGKILL)
+            child.returncode = -signal.SIGKILL
+            sys.modules["multiprocessing.process"]._children.discard(worker)
+            with contextlib.suppress(AttributeError):
+                child.finalizer._pid = os.getpid()  # it does nothing in a fork
+                child.close()
 
 
-def _is_adopted(pid: int) -> bool:
-    """Whether it is still one of the old kernel's children, which now have our parent."""
-    try:
-        process = psutil.Process(pid)
-        return process.ppid() == os.getppid() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def _start_at_next_use(pool: Any, base: Any, options: dict[str, Any]) -> None:
+    def start() -> None:
+        with unowned():  # it is not the pool of the step that happens to use it first
+            base.__init__(pool, **options)
+
+    before_next_use(pool, start)
 
 
-def _follow_without_parenthood(child: Any) -> None:
-    """``Popen`` takes a process that is not its child for one that has ended."""
-    if child.returncode is not None or not _is_adopted(child.pid):
-        return
+def _reduce_pool(pool: Any) -> Any:
+    if not ((options := _options(pool)) and type(pool) is options[0]):
+        return NotImplemented
+    return _pool, (*options, _is_open(pool))
 
-    def poll() -> int | None:
-        return None if _is_adopted(child.pid) else type(child).poll(child)
 
-    def wait(timeout: float | None = None) -> int | None:
-        give_up = None if timeout is None else time.monotonic() + timeout
-        while poll() is None:
-            if timeout is not None and give_up is not None and time.monotonic() > give_up:
-                raise subprocess.TimeoutExpired(child.args, timeout)
-            call_interruptibly(time.sleep, 0.01)
-        return poll()
+def _pool(kind: Any, options: dict[str, Any], is_open: bool) -> Any:
+    pool = kind.__new__(kind)
+    if is_open:
+        _start_at_next_use(pool, kind, options)
+    else:  # what a `with` block leaves behind
+        disable(Loss("a pool that had been shut down", "Make a new one.", pool))
+    return pool
 
-    child.poll, child.wait = poll, wait
+
+def _reduce_future(future: Any) -> Any:
+    if type(future) is not Future:
+        return NotImplemented
+    if not future.done():
+        raise pickle.PicklingError("its task had not finished: submit it again")
+    return Future, (), {name: vars(future)[name] for name in ("_state", "_result", "_exception")}
+
+
+class _NoWorkersYet:
+    """Stands for the iterator of a ``DataLoader`` whose persistent workers are gone."""
+
+    def _reset(self, loader: Any) -> None:
+        """A new iterator draws a seed, which would change the order of all later batches."""
+        torch = sys.modules["torch"]
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        own = loader.generator, getattr(sampler, "generator", None)
+        generators = [each for each in (torch.default_generator, *own) if each is not None]
+        with contextlib.ExitStack() as undo:
+            for each in generators:
+                undo.callback(functools.partial(each.set_state, each.get_state()))
+            loader._iterator = loader._get_iterator()
+        loader._iterator._reset(loader)

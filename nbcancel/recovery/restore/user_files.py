@@ -1,223 +1,194 @@
-"""The user's files and databases, whose contents have moved on without the snapshot.
+"""The user's files, pipes and connections in a snapshot that takes over.
 
-Invariant: each ends up working, or closed so that using it raises. None writes what it remembers.
+Invariant: one that the abandoned cell has not used goes on, with its locks. Any other is closed, so
+that using it raises, and never writes what it remembers.
 """
 
 from __future__ import annotations
 
 import contextlib
-import gc
 import io
 import logging
 import os
 import socket
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass
-from operator import methodcaller
+import stat
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from nbcancel._util import Participant, Recovery, Stage, debug, suppress_and_log
+from nbcancel._util import Loss, Participant, Recovery, Stage, debug, suppress_and_log
 from nbcancel.kernel.application import KernelApp
-from nbcancel.recovery import reports
 from nbcancel.recovery.snapshot import descriptors
-from nbcancel.recovery.time_limit import run_with_timeout
+from nbcancel.recovery.snapshot.descriptors import Descriptor
+from nbcancel.recovery.snapshot.user_descriptors import UserDescriptors
 
-from .history import History
-from .live_objects import SHELVES, imported, instances, of_kind, to_mend
+from . import streams
+from .live_objects import find
+from .streams import BUFFERS, COMPRESSORS, number_of
+from .threads import UserThreads
 
-_LOCK_SECONDS = 0.25
-_COMPRESSORS = {"gzip": "GzipFile", "bz2": "BZ2File", "lzma": "LZMAFile"}
+_DATABASE_CLIENTS = (
+    "psycopg:Connection",
+    "psycopg:AsyncConnection",
+    "psycopg2.extensions:connection",
+)
 
 
 class UserFiles(Participant):
-    """Flushes them in the process that is given up, and reopens or closes them after a rollback."""
+    """Decides which of them go on, brings those back, and names and closes the rest."""
 
-    stage = Stage.OBJECTS
+    stage = Stage.FILES
 
-    def __init__(self, app: KernelApp, history: History) -> None:
-        self._app, self._history = app, history
-        #: What the snapshot has let go of, from when it is to roll back.
-        self.cut: list[descriptors.Descriptor] = []
-        self._losses: list[str] = []
+    def __init__(self, app: KernelApp, held: UserDescriptors, threads: UserThreads) -> None:
+        self._app, self._held, self._threads = app, held, threads
+        self._unlocked: set[int] = set()
 
-    def losses(self, recovery: Recovery) -> list[str]:
-        return [] if recovery.restarts else self._losses
+    def judge(self, recovery: Recovery, *, after_flush: bool = False) -> set[str]:
+        """Add to ``recovery.cut``, and return the files in it. Only ``after_flush`` alters anything.
 
-    def before_recovery(self, recovery: Recovery) -> None:
-        """Write what an orderly exit would have. That walks over all objects, so look first."""
-        ours = self._app.before_snapshot(), self._history.path
-        if recovery.from_snapshot or not descriptors.any_is_written(*ours):
-            return
-        compressors = imported(_COMPRESSORS)
-        streams = instances(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, *compressors)
-        _unless_locked(methodcaller("flush"), streams)
-        _unless_locked(methodcaller("close"), of_kind(streams, *compressors))
-        if h5py := sys.modules.get("h5py"):
-            _unless_locked(lambda _: [h5py.h5f.flush(file) for file in _hdf5_files()], [None])
+        A flush of the old kernel's also writes what was buffered before the cell. That is no use.
+        """
+        going = [each for each in self._held.all.values() if each.number not in recovery.cut]
+        if not going:
+            return {each.target for each in recovery.cut.values()}
+        recovery.had_traffic |= {each.number for each in going if each.watch and each.watch()}
+        # Each of their messages is whole, whoever has sent or taken others.
+        framed = {vars(each).get("_handle") for each in find(recovery, Connection)}
+        in_use = {number_of(each) for each in self._threads.in_use(recovery).values()}
+        sockets = set(map(number_of, find(recovery, socket.socket)))
+        # They append, but what they add depends on all that went before.
+        compressed = set(map(number_of, find(recovery, *COMPRESSORS)))
+        for each in going:
+            number = each.number
+            if each.is_on_disk:
+                is_free = each.overwrites_nothing and not (each.before and number in compressed)
+                goes_on = each.size_now() is not None and (
+                    is_free
+                    or each.fingerprint() == each.before
+                    or (after_flush and _has_only_been_flushed(each, recovery))
+                )
+            elif each.watch:
+                goes_on = number in framed or number not in {*recovery.had_traffic, *in_use}
+            else:
+                is_served = each.listening and number in sockets - in_use
+                goes_on = bool(is_served) or each.overwrites_nothing
+            if not goes_on:
+                recovery.cut[number] = each
+        return {each.target for each in recovery.cut.values()}
+
+    def bring_back(self, recovery: Recovery, originals: dict[int, int]) -> None:
+        """Call it once the old kernel has ended, and so has given up its locks and ports."""
+        self.judge(recovery, after_flush=True)
+        self._held.stop_watching()
+        going = [d for d in self._held.all.values() if d.number not in recovery.cut and not d.watch]
+        streams.drop_buffers(recovery, [each for each in going if _has_grown(each)])
+        opened = [d for d in going if d.reopen(originals.get(d.number) if d.locks else None)]
+        for original in originals.values():
+            os.close(original)
+        taken: dict[object, int] = {}
+        for each in opened:
+            # Copies of one descriptor share its locks.
+            first = taken.setdefault((each.target, each.flags, *each.locks), each.number)
+            if any(lock.kind != "POSIX" and lock.is_exclusive for lock in each.locks):
+                os.dup2(first, each.number, inheritable=each.inheritable)
+        self._unlocked = {each.number for each in opened if not each.lock_again()}
+        # Another process may have used the moment without a lock.
+        changed = (d for d in opened if d.locks and not d.overwrites_nothing)
+        failed = {d.number for d in changed if d.fingerprint() != d.before} | self._unlocked
+        failed |= {each.number for each in going} - {each.number for each in opened}
+        databases = {self._held.all[number].main_file for number in {*failed, *recovery.cut}}
+        failed |= {d.number for d in opened if d.main_file in databases and _is_part(d, opened)}
+        recovery.cut |= {number: self._held.all[number] for number in failed}
+        descriptors.cut_off(*recovery.cut)
+        for each in opened:  # closing one descriptor of a file gives up the locks of the others
+            if each.number not in recovery.cut:
+                each.lock_again()
+        debug("%d descriptors go on, and %d do not", len(going) - len(failed), len(recovery.cut))
+
+    def losses(self, recovery: Recovery) -> list[Loss]:
+        if recovery.restarts:
+            return []
+        logs = {number_of(each.stream) for each in self._logs(recovery)}
+        cut = {n: d for n, d in recovery.cut.items() if n not in {*recovery.explained, *logs}}
+        losses, has_object = [], set()
+        for each in find(recovery, io.FileIO, socket.socket, Connection, *_DATABASE_CLIENTS):
+            if descriptor := cut.get(number_of(each)):
+                has_object.add(descriptor.number)
+                losses.append(Loss(*self._describe(descriptor), each, descriptor.is_on_disk))
+        maps = _shared_maps()
+        for number, each in cut.items():
+            is_plain = each.is_file and not (each.is_nameless_file or each.target in maps)
+            if number not in has_object and (is_plain or (each.is_network and not each.listening)):
+                losses.append(Loss(*self._describe(each)))
+        return losses
 
     def after_recovery(self, recovery: Recovery) -> None:
-        if not recovery.restarts:
-            cut, self.cut, self._losses = {each.number: each for each in self.cut}, [], []
-            closed = _Mending(cut, recovery.dead).run(to_mend(recovery))
-            self._losses = [*closed, *self._app.repair_standard_streams()]
-
-
-@dataclass
-class _Mending:
-    """The work of one rollback. It notes what is closed in ``_dead``, by id."""
-
-    _cut: dict[int, descriptors.Descriptor]
-    _dead: dict[int, object]
-
-    def run(self, found: list[Any]) -> list[str]:
-        """Mend all, and return the losses."""
-        sqlite: Any = sys.modules.get("sqlite3")
-        mapped = _shared_maps()
-        for handler in of_kind(found, logging.FileHandler):
-            self._reopen_log(handler)
-        # They append, but what they add depends on all that went before.
-        for compressor in of_kind(found, *imported(_COMPRESSORS)):
-            if descriptor := self._cut.get(_number(compressor)):
-                descriptor.flags &= ~os.O_APPEND
-        self._close_shelves(of_kind(found, *imported(SHELVES)))
-        self._reopen_files(of_kind(found, io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom))
-        files = {d.target for d in self._cut.values() if d.is_file}
-        paths = sorted(path for path in files - mapped if not path.startswith("/memfd:"))
-        if sqlite and files:
-            self._close_sqlite(of_kind(found, sqlite.Connection), files)
-        if "duckdb" in sys.modules and any(map(_is_duckdb_file, files)):
-            self._close_duckdb()
-        if "h5py" in sys.modules and files:
-            self._close_hdf5()
-        streams = [s for s in of_kind(found, io.IOBase, socket.socket) if _number(s) in self._cut]
-        self._dead.update((id(stream), stream) for stream in streams)
-        # Event loops wake themselves through local socket pairs, which no user would miss.
-        linked = (s for s in of_kind(streams, socket.socket) if s.family != socket.AF_UNIX)
-        connections = len(set(map(_number, linked)))
-        for raw in of_kind(streams, io.FileIO):
-            with contextlib.suppress(OSError):
-                raw.close()  # or its buffer would go on taking writes that can never arrive
-        debug("closed %d files and %d connections", len(paths), connections)
-        losses = reports.of_kind("the open files", list(map(_shortest, paths)))
-        return losses + [f"open network connections ({connections})"] * bool(connections)
-
-    def _reopen_log(self, handler: Any) -> None:
-        """A log only ever adds lines, whichever mode it was opened in."""
-        if (descriptor := self._cut.get(_number(handler.stream))) and descriptor.is_file:
-            del self._cut[descriptor.number]
-            with suppress_and_log():
-                handler.stream.buffer.raw.close()
+        if recovery.restarts:
+            return
+        for handler in self._logs(recovery):  # a log only ever adds lines, whichever its mode
             handler.mode, handler.stream = "a", None
+        # A lost thread may hold a buffer's lock, and a reader would give what it has kept.
+        idle = [each for each in self._held.all.values() if each.target == os.devnull]
+        streams.empty_buffers(recovery, {*recovery.cut, *(each.number for each in idle)})
+        for each in find(recovery, io.FileIO, Connection):
+            if number_of(each) in recovery.cut:
+                with contextlib.suppress(OSError):
+                    each.close()  # or its buffer would go on taking writes that can never arrive
+        recovery.failures += map(Loss, self._app.repair_standard_streams())
+        self._held.all, self._unlocked = {}, set()
 
-    def _close_shelves(self, shelves: list[Any]) -> None:
-        """``dbm.dumb`` holds no descriptor, and rewrites its index by name when it is closed."""
-        for shelf in shelves:
-            if type(shelf).__module__ == "dbm.dumb":
-                shelf._index = None
-            elif not isinstance(shelf.dict, dict):
-                shelf.cache = {}
-            else:
-                continue
-            self._dead[id(shelf)] = shelf
+    def _logs(self, recovery: Recovery) -> list[Any]:
+        handlers = find(recovery, logging.FileHandler)
+        return [each for each in handlers if number_of(vars(each).get("stream")) in recovery.cut]
 
-    def _reopen_files(self, streams: list[Any]) -> None:
-        # The stuck process has written what these buffers hold, if their files have grown.
-        appended = (d for d in self._cut.values() if d.appends)
-        grown = {d.number for d in appended if d.size_now() not in (None, d.status.st_size)}
-        for number in grown:
-            descriptors.point_at_scratch(number)
-        # A lost thread may hold a buffer's lock. This gives it a new one, and empties it.
-        unwanted = grown | {d.number for d in self._cut.values() if d.target == os.devnull}
-        for buffer in of_kind(streams, io.BufferedWriter, io.BufferedRandom):
-            if _number(buffer) in unwanted:
-                with suppress_and_log():
-                    buffer.__init__(buffer.raw)
-        _unless_locked(methodcaller("flush"), [each for each in streams if _number(each) in grown])
-        for descriptor in list(self._cut.values()):
-            if descriptor.may_go_on and descriptors.reopen(descriptor):
-                del self._cut[descriptor.number]
-
-    def _close_sqlite(self, connections: list[Any], files: set[str]) -> None:
-        """With dead descriptors it can take no lock, so closing touches neither journal nor WAL."""
-        for connection in connections:
-            with suppress_and_log():
-                try:
-                    paths = {row[2] for row in connection.execute("PRAGMA database_list")}
-                except sys.modules["sqlite3"].OperationalError:
-                    paths = files
-                if any(path and os.path.realpath(path) in files for path in paths):
-                    self._dead[id(connection)] = connection
-                    connection.close()
-
-    def _close_duckdb(self) -> None:
-        kind = sys.modules["duckdb"].DuckDBPyConnection
-        # These are not tracked by the collector, so they are found through what holds them.
-        held = {id(v): v for v in gc.get_referents(*gc.get_objects()) if type(v) is kind}
-        default = sys.modules["duckdb"].default_connection
-        for connection in (*held.values(), default() if callable(default) else default):
-            with suppress_and_log():
-                query = "select 1 from duckdb_databases() where path is not null"
-                if connection.execute(query).fetchall():
-                    connection.execute("PRAGMA disable_checkpoint_on_shutdown")
-                    self._dead[id(connection)] = connection
-                    connection.close()
-
-    def _close_hdf5(self) -> None:
-        """HDF5 cannot close a file without writing, so it writes into a scratch file."""
-        h5py = sys.modules["h5py"]
-        for file in _hdf5_files():
-            with suppress_and_log():
-                if (number := file.get_vfd_handle()) in self._cut:
-                    descriptors.point_at_scratch(number)
-                    h5py.File(file).close()
-        for wrapper in instances(h5py.File):
-            if not wrapper.id.valid:
-                self._dead[id(wrapper)] = wrapper
+    def _describe(self, each: Descriptor) -> tuple[str, str]:
+        name = "a temporary file" if each.is_nameless_file else shortest(each.target)
+        if each.number in self._unlocked:
+            return f"the lock on {name}, which another process has taken", "Open and lock it again."
+        if each.is_on_disk:
+            return f"{name}, which has changed since the cell began", "Open it again."
+        if each.listening:
+            return "a listening socket", "Make it again."
+        if stat.S_ISSOCK(each.status.st_mode):
+            return "a network connection", "Connect again to use it."
+        if stat.S_ISFIFO(each.status.st_mode):
+            return "a pipe that was in use", "Start again what was at its other end."
+        return f"the device {each.target}", "Open it again."
 
 
-def _shortest(path: str) -> str:
+def shortest(path: str) -> str:
     with contextlib.suppress(OSError, ValueError):
         return min(path, os.path.relpath(path), key=len)
     return path
 
 
-def _hdf5_files() -> list[Any]:
-    h5f = sys.modules["h5py"].h5f
-    return list(h5f.get_obj_ids(types=h5f.OBJ_FILE))
+def _is_part(each: Descriptor, others: list[Descriptor]) -> bool:
+    """Whether it is one of several files that make up a database."""
+    return any(d.main_file == each.main_file and d.target != each.target for d in others)
 
 
-def _number(stream: Any) -> int:
-    known = ("_io", "io", "socket", "ssl", "gzip", "bz2", "lzma")
-    if not type(stream).__module__.startswith(known):
-        return -1  # another class may do anything on being asked, such as rolling over to disk
-    with suppress_and_log():
-        return int(stream.fileno())
-    return -1
+def _has_grown(each: Descriptor) -> bool:
+    """The old kernel has then written what the buffers of this appender hold."""
+    has_grown = each.size_now() not in (None, each.status.st_size)
+    return each.appends and has_grown and each.fingerprint() != each.before
 
 
-def _is_duckdb_file(path: str) -> bool:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        return file.read(12)[8:] == b"DUCK"
+def _has_only_been_flushed(each: Descriptor, recovery: Recovery) -> bool:
+    """Whether all that is new in the file is what our own buffers hold. If so, catch up with it."""
+    if not any(number_of(buffer) == each.number for buffer in find(recovery, *BUFFERS)):
+        return False
+    start = each.status.st_size if each.appends else each.offset
+    with suppress_and_log(), open(each.path, "rb") as file:
+        pending = streams.take_buffered(recovery, each.number, start)
+        file.seek(start)
+        size = max(each.status.st_size, start + len(pending))
+        if pending and file.read(len(pending)) == pending and each.size_now() == size:
+            each.offset, each.before = start + len(pending), each.fingerprint()
+            each.status = os.stat(each.path)
+            return True
     return False
 
 
 def _shared_maps() -> set[str]:
     lines = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines())
     return {fields[5] for fields in lines if fields[1].endswith("s") and len(fields) > 5}
-
-
-def _unless_locked(action: Callable[[Any], object], objects: list[Any]) -> None:
-    """Act on each, skipping one whose lock is held by a thread that will never release it."""
-    remaining = iter(objects)
-
-    def act() -> None:
-        for each in remaining:
-            with suppress_and_log():
-                action(each)
-
-    for _ in range(3 if objects else 0):
-        with contextlib.suppress(TimeoutError):
-            run_with_timeout(_LOCK_SECONDS, act)
-            return

@@ -1,8 +1,7 @@
-"""What a snapshot does with its copies of the kernel's file descriptors.
+"""File descriptors: listing them, cutting one off, and putting it back.
 
-Invariant: before the cell starts, the snapshot has let go of every file, pipe and socket of the
-user's, so that closing one has its usual effect. Each number stays taken by a descriptor on which
-every operation fails, so a stale object can never write into a file that is opened later.
+A number that is cut off stays taken by a descriptor on which every operation fails, so a stale
+object can never write into a file that is opened later.
 """
 
 from __future__ import annotations
@@ -10,19 +9,27 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import socket
 import stat
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from nbcancel._util.files import file_in_memory
+from nbcancel.supervisor.connections import borrowed
+
+from .file_locks import FileLock
+from .traffic import Watch
 
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _NAMELESS = ("anon_inode:", "socket:")
+# What SQLite and DuckDB add to a database's name, for the files that are a part of it.
+_COMPANIONS = ("-wal", "-shm", "-journal", ".wal")
+_LISTENING_OPTIONS = (socket.SO_REUSEADDR, socket.SO_REUSEPORT)
 
 
 @dataclass(slots=True)
 class Descriptor:
-    """One that was cut off, with all that it takes to open it again."""
+    """One as it was at the fork, with all that it takes to open it again."""
 
     number: int
     target: str
@@ -30,32 +37,122 @@ class Descriptor:
     status: os.stat_result
     offset: int
     inheritable: bool
+    locks: list[FileLock] = field(default_factory=list)
+    #: For a file that is written: its ``fingerprint``.
+    before: object = None
+    #: For a pipe or a connection that the snapshot still has.
+    watch: Watch | None = None
+    is_network: bool = False
+    #: For a TCP socket that listens: its family, its address and the options that are on.
+    listening: tuple[int, object, list[int]] | None = None
+
+    @staticmethod
+    def of(number: int, target: str) -> Descriptor:
+        flags, status = fcntl.fcntl(number, fcntl.F_GETFL), os.fstat(number)
+        is_file = stat.S_ISREG(status.st_mode) and not flags & os.O_PATH
+        offset = os.lseek(number, 0, os.SEEK_CUR) if is_file else 0
+        return Descriptor(number, target, flags, status, offset, os.get_inheritable(number))
 
     @property
     def is_file(self) -> bool:
-        return stat.S_ISREG(self.status.st_mode)
+        return stat.S_ISREG(self.status.st_mode) and not self.target.startswith(_NAMELESS)
+
+    @property
+    def is_on_disk(self) -> bool:
+        return self.is_file or stat.S_ISDIR(self.status.st_mode)
+
+    @property
+    def is_nameless_file(self) -> bool:
+        return self.is_file and not self.status.st_nlink
+
+    @property
+    def main_file(self) -> str:
+        """Its own path, or that of the database that it is a part of."""
+        return min((self.target.removesuffix(ending) for ending in _COMPANIONS), key=len)
 
     @property
     def appends(self) -> bool:
-        return self.is_file and bool(self.flags & os.O_APPEND)
+        return self.is_file and bool(self.flags & os.O_APPEND) and self.main_file == self.target
 
     @property
-    def is_marked(self) -> bool:
-        return self.target.startswith(_NAMELESS) and bool(self.flags & os.O_APPEND)
-
-    @property
-    def may_go_on(self) -> bool:
-        """Whether using it after the abandoned cell can overwrite nothing."""
-        on_disk = self.is_file or stat.S_ISDIR(self.status.st_mode)
-        reads = on_disk and self.flags & os.O_ACCMODE == os.O_RDONLY
+    def overwrites_nothing(self) -> bool:
+        """Whether it is safe to use whatever the abandoned cell did."""
+        reads = self.is_on_disk and self.flags & os.O_ACCMODE == os.O_RDONLY
         return reads or self.appends or self.target in _HARMLESS_DEVICES
+
+    @property
+    def path(self) -> str:
+        """Where to find it. A snapshot keeps a file open that has no name."""
+        return f"/proc/self/fd/{self.number}" if self.is_nameless_file else self.target
 
     def size_now(self) -> int | None:
         """The size of its file, or None if the name no longer leads to that."""
         with contextlib.suppress(OSError):
-            if os.path.samestat(now := os.stat(self.target), self.status):
+            if os.path.samestat(now := os.stat(self.path), self.status):
                 return now.st_size
         return None
+
+    def fingerprint(self) -> list[tuple[int, int, int]]:
+        """What changes when its file is written to, or any other part of the same database."""
+        main = self.path if self.is_nameless_file else self.main_file
+        found = []
+        for ending in ("", *_COMPANIONS):
+            with contextlib.suppress(OSError):
+                status = os.stat(main + ending)
+                is_index = ending == "-shm"  # readers write to it too
+                found.append((status.st_ino, status.st_size, 0 if is_index else status.st_mtime_ns))
+        return found
+
+    def note_socket(self) -> None:
+        with contextlib.suppress(OSError), borrowed(self.number) as each:
+            accepts = each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+            self.is_network = each.family in (socket.AF_INET, socket.AF_INET6)
+            if accepts and self.is_network:
+                on = [o for o in _LISTENING_OPTIONS if each.getsockopt(socket.SOL_SOCKET, o)]
+                self.listening = each.family, each.getsockname(), on
+
+    def reopen(self, original: int | None = None) -> bool:
+        """Open it again, without its locks, if its name still leads to it or its port is free.
+
+        ``original`` is a copy of the old kernel's descriptor, which may still have them.
+        """
+        with contextlib.suppress(OSError):
+            if original is not None and os.path.samestat(os.fstat(original), self.status):
+                self._put_in_place(os.dup(original))
+                return True
+            if self.listening:
+                self._put_in_place(self._listen())
+                return True
+            if self.size_now() is not None:
+                self._put_in_place(os.open(self.path, self.flags & ~(os.O_NOFOLLOW | os.O_TMPFILE)))
+                return True
+        return False
+
+    def lock_again(self) -> bool:
+        """Do this last: closing any descriptor of a file gives up the process's POSIX locks."""
+        try:
+            for lock in self.locks:
+                lock.take(self.number)
+        except OSError:
+            return False
+        return True
+
+    def _listen(self) -> int:
+        assert self.listening is not None
+        family, address, options = self.listening
+        with socket.socket(family) as fresh:
+            for option in options:
+                fresh.setsockopt(socket.SOL_SOCKET, option, 1)
+            fresh.bind(address)  # type: ignore[arg-type]
+            fresh.listen()
+            fcntl.fcntl(fresh, fcntl.F_SETFL, self.flags)
+            return fresh.detach()
+
+    def _put_in_place(self, fresh: int) -> None:
+        if self.is_file:
+            os.lseek(fresh, self.offset, os.SEEK_SET)
+        os.dup2(fresh, self.number, inheritable=self.inheritable)
+        os.close(fresh)
 
 
 def open_now() -> dict[int, str]:
@@ -82,71 +179,29 @@ def marking_new() -> Iterator[None]:
                 fcntl.fcntl(number, fcntl.F_SETFL, fcntl.fcntl(number, fcntl.F_GETFL) | os.O_APPEND)
 
 
-def any_is_written(ignored: set[int], ignored_path: str) -> bool:
-    """Whether some file is open for writing."""
-    for number, target in open_now().items():
-        if number not in ignored and target.startswith("/") and target != ignored_path:
-            with contextlib.suppress(OSError):
-                writes = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-                status = os.fstat(number)
-                if writes and stat.S_ISREG(status.st_mode) and status.st_nlink:
-                    return True
+def is_written(number: int) -> bool:
+    with contextlib.suppress(OSError):
+        return fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
     return False
 
 
-def any_is_urgent(kept: set[int], kept_path: str, is_ours: Callable[[int, str], bool]) -> bool:
-    """Whether the cell could notice a copy that the snapshot lets go of a moment late.
-
-    A file has an offset and locks, and a socket a port. A pipe's end is merely seen later.
-    """
-    return any(
-        number > 2
-        and not target.startswith(("pipe:", "anon_inode:"))
-        and not (number in kept or target == kept_path or is_ours(number, target))
-        for number, target in open_now().items()
-    )
+def is_marked(number: int, target: str) -> bool:
+    return target.startswith(_NAMELESS) and bool(fcntl.fcntl(number, fcntl.F_GETFL) & os.O_APPEND)
 
 
-def cut_off(kept: set[int], kept_path: str) -> list[Descriptor]:
-    """Let go of all other descriptors, and return what they were."""
-    cut, targets = [], open_now()
+def target_of(pid: int, number: int) -> str | None:
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/fd/{number}")
+    return None
+
+
+def cut_off(*numbers: int) -> None:
     dead = os.open(os.devnull, os.O_PATH)
-    for number, target in targets.items():
-        flags = fcntl.fcntl(number, fcntl.F_GETFL)
-        is_kept = number <= 2 or number in kept or target == kept_path
-        if is_kept or flags & os.O_PATH:
-            continue
-        status = os.fstat(number)
-        offset = os.lseek(number, 0, os.SEEK_CUR) if stat.S_ISREG(status.st_mode) else 0
-        descriptor = Descriptor(number, target, flags, status, offset, os.get_inheritable(number))
-        if descriptor.may_go_on and not status.st_nlink:
-            # It has no name to be found by later. A new opening shares no lock and no offset.
-            with contextlib.suppress(OSError):
-                _put_in_place(descriptor, f"/proc/self/fd/{number}")
-                continue
+    for number in numbers:
         os.dup2(dead, number, inheritable=False)
-        cut.append(descriptor)
     os.close(dead)
-    return cut
-
-
-def reopen(descriptor: Descriptor) -> bool:
-    """Bring a file back, if its name still leads to it."""
-    if descriptor.size_now() is not None:
-        with contextlib.suppress(OSError):
-            _put_in_place(descriptor, descriptor.target)
-            return True
-    return False
 
 
 def point_at_scratch(number: int) -> None:
     with file_in_memory() as scratch:
         os.dup2(scratch.fileno(), number, inheritable=False)
-
-
-def _put_in_place(descriptor: Descriptor, path: str) -> None:
-    fresh = os.open(path, descriptor.flags & ~(os.O_NOFOLLOW | os.O_TMPFILE))
-    if descriptor.is_file:
-        os.lseek(fresh, descriptor.offset, os.SEEK_SET)
-    os.dup2(fresh, descriptor.number, inheritable=descriptor.inheritable)
-    os.close(fresh)

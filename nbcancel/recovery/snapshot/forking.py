@@ -28,6 +28,7 @@ from nbcancel.cancel import unowned
 from nbcancel.recovery.link import Link
 
 from .native import ThreadSuspender
+from .native_threads import NativeThreads, readying_libraries
 from .other_threads import OtherThreads
 from .snapshot_process import SnapshotProcess
 
@@ -93,6 +94,7 @@ class Forker(Participant):
             with self._around_fork():
                 must_wait = self._must_wait(kept)
                 child = fork_unnoticed()
+            must_wait |= bool(native_threads.in_doubt)
             why = _why_no_rollback(runtimes)
             if child == 0:
                 abandon_unfinished_imports()
@@ -170,10 +172,11 @@ def fork_unnoticed() -> int:
     if memory.would_be_fatal(_LEAST_ROOM):
         raise NoSnapshot("memory was short")
     _openmp.pause()
+    native_threads.look(may_stop_pools=not users_threads())
     state = random.getstate()
-    with _unnoticed():
+    with _unnoticed(), readying_libraries():
         try:
-            pid = _other_threads.fork_snapshot()
+            pid = _other_threads.fork_snapshot(native_threads.forbids_fork_handlers)
         except OSError as error:
             raise NoSnapshot(f"the kernel could not fork: {error.strerror}") from None
     if pid is None:
@@ -184,6 +187,7 @@ def fork_unnoticed() -> int:
 
 
 _other_threads = OtherThreads(users_threads)
+native_threads = NativeThreads()
 
 
 @contextlib.contextmanager
@@ -191,18 +195,11 @@ def _unnoticed() -> Iterator[None]:
     # catch_warnings() would make Python forget which warnings it has already shown once.
     filters: list[object] = warnings.filters  # type: ignore[assignment]
     filters.insert(0, _IGNORE_ALL)
-    # Hugging Face's tokenizers print a warning in the child, unless this is set.
-    hush = "tokenizers" in sys.modules and "TOKENIZERS_PARALLELISM" not in os.environ
-    pid = os.getpid()
-    if hush:
-        os.putenv("TOKENIZERS_PARALLELISM", "false")
     try:
         with unowned():
             yield
     finally:
         filters.remove(_IGNORE_ALL)
-        if hush and os.getpid() == pid:
-            os.unsetenv("TOKENIZERS_PARALLELISM")
 
 
 class _OpenMP:

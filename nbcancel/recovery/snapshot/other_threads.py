@@ -59,8 +59,10 @@ class OtherThreads:
         self._list_threads = list_threads
         self._next_long_wait = 0.0
 
-    def fork_snapshot(self) -> int | None:
+    def fork_snapshot(self, skips_c_handlers: bool) -> int | None:
         """Fork as ``os.fork`` does. Returns None, with no fork, if a thread may be inside BLAS."""
+        if skips_c_handlers and hasattr(_c_with_errno, "_Fork"):  # and so BLAS does not join
+            return participants.fork_snapshot(partial(_fork_if, iter([True]), _c_with_errno._Fork))
         if not self._list_threads():
             return participants.fork_snapshot()
         pid = self._fork_at_rest(_SHORT_WAIT_SECONDS)
@@ -80,7 +82,7 @@ class OtherThreads:
             known = active.copy()
             looks = _looks(self._thread_ids(), seconds)
             at_rest = map(any, compress([looks], _calls(eq, active, known)))
-            pid = participants.fork_snapshot(partial(_fork_if, at_rest))
+            pid = participants.fork_snapshot(partial(_fork_if, at_rest, _c_with_errno.fork))
             if pid is not None or active == known:
                 break
         return pid
@@ -91,9 +93,9 @@ class OtherThreads:
         return [each for each in ids if each and not _c.tgkill(os.getpid(), each, 0)]
 
 
-def _fork_if(condition: Iterator[bool]) -> int | None:
+def _fork_if(condition: Iterator[bool], fork: Callable[[], int]) -> int | None:
     """``os.fork``, if ``condition`` yields true after the hooks. If not, they see a failed fork."""
-    pids, again = tee(chain(starmap(_c_with_errno.fork, compress([()], condition)), [None]))
+    pids, again = tee(chain(starmap(fork, compress([()], condition)), [None]))
     in_child: dict[int | None, Any] = {0: _c.PyOS_AfterFork_Child}
     after = map(call, map(in_child.get, again, [_c.PyOS_AfterFork_Parent]))
     pid: int | None = next(zip(_calls(_c.PyOS_BeforeFork), pids, after, strict=False))[1]

@@ -16,9 +16,10 @@ from typing import Any, NoReturn
 
 from nbcancel._util import StuckWatch, debug
 from nbcancel.recovery.link import Link
-from nbcancel.supervisor.protocol import Inheritance, Order
+from nbcancel.supervisor.protocol import Inheritance
 
 from . import native
+from .user_descriptors import UserDescriptors
 
 # How long the holder of the GIL gets to run into the allocator's hook, in CPU time and real time.
 _HOOK_CPU_SECONDS, _HOOK_SECONDS = 0.04, 0.25
@@ -40,29 +41,35 @@ class SnapshotProcess:
     _kernels_mask: set[Any]
     _link: Link
     _suspender: native.ThreadSuspender
+    _has_slept: bool = False
+    _unread: int = 0
 
-    def sleep(self, unread_presses: Callable[[], int]) -> Order | None:
-        """Wait for an order to take over. None means that its memory is needed."""
-        with contextlib.suppress(OSError):  # the kernel has crashed already
-            self.pipe.send_bytes(b"ready")
-        policy = os.sched_getscheduler(0)
+    def sleep(self, unread_presses: Callable[[], int], held: UserDescriptors) -> tuple[Any, ...]:
+        """Wait for an "order" to take over, or a call for its "archive" or for a "forecast"."""
+        if not self._has_slept:
+            with contextlib.suppress(OSError):  # the kernel has crashed already
+                self.pipe.send_bytes(b"ready")
+        policy, link, self._has_slept = os.sched_getscheduler(0), self._link, True
         _schedule_as(os.SCHED_BATCH, policy)  # so that its waking or dying preempts no cell
-        if self.kernel == self._link.contact.first_pid:
-            self._report_presses(unread_presses)
-        try:
-            kind, *order = self._link.wait_on_standby("order", "archive")
-        except EOFError:
-            give_up("the supervisor has ended")
+        is_late, message = self.kernel == link.contact.first_pid, None
+        while not (message and message[0] in ("order", "archive", "forecast")):
+            pause = held.follow(self.kernel, link.contact.ends.link)
+            try:
+                message = link.poll_standby(
+                    min(pause, _PRESS_LOOK_SECONDS if is_late else 3600), held.closings
+                )
+            except EOFError:
+                give_up("the supervisor has ended")
+            if is_late:
+                self._report_presses(unread_presses())
         _schedule_as(policy, policy)
-        return order[0] if kind == "order" else None
+        return message
 
-    def _report_presses(self, unread_presses: Callable[[], int]) -> None:
+    def _report_presses(self, unread: int) -> None:
         """A supervisor beside the kernel misses a Stop for the first pid or its descendants."""
-        unread = 0
-        while not self._link.is_called(_PRESS_LOOK_SECONDS):
-            before, unread = unread, unread_presses()
-            if signal.sigtimedwait({signal.SIGINT}, 0) or unread > before:
-                self._link.tell("press")
+        before, self._unread = self._unread, unread
+        if signal.sigtimedwait({signal.SIGINT}, 0) or unread > before:
+            self._link.tell("press")
 
     @contextlib.contextmanager
     def first_to_be_killed(self) -> Iterator[None]:

@@ -8,8 +8,8 @@ The file is a row of pickles: a ``Header``, each ``ValueGroup``, and None. It is
 an interpreter of the same Python on the same machine, and is never stored.
 """
 
-from .contents import Archive, Header
+from .contents import Archive, Extras, Header
 from .loading import Loader
 from .writing import RuntimesGo, pack
 
-__all__ = ["Archive", "Header", "Loader", "RuntimesGo", "pack"]
+__all__ = ["Archive", "Extras", "Header", "Loader", "RuntimesGo", "pack"]

@@ -14,6 +14,19 @@ from nbcancel.variables.state.process_state import ProcessState
 from nbcancel.variables.state.selection import PlainState
 
 
+class Unnamed(str):
+    """What to call a value that is loaded, but bound to no variable."""
+
+
+@dataclass
+class Extras:
+    """What an archive takes along besides the variables, and how it takes what pickle cannot."""
+
+    values: dict[str, object]
+    #: By base class, what stands in for ``__reduce__``. It may return ``NotImplemented``.
+    reducers: dict[type, Callable[[Any], Any]]
+
+
 @dataclass
 class Header:
     """What must be in place before any value is loaded."""
@@ -40,6 +53,8 @@ class ValueGroup:
     needs: list[str]
     #: It is plain data or a library, which load wherever there is room for them.
     is_plain: bool
+    #: Loading it may open a file or start something, so it must be loaded only once.
+    reaches_outside: bool
 
     @property
     def size(self) -> int:

@@ -20,7 +20,7 @@ from nbcancel.variables.settings.detection.tracking import tracker
 from nbcancel.variables.settings.store import Name, Place, loggable, notebook_settings
 from nbcancel.variables.state.selection import install_modules, must_wait_for_variables
 
-from .contents import Header, NotLoaded, ValueGroup
+from .contents import Header, NotLoaded, Unnamed, ValueGroup
 
 # Nobody may be there to press Stop.
 _LOAD_SECONDS = 90.0
@@ -86,7 +86,7 @@ class Loader:
             failed, own_error = self._load([name], spare, False) if spare else ([name], error)
             if not failed:
                 self.troubles[str(name)] = "now a copy that shares nothing"
-            elif isinstance(own_error, time_limits.Stopped) and isinstance(name, str):
+            elif isinstance(own_error, time_limits.Stopped) and type(name) is str:
                 self._namespace[name] = NotLoaded(name, later)
                 self.troubles[name] = f"loading it was stopped; {name} = {name}.fetch() loads it"
             else:
@@ -105,7 +105,9 @@ class Loader:
                 self.on_unpacker(unpacker)
                 while remaining:
                     value = unpacker.load() if is_plain else time_limits.call(unpacker.load)
-                    if not isinstance(name := remaining.pop(0), Place):
+                    if isinstance(name := remaining.pop(0), Unnamed):
+                        continue
+                    if not isinstance(name, Place):
                         self._namespace[name] = value
                     elif must_wait_for_variables(name):
                         self._held_back[name] = value

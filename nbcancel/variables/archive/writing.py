@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
 import mmap
 import pickle
@@ -26,7 +27,7 @@ from nbcancel.variables.settings.store import Name, Place, loggable, notebook_se
 from nbcancel.variables.state.process_state import ProcessState
 from nbcancel.variables.state.selection import Selection
 
-from .contents import Archive, Header, KeptOnHost, ValueGroup, size_of
+from .contents import Archive, Extras, Header, KeptOnHost, Unnamed, ValueGroup, size_of
 
 _SPARE_BYTES = 64 * 2**20
 _NEVER_SHARED = (str, bytes, int, float, complex, tuple, frozenset, type, ModuleType, CodeType)
@@ -44,6 +45,7 @@ def pack(
     runtimes_go: RuntimesGo,
     guard: Guard,
     in_cell: bool,
+    extras: Extras,
 ) -> Archive:
     """Pack the named variables and the state. ``in_cell`` is true in the cells' thread and context.
 
@@ -63,7 +65,8 @@ def pack(
     archive = Archive(header, lost=dict(tracker.not_kept), new_versions=versions.describe(changed))
     values: dict[Name, Any] = {p: v for p, v in selection.values.items() if p not in header.atoms}
     values |= {name: namespace[name] for name in names if name in namespace}
-    _Packing(archive, namespace, runtimes_go, guard).add(values)
+    values |= {Unnamed(name): value for name, value in extras.values.items()}
+    _Packing(archive, namespace, runtimes_go, guard, extras).add(values)
     if archive.groups:
         _check_room_to_load(max(archive.groups, key=_overhead))
     return archive
@@ -73,8 +76,18 @@ class _Packing:
     """Packs values into the groups of an archive, and notes those that are lost."""
 
     def __init__(
-        self, archive: Archive, namespace: dict[str, Any], runtimes_go: RuntimesGo, guard: Guard
+        self,
+        archive: Archive,
+        namespace: dict[str, Any],
+        runtimes_go: RuntimesGo,
+        guard: Guard,
+        extras: Extras,
     ) -> None:
+        @functools.cache
+        def reducer_of(cls: type) -> Callable[[Any], Any] | None:
+            return next(filter(None, map(extras.reducers.get, type.mro(cls))), None)
+
+        self._reducer_of = reducer_of
         self._archive, self._namespace = archive, namespace
         self._runtimes_go, self._guard = runtimes_go, guard
         self._values: dict[Name, Any] = {}
@@ -120,7 +133,10 @@ class _Packing:
         return packer
 
     def _pack(self, names: list[Name]) -> Packer:
-        packer = Packer(self._namespace, is_outbound=self._runtimes_go == "whole", keeps_views=True)
+        is_whole, reducer_of = self._runtimes_go == "whole", self._reducer_of
+        packer = Packer(
+            self._namespace, is_outbound=is_whole, keeps_views=True, reducer_of=reducer_of
+        )
         for name in names:
             if type(value := self._values[name]) in ATOMS:  # which cannot hang
                 packer.dump_checked(value)
@@ -138,7 +154,8 @@ class _Packing:
         needs = sorted(filter(origins.is_library, packer.met))
         is_import = alone and issubclass(type(self._values[names[0]]), ModuleType) and bool(needs)
         is_plain = (is_import or packages <= _PLAIN_PACKAGES) and not self._archive.new_versions
-        return ValueGroup(names, packer.seal(), spares, needs, is_plain)
+        is_plain &= not packer.has_foreign_parts
+        return ValueGroup(names, packer.seal(), spares, needs, is_plain, packer.has_foreign_parts)
 
 
 def _overhead(group: ValueGroup) -> int:

@@ -76,18 +76,22 @@ class Packer(BasePacker):
         known_regions: RegionIndex | None = None,
         reduce_handle: Callable[[Any], Reduced] | None = None,
         copies: int = 0,
+        reducer_of: Callable[[type], Callable[[Any], Any] | None] | None = None,
     ) -> None:
         """Only what is outbound, from a notebook to a worker, may hold a runtime.
 
         ``twins`` are referred to, not copied. They follow the ``Receiver``, which is number 0.
         ``copies`` is how many more times the pickle's size must fit in memory.
+        ``reducer_of(cls)`` is asked before our own reducers are.
         """
         self.file = _PickleWriter(copies)
         super().__init__(self.file, namespace, is_outbound, keeps_views)
         self._known_regions = known_regions
         self.regions: list[Region] = []
         self._locations: list[tuple[int, int]] = []
-        self._reduce_handle = reduce_handle
+        self._reduce_handle, self._reducer_of = reduce_handle, reducer_of
+        #: Whether a reducer that ``reducer_of`` gave has been used.
+        self.has_foreign_parts = False
         shared = [RECEIVER, *twins]
         if len(set(map(id, shared))) < len(shared):
             # Two objects of the sender can be one here, but each number needs its own entry.
@@ -105,6 +109,10 @@ class Packer(BasePacker):
             return reference.__reduce__()
         if not self.is_outbound and (runtime := runtimes.runtime_held_by(value)):
             raise HoldsRuntime(f"it holds {runtime.name}'s runtime")
+        foreign = self._reducer_of and self._reducer_of(cls)
+        if foreign and (reduced := foreign(value)) is not NotImplemented:
+            self.has_foreign_parts = True
+            return reduced
         reducer = by_type.reducer_for(cls)
         return NotImplemented if reducer is None else reducer(self, value)
 

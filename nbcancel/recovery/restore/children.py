@@ -1,0 +1,250 @@
+"""The child processes of earlier cells, of which a recovered kernel may not be the parent.
+
+Invariant: a wait for one gives its true status, or raises. Python's own answer for a process that
+is not its child would be "it succeeded". The private names of ``subprocess``, and those of
+``multiprocessing`` outside its pools, are here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import psutil
+
+from nbcancel._util import (
+    Loss,
+    Participant,
+    Patches,
+    Recovery,
+    Stage,
+    procfs,
+    spawn,
+    suppress_and_log,
+)
+from nbcancel.cancel import DeviceLost, call_interruptibly, transparent
+from nbcancel.supervisor import exit_statuses
+
+from .live_objects import disable, find
+
+# From a process's end until the supervisor has written it down.
+_NEWS_SECONDS = 2.0
+_LOOK_SECONDS = 0.005
+_AGAIN = "Make it again."
+
+
+class Children(Participant):
+    """Writes down the statuses that the kernel gets, and supplies those that it cannot get."""
+
+    stage = Stage.OBJECTS
+
+    def __init__(self, shared: int) -> None:
+        self._shared, self._pid = shared, os.getpid()
+        self._patches = Patches()
+        self._patches.replace(os, "waitpid", self._waiting(os.waitpid))
+        poll = subprocess.Popen._internal_poll  # type: ignore[attr-defined]
+        self._patches.replace(subprocess.Popen, "_internal_poll", self._polling(poll))
+
+    def close(self) -> None:
+        """The hooks stay for as long as some process depends on them."""
+        if not _inherited:
+            self._patches.undo()
+
+    def losses(self, recovery: Recovery) -> list[Loss]:
+        if recovery.restarts:
+            return []
+        what = "the abandoned cell may have taken messages from it"
+        pipes = (each for each in find(recovery, Connection) if id(each) in recovery.used_by_cell)
+        taken = (each for each in pipes if each.readable and _number(each) in recovery.had_traffic)
+        return [Loss(what, "Do not wait for those again.", each) for each in taken] + [
+            *self._unusable(recovery)
+        ]
+
+    def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
+        return {subprocess.Popen: _reduce_popen, BaseProcess: _reduce_process}
+
+    def after_recovery(self, recovery: Recovery) -> None:
+        old_pid, self._pid = self._pid, os.getpid()
+        if recovery.restarts:
+            return
+        for loss in self._unusable(recovery):
+            multiprocessing.process._children.discard(loss.thing)  # type: ignore[attr-defined]
+            disable(loss)
+        _inherited.update(child.pid for child in psutil.Process(os.getppid()).children())
+        _inherited.discard(os.getpid())
+        for each in find(recovery, subprocess.Popen, "multiprocessing.popen_fork:Popen"):
+            if vars(each).get("pid") and each.returncode is None:
+                _inherited.add(each.pid)
+                vars(each)["_waitpid_lock"] = threading.Lock()  # a lost thread may be waiting
+        for each in find(recovery, BaseProcess, "multiprocessing.util:Finalize"):
+            for name in ("_parent_pid", "_pid"):
+                if vars(each).get(name) == old_pid:
+                    vars(each)[name] = os.getpid()
+        for queue in find(recovery, "multiprocessing.queues:Queue"):
+            with suppress_and_log():
+                if not queue._closed:
+                    queue._reset(after_fork=True)  # so that it starts a new thread
+        for proxy in find(recovery, "multiprocessing.managers:BaseProxy"):
+            with contextlib.suppress(AttributeError):  # it connects again by itself
+                if _number(proxy._tls.connection) in {*recovery.cut, *recovery.had_traffic}:
+                    del proxy._tls.connection
+
+    def _unusable(self, recovery: Recovery) -> list[Loss]:
+        losses = []
+        for queue in find(recovery, "multiprocessing.queues:Queue"):
+            with suppress_and_log():
+                if queue._buffer or queue._wlock._semlock._count():
+                    losses += (
+                        [] if queue._closed else [Loss("it was being written to", _AGAIN, queue)]
+                    )
+        for process in find(recovery, BaseProcess):
+            child = vars(process).get("_popen")
+            is_served = getattr(child, "method", "") == "forkserver" and child.returncode is None
+            if is_served and child.sentinel in recovery.cut:
+                losses.append(Loss("the abandoned cell has had its exit status", _AGAIN, process))
+        return losses
+
+    def _waiting(self, stock: Callable[[int, int], tuple[int, int]]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        @transparent
+        def waitpid(pid: int, options: int, /) -> tuple[int, int]:
+            try:
+                ended, status = stock(pid, options)
+            except ChildProcessError:
+                if os.getpid() != self._pid or not self._is_inherited(pid):
+                    raise
+            else:
+                if ended and not (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
+                    self._note(ended, os.waitstatus_to_exitcode(status))
+                return ended, status
+            while (code := self._code_of(pid)) is None:
+                if options & os.WNOHANG:
+                    return 0, 0
+                call_interruptibly(time.sleep, _LOOK_SECONDS)
+            return pid, -code if code < 0 else code << 8
+
+        waitpid.__module__ = "os"  # for pickle
+        return waitpid
+
+    def _polling(self, stock: Callable[..., int | None]) -> Callable[..., int | None]:
+        """``Popen.poll`` has a reference of its own to ``os.waitpid``."""
+
+        @functools.wraps(stock)
+        @transparent
+        def poll(child: Any, _deadstate: int | None = None, **options: Any) -> int | None:
+            if child.returncode is not None or sys.is_finalizing():
+                return stock(child, _deadstate, **options)
+            if child.pid in _inherited and _deadstate is not None:
+                return _deadstate  # it is being collected, and there is nothing to reap
+            if child.pid in _inherited:
+                _poll_by_hook(child)
+            elif stock(child, _deadstate, **options) is not None:
+                self._note(child.pid, child.returncode)
+            return child.returncode  # type: ignore[no-any-return]
+
+        return poll
+
+    def _note(self, pid: int, code: int) -> None:
+        if os.getpid() == self._pid:  # not in a user's fork, which has closed the file
+            _inherited.discard(pid)
+            exit_statuses.write(self._shared, pid, code, self._pid)
+
+    def _is_inherited(self, pid: int) -> bool:
+        return pid in _inherited or (pid > 0 and exit_statuses.read(self._shared, pid) is not None)
+
+    def _code_of(self, pid: int) -> int | None:
+        """None while it runs."""
+        give_up = time.monotonic() + _NEWS_SECONDS
+        while not is_adopted(pid):
+            if (code := exit_statuses.read(self._shared, pid)) is not None:
+                self._note(pid, code)
+                return code
+            if time.monotonic() > give_up:
+                raise DeviceLost(f"process {pid} has ended, and its status was lost in a recovery")
+            time.sleep(_LOOK_SECONDS)
+        return None
+
+
+# The pids that may be waited for, though they were started by a kernel before this one.
+_inherited: set[int] = set()
+
+
+def is_adopted(pid: int) -> bool:
+    """Whether it is an earlier kernel's child that still runs. Those now have our parent."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return process.ppid() in (os.getppid(), os.getpid()) and procfs.is_alive(pid)
+    return False
+
+
+def reap_for_later(shared: int, pid: int) -> None:
+    """After a restart, leave no zombie of a child, and keep its status for whoever asks."""
+
+    def wait() -> None:
+        with contextlib.suppress(ChildProcessError):
+            ended = os.waitid(os.P_PID, pid, os.WEXITED)
+            assert ended is not None
+            sign = 1 if ended.si_code == os.CLD_EXITED else -1
+            exit_statuses.write(shared, pid, sign * ended.si_status)
+
+    spawn("reap", wait)
+
+
+def _poll_by_hook(child: Any) -> None:
+    ended, status = os.waitpid(child.pid, os.WNOHANG)
+    if ended:
+        child.returncode = os.waitstatus_to_exitcode(status)
+
+
+def _number(connection: Any) -> int | None:
+    return vars(connection).get("_handle")
+
+
+def _reduce_popen(child: Any) -> Any:
+    state = {name: value for name, value in vars(child).items() if name != "_waitpid_lock"}
+    return _popen, (type(child), child.pid), state
+
+
+def _popen(kind: Any, pid: int) -> Any:
+    child = kind.__new__(kind)
+    child._waitpid_lock = threading.Lock()
+    _inherited.add(pid)
+    return child
+
+
+def _reduce_process(process: Any) -> Any:
+    if (child := process._popen) is None:
+        return NotImplemented
+    if child.returncode is None and child.method == "forkserver":
+        raise pickle.PicklingError("it runs on, but its exit status cannot be had any more")
+    return _process, (process.name, process.daemon, child.pid, child.returncode)
+
+
+def _process(name: str, daemon: bool, pid: int, code: int | None) -> Any:
+    from multiprocessing.popen_fork import Popen
+    from multiprocessing.util import Finalize
+
+    process: Any = multiprocessing.Process(name=name, daemon=daemon)
+    child: Any = Popen.__new__(Popen)
+    try:
+        sentinel = os.pidfd_open(pid) if code is None else os.eventfd(1)
+    except ProcessLookupError:
+        sentinel = os.eventfd(1)  # which is as ready as that of a process that has ended
+    closer = Finalize(child, os.close, (sentinel,))
+    vars(child).update(pid=pid, returncode=code, sentinel=sentinel, finalizer=closer)
+    process._popen, process._sentinel = child, sentinel
+    if code is None:
+        _inherited.add(pid)
+        multiprocessing.process._children.add(process)  # type: ignore[attr-defined]
+    return process

@@ -1,0 +1,293 @@
+"""DuckDB connections after a recovery.
+
+Invariant: one whose file has changed is closed without a checkpoint, as it believes that nobody else
+writes to its file. A new connection then takes its place in the variables, if that loses nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nbcancel._util import Loss, Participant, Recovery, Stage, suppress_and_log
+from nbcancel.recovery.restore.live_objects import imported, reach
+
+_DATABASES = "select database_name, path, readonly from duckdb_databases() where not internal"
+_SETTINGS = "select name, value from duckdb_settings() where value is not null"
+_SESSIONS_OWN = """select view_name from duckdb_views() where temporary and not internal union
+select function_name from duckdb_functions() where not internal and database_name in ('temp', 'system')"""
+_TEMPORARY_TABLES = "select table_name from duckdb_tables() where temporary"
+# They follow from the database, or from what has been done with it.
+_NOT_SETTINGS = ("access_mode", "temp_directory", "schema", "search_path", "allowed_")
+_COPY, _MARKER = "nbcancel_copy", "nbcancel_marker"
+
+
+class DuckDBConnections(Participant):
+    """Those that anything holds, and the default one."""
+
+    stage = Stage.OBJECTS
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+
+    def losses(self, recovery: Recovery) -> list[Loss]:
+        losses = []
+        for connection in _connections() if recovery.restarts else _cut(recovery):
+            if own := _sessions_own(connection):
+                what = f"its registered frames, functions and temporary views {', '.join(own)}"
+                losses.append(Loss(what, "Register them again.", connection))
+            if not recovery.restarts and not _can_be_made_again(connection):
+                what = "its transaction or tables in memory, as its file has changed"
+                losses.append(Loss(what, "Connect again to use it.", connection))
+        if not recovery.restarts and (paths := {p for c in _cut(recovery) for p in _paths(c)}):
+            recovery.explained |= {n for n, each in recovery.cut.items() if each.main_file in paths}
+        return losses
+
+    def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
+        instances: list[tuple[Any, _Instance]] = []
+
+        def reduce(connection: Any) -> Any:
+            if not _is_open(connection):
+                return _closed, ()
+            if _is_in_transaction(connection):
+                raise pickle.PicklingError("it has a transaction that is not committed")
+            instance = next((i for c, i in instances if _share_instance(c, connection)), None)
+            if instance is None:
+                instances.append((connection, instance := _Instance.of(connection, recovery)))
+            return _connect, (instance, _Session.of(connection, recovery))
+
+        return dict.fromkeys(imported("duckdb:DuckDBPyConnection"), reduce)
+
+    def unnamed_values(self, recovery: Recovery) -> dict[str, object]:
+        with suppress_and_log():
+            if "duckdb" in sys.modules and _holds_anything(default := _default()):
+                return {"DuckDB's default connection": _Default(default)}
+        return {}
+
+    def after_recovery(self, recovery: Recovery) -> None:
+        if recovery.restarts or not (stale := _cut(recovery)):
+            return
+        paths, default = {path for each in stale for path in _paths(each)}, _default()
+        files = [each for each in recovery.cut.values() if each.main_file in paths]
+        recipes = []
+        for connection in filter(_can_be_made_again, stale):
+            with suppress_and_log():
+                made = _Instance.of(connection, recovery), _Session.of(connection, recovery)
+                recipes.append((connection, *made))
+        for action in ("pragma disable_checkpoint_on_shutdown", None):
+            for connection in stale:
+                with suppress_and_log():
+                    connection.execute(action) if action else connection.close()
+        # If something keeps the old instance open, a new connection would be given that.
+        is_gone = not any(os.path.lexists(f"/proc/self/fd/{each.number}") for each in files)
+        for each in files if is_gone else ():
+            del recovery.cut[each.number]
+        for old, instance, session in recipes:
+            with suppress_and_log():
+                if is_gone:
+                    self._replace(old, new := _connect(instance, session))
+                    _set_default(new) if old is default else None
+            loss = Loss("its file has changed", "Connect again to use it.", old)
+            recovery.failures.append(loss)  # which is told if some variable still leads to it
+
+    def _replace(self, old: Any, new: Any) -> None:
+        held = (
+            each for value in list(self._namespace.values()) for each in reach([value]).values()
+        )
+        for holder in [self._namespace, *held]:
+            if type(holder).__module__ == "__main__":
+                holder = getattr(holder, "__dict__", None)
+            if type(holder) in (dict, list):
+                pairs = holder.items() if type(holder) is dict else enumerate(holder)
+                for key in [key for key, value in pairs if value is old]:
+                    holder[key] = new
+
+
+@dataclass(eq=False)
+class _Instance:
+    """A database with all that is attached to it, which several connections may share."""
+
+    #: Each one's name, its path or else its contents, and whether it is read-only.
+    databases: list[tuple[str, str | bytes, bool]]
+    connection: Any = None
+
+    @staticmethod
+    def of(connection: Any, recovery: Recovery) -> _Instance:
+        rows = _ask(connection, f"{_DATABASES} order by database_name != current_database()")
+        copy = "copy from database {} to " + _COPY
+        return _Instance(
+            [
+                (name, os.path.abspath(path), is_read_only)
+                if path
+                else (name, _saved(connection, [copy.format(_quoted(name))], recovery), False)
+                for name, path, is_read_only in rows
+            ]
+        )
+
+    def connect(self) -> Any:
+        if self.connection is not None:
+            return self.connection.cursor()
+        _, source, is_read_only = self.databases[0]
+        where = source if isinstance(source, str) else ":memory:"
+        made = __import__("duckdb").connect(where, read_only=is_read_only)
+        there = {row[0] for row in _ask(made, _DATABASES)}
+        for name, source, is_read_only in self.databases:
+            if name not in there:
+                where = _literal(source if isinstance(source, str) else ":memory:")
+                made.execute(f"attach {where} as {_quoted(name)}" + " (read_only)" * is_read_only)
+            if isinstance(source, bytes):
+                _load(made, source, [f"copy from database {_COPY} to {_quoted(name)}"])
+        self.connection = made
+        return made
+
+
+@dataclass
+class _Session:
+    """What belongs to one connection alone."""
+
+    settings: dict[str, str]
+    place: str
+    tables: list[str]
+    contents: bytes
+
+    @staticmethod
+    def of(connection: Any, recovery: Recovery) -> _Session:
+        tables = [_quoted(name) for (name,) in _ask(connection, _TEMPORARY_TABLES)]
+        copies = [f"create table {_COPY}.{table} as from temp.main.{table}" for table in tables]
+        contents = _saved(connection, copies, recovery) if tables else b""
+        (place,) = _ask(connection, "select current_database(), current_schema()")
+        settings = dict(_ask(connection, _SETTINGS))
+        return _Session(settings, ".".join(map(_quoted, place)), tables, contents)
+
+
+def _connect(instance: _Instance, session: _Session) -> Any:
+    made = instance.connect()
+    made.execute(f"use {session.place}")
+    copies = [f"create temp table {table} as from {_COPY}.{table}" for table in session.tables]
+    _load(made, session.contents, copies)
+    for name, value in session.settings.items() - set(_ask(made, _SETTINGS)):
+        if not name.startswith(_NOT_SETTINGS):
+            with suppress_and_log():  # it may belong to an extension that is not loaded
+                made.execute(f"set {_quoted(name)} = {_literal(value)}")
+    return made
+
+
+class _Default:
+    """Pickles as the call that makes a connection the default one."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+
+    def __reduce__(self) -> Any:
+        return _set_default, (self._connection,)
+
+
+def _set_default(connection: Any) -> None:
+    sys.modules["duckdb"].set_default_connection(connection)
+
+
+def _default() -> Any:
+    default = sys.modules["duckdb"].default_connection
+    return default() if callable(default) else default
+
+
+def _closed() -> Any:
+    (made := __import__("duckdb").connect()).close()
+    return made
+
+
+def _ask(connection: Any, query: str) -> list[Any]:
+    return list(connection.execute(query).fetchall())
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _saved(connection: Any, statements: list[str], recovery: Recovery) -> bytes:
+    """The file of a new database, which the statements fill."""
+    if recovery.is_forecast:
+        return b""
+    with tempfile.TemporaryDirectory() as folder:
+        _with_copy(connection, path := Path(folder, "copy"), statements)
+        return path.read_bytes()
+
+
+def _load(connection: Any, contents: bytes, statements: list[str]) -> None:
+    if contents:
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "copy")).write_bytes(contents)
+            _with_copy(connection, path, statements)
+
+
+def _with_copy(connection: Any, path: Path, statements: list[str]) -> None:
+    connection.execute(f"attach {_literal(str(path))} as {_COPY} (read_write)")
+    try:
+        for statement in statements:
+            connection.execute(statement)
+    finally:
+        connection.execute(f"detach {_COPY}")
+
+
+def _connections() -> list[Any]:
+    """Before version 2 the collector does not track them, so they are found by what holds them."""
+    if not (kinds := imported("duckdb:DuckDBPyConnection")):
+        return []
+    held = {id(each): each for each in gc.get_referents(*gc.get_objects()) if type(each) in kinds}
+    return list(filter(_is_open, (held | {id(_default()): _default()}).values()))
+
+
+def _cut(recovery: Recovery) -> list[Any]:
+    paths = {each.main_file for each in recovery.cut.values() if each.is_file and each.before}
+    return [each for each in (_connections() if paths else ()) if paths & _paths(each)]
+
+
+def _paths(connection: Any) -> set[str]:
+    return {os.path.realpath(path) for _, path, _ in _ask(connection, _DATABASES) if path}
+
+
+def _is_open(connection: Any) -> bool:
+    with contextlib.suppress(sys.modules["duckdb"].ConnectionException):
+        connection.cursor().close()  # a query would drop the result that waits to be fetched
+        return True
+    return False
+
+
+def _is_in_transaction(connection: Any) -> bool:
+    query = "select txid_current()"
+    return bool(_ask(connection, query) == _ask(connection, query))
+
+
+def _can_be_made_again(connection: Any) -> bool:
+    has_only_files = all(path for _, path, _ in _ask(connection, _DATABASES))
+    return has_only_files and not _is_in_transaction(connection)
+
+
+def _sessions_own(connection: Any) -> list[str]:
+    return sorted(name for (name,) in _ask(connection, _SESSIONS_OWN))
+
+
+def _holds_anything(connection: Any) -> bool:
+    made = "select 1 from duckdb_tables() union all select 1 from duckdb_views() where not internal"
+    return bool(_ask(connection, made) or len(_ask(connection, _DATABASES)) > 1)
+
+
+def _share_instance(one: Any, other: Any) -> bool:
+    with contextlib.closing(one.cursor()) as marker, contextlib.closing(other.cursor()) as looker:
+        marker.execute(f"attach ':memory:' as {_MARKER} (read_write)")
+        try:
+            return any(name == _MARKER for name, _, _ in _ask(looker, _DATABASES))
+        finally:
+            marker.execute(f"detach {_MARKER}")

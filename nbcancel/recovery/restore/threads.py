@@ -1,0 +1,224 @@
+"""The user's threads, which no recovery keeps, and what they leave behind.
+
+Invariant: nothing waits for a lost thread. One that only served an event loop or a server starts
+again. The locks of any other are freed, and a wait that only it could have ended raises. The
+private names of ``threading`` that this takes are here.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from nbcancel._util import (
+    Loss,
+    Participant,
+    Recovery,
+    Stage,
+    debug,
+    on_main_thread,
+    suppress_and_log,
+)
+from nbcancel.cancel import DeviceLost, frames, interrupts, transparent, unowned
+from nbcancel.recovery.snapshot.forking import users_threads
+
+from . import event_loops
+from .live_objects import find, reach
+
+_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
+# The threads of these start anew by themselves, or `pools` sees to them.
+_NOT_MISSED = (
+    "nbcancel",
+    "tqdm",
+    "concurrent.futures",
+    "multiprocessing",
+    "joblib",
+    "loky",
+    "torch",
+)
+# A new call of these is as good as the old one.
+_SERVING = {"serve_forever", "FinalizerWorker.run"}  # the second is Spark's
+# Where a lock is all that keeps an object from being pickled, and no hidden state goes with it.
+_PLAIN_HOLDERS = ("builtins", "__main__", "collections", "functools", "queue", "threading", "types")
+_started_again = weakref.WeakSet[threading.Thread]()
+
+
+class UserThreads(Participant):
+    """Notes the threads before each snapshot, and deals with their loss."""
+
+    stage, second_stage = Stage.LOCKS, Stage.TIMERS
+
+    def __init__(self, namespace: dict[str, Any], main_loop: Any) -> None:
+        self._namespace, self._main_loop = namespace, main_loop
+        # Each thread, and a reference to the event loop that it runs.
+        self._at_fork = weakref.WeakKeyDictionary[threading.Thread, Callable[[], Any]]()
+        self._runs_notebook = weakref.WeakSet[threading.Thread]()
+
+    def before_snapshot(self) -> set[int]:
+        self._at_fork.clear()
+        self._runs_notebook.clear()
+        for thread in filter(_is_missed, users_threads()):
+            stack = list(frames.outwards(interrupts.top_frame(thread.ident or 0)))
+            self._at_fork[thread] = event_loops.run_by(stack)
+            if any(frame.f_globals.get("__name__") == "__main__" for frame in stack):
+                self._runs_notebook.add(thread)
+        return set()
+
+    def in_use(self, recovery: Recovery) -> dict[int, Any]:
+        """By id, what the lost threads and the running tasks of thread pools had in their hands."""
+        items = find(recovery, "concurrent.futures.thread:_WorkItem")
+        tasks = [item for item in items if vars(item.future).get("_state") == "RUNNING"]
+        work = [v for task in tasks for name, v in vars(task).items() if name != "future"]
+        lost = [thread for thread in self._lost(recovery) if not self._loop_of(thread, recovery)]
+        held = [v for t in lost for name, v in vars(t).items() if name != "_started"]
+        return reach([*work, *held, *(type(t).run for t in lost)], follows_code=True)
+
+    def losses(self, recovery: Recovery) -> list[Loss]:
+        if not recovery.from_snapshot:
+            self.before_snapshot()
+        lost = self._lost(recovery)
+        if recovery.restarts:  # a library starts its helpers again by itself
+            lost = [thread for thread in lost if thread in self._runs_notebook]
+        debug("this recovery loses the threads %s", [thread.name for thread in lost])
+        losses = [Loss(f"the thread {t.name}", "Start it again.", t, True) for t in lost]
+        if recovery.restarts:
+            return losses
+        what = "the hold of a lost thread on it"
+        remedy = "It is free, but check what it guards, which may be half changed."
+        losses += [Loss(what, remedy, lock) for lock in self._held_locks(recovery)]
+        served = (
+            each for each in self.in_use(recovery).values() if type(each) is threading.Condition
+        )
+        return losses + [Loss("the thread that served it", "Start that again.", c) for c in served]
+
+    def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
+        plain, in_use = reach(self._namespace.values(), only=_PLAIN_HOLDERS), self.in_use(recovery)
+
+        def reduce(lock: Any) -> Any:
+            if id(lock) not in plain:
+                return NotImplemented
+            if type(lock) is not threading.Condition:
+                return _new_lock, (type(lock) is _RLOCK, id(lock) not in in_use and _holds(lock))
+            if id(lock) in in_use:
+                raise pickle.PicklingError("a thread was using it")
+            return threading.Condition, (vars(lock)["_lock"],)
+
+        def refuse(thread: threading.Thread) -> Any:
+            raise pickle.PicklingError("it is a thread")
+
+        return {
+            _LOCK: reduce,
+            _RLOCK: reduce,
+            threading.Condition: reduce,
+            threading.Thread: refuse,
+        }
+
+    def after_recovery(self, recovery: Recovery) -> None:
+        if recovery.restarts:
+            return
+        if recovery.stage is Stage.LOCKS:
+            self._free(recovery)
+            return
+        loops = {thread: self._loop_of(thread, recovery) for thread in self._at_fork}
+        event_loops.renew_all(recovery, self._main_loop, [*filter(None, loops.values())])
+        lost = self._lost(recovery)
+        for thread, loop in loops.items():
+            with suppress_and_log(), unowned():
+                if thread not in lost:
+                    _start_again(thread, loop)
+                elif loop:
+                    threading.Thread(target=loop.run_forever, daemon=True).start()
+                elif broken := self._at_fork[thread]():
+                    event_loops.refuse_work(broken)
+
+    def _loop_of(self, thread: threading.Thread, recovery: Recovery) -> Any:
+        loop = None if recovery.restarts else self._at_fork[thread]()
+        return loop if loop and event_loops.was_between_tasks(loop, recovery) else None
+
+    def _lost(self, recovery: Recovery) -> list[threading.Thread]:
+        def starts_again(thread: threading.Thread) -> bool:
+            name = getattr(_target(thread), "__qualname__", "")
+            if name in _SERVING or name.rpartition(".")[2] in _SERVING:
+                return True
+            return bool(self._loop_of(thread, recovery)) and thread not in self._runs_notebook
+
+        return [each for each in self._at_fork if recovery.restarts or not starts_again(each)]
+
+    def _held_locks(self, recovery: Recovery) -> list[Any]:
+        """A plain lock has no owner. It is taken for a lost thread's if that had it in its hands."""
+        in_use = self.in_use(recovery)
+        if not (in_use or self._at_fork):
+            return []
+        conditions = find(recovery, threading.Condition)
+        asleep = {id(lock) for each in conditions for lock in vars(each).get("_waiters", ())}
+        # A `with` block that was never left keeps this method alive.
+        exits = (m for m in find(recovery, types.BuiltinMethodType) if m.__name__ == "__exit__")
+        suspects = {*in_use, *(id(method.__self__) for method in exits)} - asleep
+        held = [lock for lock in find(recovery, _LOCK) if id(lock) in suspects and lock.locked()]
+        reentrant = (lock for lock in find(recovery, _RLOCK) if repr(lock).startswith("<locked"))
+        return held + [lock for lock in reentrant if not lock._is_owned()]
+
+    def _free(self, recovery: Recovery) -> None:
+        for lock in self._held_locks(recovery):
+            lock._at_fork_reinit()
+        for generator in find(recovery, "numpy.random:BitGenerator"):
+            with suppress_and_log():
+                generator.lock._at_fork_reinit()
+        in_use = self.in_use(recovery)
+        for condition in find(recovery, threading.Condition):
+            vars(condition).get("_waiters", []).clear()  # or a lost thread would take a notice
+            if id(condition) in in_use:
+                _raise_if_left_alone(condition)
+
+
+def _target(thread: threading.Thread) -> Any:
+    return vars(thread).get("_target") or type(thread).run
+
+
+def _is_missed(thread: threading.Thread) -> bool:
+    home = str(getattr(_target(thread), "__module__", ""))
+    return not (home.startswith(_NOT_MISSED) or thread.name.startswith("nbcancel-"))
+
+
+def _start_again(thread: Any, loop: Any) -> None:
+    target, args, kwargs = thread._target, thread._args, thread._kwargs
+    threading.Thread.__init__(thread, None, target, thread.name, args, kwargs, daemon=thread.daemon)
+    if loop:
+        thread.run = loop.run_forever
+    _started_again.add(thread)
+    thread.start()
+    debug("started the thread %s again", thread.name)
+
+
+def _raise_if_left_alone(condition: threading.Condition) -> None:
+    """It behaves as ever once the user has started a thread, which may be the replacement."""
+    stock = functools.partial(threading.Condition.wait, condition)
+
+    @transparent
+    def wait(timeout: float | None = None) -> bool:
+        others = (thread for thread in users_threads() if thread not in _started_again)
+        if timeout is None and on_main_thread() and not any(others):
+            raise DeviceLost("this waits for a thread that did not survive. Start that again.")
+        return stock(timeout)
+
+    vars(condition)["wait"] = wait
+
+
+def _holds(lock: Any) -> int:
+    """How many times the main thread has taken it."""
+    if type(lock) is _LOCK:
+        return int(lock.locked())
+    words = dict(word.split("=") for word in repr(lock).split() if "=" in word)
+    return int(words["count"]) if int(words["owner"]) == threading.main_thread().ident else 0
+
+
+def _new_lock(is_reentrant: bool, holds: int) -> Any:
+    lock = threading.RLock() if is_reentrant else threading.Lock()
+    for _ in range(holds):
+        lock.acquire()
+    return lock

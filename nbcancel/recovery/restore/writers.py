@@ -1,0 +1,269 @@
+"""Files that are whole only once their writer is closed: archives, Parquet, Excel, HDF5, shelves.
+
+Invariant: a writer that does not go on is closed by the process whose view of the file is true. If
+that one has crashed, the snapshot may add an index at the file's end, but overwrites nothing. The
+private names of these libraries are here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import struct
+import sys
+from collections.abc import Callable, Container
+from operator import methodcaller
+from typing import Any
+
+from nbcancel._util import Loss, Participant, Recovery, Stage, suppress_and_log
+from nbcancel.recovery.snapshot import descriptors
+from nbcancel.recovery.snapshot.descriptors import Descriptor
+from nbcancel.recovery.time_limit import run_with_timeout
+
+from .live_objects import disable, find, imported
+from .streams import COMPRESSORS, number_of
+from .user_files import shortest
+
+_ZIP, _TAR, _HDF5 = "zipfile:ZipFile", "tarfile:TarFile", "h5py:File"
+_PARQUET, _EXCEL = "pyarrow.parquet:ParquetWriter", "pandas:ExcelWriter"
+# Each may write through one that comes later.
+_OUTERMOST_FIRST = (_EXCEL, _PARQUET, _HDF5, _ZIP, _TAR, *COMPRESSORS)
+_ZIP_MEMBER = struct.Struct("<4sHHHHHLLLHH")
+
+
+class Writers(Participant):
+    """Closes them properly, and opens again after a restart those that can be appended to."""
+
+    stage = Stage.OBJECTS
+
+    def losses(self, recovery: Recovery) -> list[Loss]:
+        losses = []
+        for writer, file in [] if recovery.restarts else _cut(recovery):
+            recovery.explained.add(file.number)
+            what = f"its file {shortest(file.target)} has changed since the cell began"
+            is_final = isinstance(writer, (*imported(_PARQUET),))
+            remedy = "Write the rest to a new file." if is_final else "Open it again, to append."
+            losses.append(Loss(what, remedy, writer, is_always_told=True))
+        return losses + ([] if recovery.restarts else _stale_shelves(recovery))
+
+    def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
+        def unless_cut(reduce: Callable[[Any, str], Any]) -> Callable[[Any], Any]:
+            def reduce_open(writer: Any) -> Any:
+                number = _number(writer, recovery)
+                file = recovery.cut.get(number) or recovery.files.get(number)
+                path = file.target if file else descriptors.target_of(os.getpid(), number)
+                if number in recovery.cut:
+                    raise pickle.PicklingError("the abandoned cell may have used it: open it again")
+                return reduce(writer, path) if path and os.path.isfile(path) else _closed(writer)
+
+            return reduce_open
+
+        table = {_ZIP: _reduce_zip, _TAR: _reduce_tar, _HDF5: _reduce_hdf5, _EXCEL: _reduce_excel}
+        table |= {_PARQUET: _refuse_parquet} | dict.fromkeys(COMPRESSORS, _reduce_compressor)
+        found = {kind: unless_cut(table[name]) for name in table for kind in imported(name)}
+        return found | dict.fromkeys(imported("h5py:Group", "h5py:Dataset"), _reduce_in_hdf5)
+
+    def before_recovery(self, recovery: Recovery) -> None:
+        if recovery.restarts and not recovery.kernel_lives:
+            for writer, file in _cut(recovery):
+                _finish_stale(writer, file)
+            close(recovery, None)
+            stale = {id(loss.thing) for loss in _stale_shelves(recovery)}
+            shelves = [
+                each for each in find(recovery, "shelve:Shelf") if id(each.dict) not in stale
+            ]
+            _call_each("sync", shelves)
+
+    def after_recovery(self, recovery: Recovery) -> None:
+        if recovery.restarts:
+            return
+        losses = self.losses(recovery)
+        for writer, file in _cut(recovery):
+            _finish_stale(writer, file)
+        stale = {id(loss.thing) for loss in losses}
+        for shelf in find(recovery, "shelve:Shelf"):
+            if id(shelf.dict) in stale:
+                shelf.cache = {}
+        for loss in losses:
+            if type(loss.thing).__module__ == "dbm.dumb":
+                loss.thing._index = None  # or it would write that, by name, as it is closed
+            elif not isinstance(loss.thing, (*imported(_HDF5, *COMPRESSORS),)):  # which are closed
+                disable(loss)
+
+
+def close(recovery: Recovery, paths: Container[str] | None) -> None:
+    """Close the writers of these files, or all, in the process whose view of them is true."""
+    for kind in _OUTERMOST_FIRST:
+        numbers = ((each, _number(each, recovery)) for each in find(recovery, kind))
+        found = ((each, descriptors.target_of(os.getpid(), n) or "") for each, n in numbers)
+        wanted = [
+            w for w, path in found if os.path.isfile(path) and (paths is None or path in paths)
+        ]
+        _call_each("close", wanted)
+
+
+def _call_each(method: str, objects: list[Any]) -> None:
+    """A large workbook takes long, and a lock may never be released."""
+    for each in objects:
+        with suppress_and_log():
+            run_with_timeout(lambda: 0, methodcaller(method), each)
+
+
+def _number(writer: Any, recovery: Recovery) -> int:
+    """The descriptor that it writes to or reads from, or -1."""
+    state = vars(writer)
+    with contextlib.suppress(Exception):
+        if "_id" in state:
+            return int(writer.id.get_vfd_handle()) if writer.id.valid else -1
+        if "is_open" in state:
+            return int((state["file_handle"] or state["where"]).fileno()) if writer.is_open else -1
+        if "_handles" in state:
+            return number_of(state["_handles"].handle)
+        if "members" in state:
+            inner = getattr(writer.fileobj, "fileobj", None)  # a stream has a layer more
+            return -1 if writer.closed else max(number_of(writer.fileobj), number_of(inner))
+        return number_of(state.get("fp", writer))
+    return -1
+
+
+def _cut(recovery: Recovery) -> list[tuple[Any, Descriptor]]:
+    found = (
+        (each for kind in _OUTERMOST_FIRST for each in find(recovery, kind)) if recovery.cut else ()
+    )
+    pairs = ((each, recovery.cut.get(_number(each, recovery))) for each in found)
+    return [(writer, file) for writer, file in pairs if file and file.is_file]
+
+
+def _stale_shelves(recovery: Recovery) -> list[Loss]:
+    """``dbm.dumb`` holds no descriptor, so its files' times must tell."""
+    losses = []
+    for index in find(recovery, "dbm.dumb:_Database") if recovery.from_snapshot else ():
+        with contextlib.suppress(OSError, AttributeError):
+            stamps = (os.stat(path).st_mtime for path in (index._dirfile, index._datfile))
+            if index._index is not None and max(stamps) >= recovery.cell_began:
+                what = "a shelf that has changed since the cell began"
+                losses.append(Loss(what, "Open it again.", index))
+    return losses
+
+
+def _finish_stale(writer: Any, file: Descriptor) -> None:
+    """Close it so that it writes nothing, or only an index that the file lacks."""
+    with suppress_and_log():
+        if _lacks_index(writer, file):
+            file.flags |= os.O_APPEND
+            file.offset = file.size_now() or 0
+            if file.reopen() and hasattr(writer, "filelist"):
+                _index_later_members(writer, file)
+        elif _number(writer, Recovery(False)) == file.number:
+            descriptors.point_at_scratch(file.number)  # HDF5 cannot close without writing
+        else:
+            return
+        _call_each("close", [writer])
+        with contextlib.suppress(OSError):
+            os.fstat(file.number)  # it is still open if somebody else had opened it
+            descriptors.cut_off(file.number)
+
+
+def _lacks_index(writer: Any, file: Descriptor) -> bool:
+    if not file.before or (file.size_now() or 0) <= file.status.st_size:
+        return False
+    if isinstance(writer, (*imported(_ZIP),)):
+        return not sys.modules["zipfile"].is_zipfile(file.target)
+    if isinstance(writer, (*imported(_PARQUET),)):
+        with open(file.target, "rb") as data:
+            data.seek(-4, os.SEEK_END)
+            return data.read() != b"PAR1"
+    return False
+
+
+def _index_later_members(archive: Any, file: Descriptor) -> None:
+    """Those that the abandoned cell had written whole."""
+    with open(file.target, "rb") as data, contextlib.suppress(struct.error):
+        data.seek(archive.start_dir)
+        while True:
+            at, header = data.tell(), _ZIP_MEMBER.unpack(data.read(_ZIP_MEMBER.size))
+            magic, _, flags, method, clock, day, crc, packed, size, name_size, extra_size = header
+            name = data.read(name_size).decode("utf-8" if flags & 0x800 else "cp437")
+            end = data.seek(extra_size + packed, os.SEEK_CUR)
+            if magic != b"PK\3\4" or end > file.offset or (size and not packed):
+                break
+            when = 1980 + (day >> 9), day >> 5 & 15, day & 31, clock >> 11, clock >> 5 & 63, 0
+            member = sys.modules["zipfile"].ZipInfo(name, when)
+            member.flag_bits, member.compress_type, member.header_offset = flags, method, at
+            member.CRC, member.compress_size, member.file_size = crc, packed, size
+            archive.filelist.append(member)
+    archive.fp.__init__(archive.fp.raw)  # which forgets where it stood
+    archive.start_dir, archive._didModify = file.offset, True
+
+
+def _closed(writer: Any) -> Any:
+    """What a ``with`` block leaves behind is no loss."""
+    is_open = vars(writer).get("fp") or vars(writer).get("is_open") or "_handles" in vars(writer)
+    if isinstance(writer, (*imported(_EXCEL),)):
+        is_open = not writer._handles.handle.closed
+    elif hasattr(writer, "closed"):
+        is_open = not writer.closed
+    return NotImplemented if is_open or "_id" in vars(writer) else (_closed_writer, (type(writer),))
+
+
+def _closed_writer(kind: Any) -> Any:
+    disable(Loss("it had been closed", "Open it again.", writer := kind.__new__(kind)))
+    return writer
+
+
+def _reduce_zip(archive: Any, path: str) -> Any:
+    mode = "r" if archive.mode == "r" else "a"
+    options = archive.compression, archive._allowZip64, archive.compresslevel
+    return type(archive), (path, mode, *options), {"pwd": archive.pwd}
+
+
+def _reduce_tar(archive: Any, path: str) -> Any:
+    if archive.mode == "r":
+        return sys.modules["tarfile"].open, (path,)
+    if type(archive.fileobj).__module__ != "_io":
+        raise pickle.PicklingError("it is closed properly, but cannot be added to: begin a new one")
+    return type(archive), (path, "a", None, archive.format)
+
+
+def _reduce_compressor(file: Any, path: str) -> Any:
+    return _compressor, (type(file), path, None if file.writable() else file.tell())
+
+
+def _compressor(kind: Any, path: str, position: int | None) -> Any:
+    file = kind(path, "ab" if position is None else "rb")
+    if position:
+        file.seek(position)
+    return file
+
+
+def _refuse_parquet(writer: Any, path: str) -> Any:
+    raise pickle.PicklingError("it is closed properly, but cannot be added to: begin a new file")
+
+
+def _reduce_excel(writer: Any, path: str) -> Any:
+    if writer.engine != "openpyxl":
+        raise pickle.PicklingError("it is closed properly: open it again with mode='a'")
+    # In a new workbook, writing to a sheet that exists adds to it.
+    exists = writer.if_sheet_exists if "r+" in writer._mode else "overlay"
+    options = {"mode": "a", "if_sheet_exists": exists} if writer.sheets else {}
+    formats = {"date_format": writer.date_format, "datetime_format": writer.datetime_format}
+    return _excel, (path, options | formats)
+
+
+def _excel(path: str, options: dict[str, Any]) -> Any:
+    import pandas
+
+    return pandas.ExcelWriter(path, engine="openpyxl", **options)
+
+
+def _reduce_hdf5(file: Any, path: str) -> Any:
+    return (type(file), (path, file.mode)) if file.driver == "sec2" else NotImplemented
+
+
+def _reduce_in_hdf5(item: Any) -> Any:
+    return (_in_hdf5, (item.file, item.name)) if item.id.valid and item.name else NotImplemented
+
+
+def _in_hdf5(file: Any, name: str) -> Any:
+    return file[name]
