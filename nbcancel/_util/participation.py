@@ -6,7 +6,7 @@ Threads survive neither, so whatever owns a thread, a lock, a descriptor or a ch
 do. It says so by subclassing ``Participant`` and adding itself to ``participants``.
 
     kernel          before_snapshot -+- the cell ends: after_snapshot
-                                     `- it is stuck: losses, before_archive, reducers, before_recovery
+                                     `- it is stuck: losses, reducers, before_recovery
     snapshot        after_fork(is_snapshot=True) ........ losses, after_recovery
     fresh interpreter .................................... after_recovery
     a user's fork   after_fork(is_snapshot=False)
@@ -52,7 +52,7 @@ class Loss:
     #: The one thing to do about it, as a sentence.
     remedy: str = ""
     #: The report names the variables that lead to this. If none does, the loss is left out.
-    thing: object = None
+    thing: Any = None
     #: Unless this is set, for a loss that matters even so.
     is_always_told: bool = False
 

@@ -2,7 +2,7 @@
 
 | The evidence | The choice |
 | A runtime, or a library that is known not to go on in a fork | Restart |
-| The cell hung or crashed in a library that an earlier rollback had left without threads | Restart |
+| The cell hung or crashed in a library whose threads an earlier rollback had lost | Restart |
 | Threads of a library in doubt | Restart, unless that loses more than the library's own objects |
 | None of these | Rollback |
 """

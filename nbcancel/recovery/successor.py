@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from nbcancel._util import Loss, Recovery, Stage, debug, participants, report_failure
 from nbcancel.adapters.processes import child_processes
@@ -93,7 +93,9 @@ class Successor:
                 forecast.start(self._link, cell.step.id, make)
                 continue
             forecast.end()
-            return order[0] if kind == "order" else self._wait_as_archive(cell, process)
+            if kind == "archive":
+                self._wait_as_archive(cell, process)
+            return cast(Order, order[0])
 
     def _forecast(self, cell: RunningCell, process: SnapshotProcess) -> str:
         try:

@@ -1,4 +1,4 @@
-"""The user's own widgets, after a recovery. The private names of traitlets that this takes are here.
+"""The user's own widgets, after a recovery. The private names that this takes are here.
 
 Invariant: each keeps its comm, so that its views on the page stay, and shows the kernel's values.
 Only those that the abandoned cell has changed are sent again, as a notebook may have thousands.
@@ -142,7 +142,7 @@ def _restore(widget: Any, described: tuple[dict[str, Any], list[Any], str | None
     vars(widget).update(state)
     if comm_id:
         comm.get_comm_manager().register_comm(reopened := end_of(comm_id))
-        reopened.kernel = get_ipython().kernel  # type: ignore[union-attr]
+        reopened.kernel = get_ipython().kernel
         widget.comm = reopened
     for handler, trait, kind in observers:
         by_kind = widget._trait_notifiers.setdefault(trait or traitlets.All, {})

@@ -1,7 +1,7 @@
 """Takes open files, pipes and connections through a restart.
 
-Invariant: the descriptor itself outlasts the exec, so its offset and its locks do, and its other end
-notices nothing. One that no value of the fresh interpreter has taken up is closed.
+Invariant: the descriptor itself outlasts the exec, so its offset and its locks do, and its other
+end notices nothing. One that no value of the fresh interpreter has taken up is closed.
 """
 
 from __future__ import annotations
@@ -66,7 +66,6 @@ class CarriedStreams(Participant):
     def before_recovery(self, recovery: Recovery) -> None:
         if not recovery.restarts or recovery.kernel_lives:
             return
-        streams.flush(recovery)
         wanted, settled = recovery.carried.setdefault("streams", {}), set(recovery.cut)
         compressed = {number_of(each) for each in find(recovery, *COMPRESSORS)}
         failed = wanted.keys() & settled
@@ -80,6 +79,7 @@ class CarriedStreams(Participant):
 
         layers = (io.TextIOWrapper, io.BufferedReader, io.BufferedRandom)
         streams.unless_locked(settle, [each for kind in layers for each in find(recovery, kind)])
+        streams.flush(recovery)  # no sooner, as a text file then tells a wrong position
         for number in list(wanted):
             if number in failed or not os.path.lexists(f"/proc/self/fd/{number}"):
                 del wanted[number]
@@ -99,8 +99,9 @@ def close_unclaimed() -> None:
 
 
 def _unread(stream: Any) -> bytes:
-    """Take back what it has read ahead: a file's offset moves back, and a pipe's data is returned."""
+    """Take back what it has read ahead: a file's offset moves, and a pipe's data is returned."""
     number = stream.fileno()
+    getattr(stream, "buffer", stream).flush()
     if stream.seekable():
         with contextlib.suppress(OSError, OverflowError):  # a text file that was iterated over
             os.lseek(number, stream.tell(), os.SEEK_SET)

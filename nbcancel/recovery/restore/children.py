@@ -149,9 +149,9 @@ class Children(Participant):
                 return _deadstate  # it is being collected, and there is nothing to reap
             if child.pid in _inherited:
                 _poll_by_hook(child)
-            elif stock(child, _deadstate, **options) is not None:
-                self._note(child.pid, child.returncode)
-            return child.returncode  # type: ignore[no-any-return]
+            elif (code := stock(child, _deadstate, **options)) is not None:
+                self._note(child.pid, code)
+            return child.returncode
 
         return poll
 
@@ -207,7 +207,7 @@ def _poll_by_hook(child: Any) -> None:
         child.returncode = os.waitstatus_to_exitcode(status)
 
 
-def _number(connection: Any) -> int | None:
+def _number(connection: Any) -> Any:
     return vars(connection).get("_handle")
 
 

@@ -98,7 +98,7 @@ def _held_by(value: Any, follows_code: bool) -> list[object]:
 
 def before_next_use(thing: Any, action: Callable[[], object]) -> None:
     """Have ``action()`` called before the object is next used, and again until it succeeds."""
-    kind = type(thing)
+    kind: Any = type(thing)
 
     def act() -> None:
         object.__setattr__(thing, "__class__", kind)

@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from nbcancel._util import Loss, Participant, Recovery, Stage, suppress_and_log
+from nbcancel._util import Loss, Participant, Recovery, Stage, on_main_thread, suppress_and_log
+from nbcancel.cancel import DeviceLost
 
 from .live_objects import disable, find, imported, reach
 
@@ -32,6 +33,9 @@ class FileLocks(Participant):
         return set()
 
     def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
+        if on_main_thread() and not recovery.from_snapshot:
+            self.before_snapshot()
+
         def reduce(lock: Any) -> Any:
             if lock not in self._counts:
                 return NotImplemented
@@ -41,6 +45,11 @@ class FileLocks(Participant):
             return _file_lock, (type(lock), path, options, self._counts[lock])
 
         return dict.fromkeys(imported("filelock:BaseFileLock"), reduce)
+
+    def before_recovery(self, recovery: Recovery) -> None:
+        """The pid stays, so a soft lock would look like that of a process that is still at work."""
+        for lock in list(self._counts) if recovery.restarts and not recovery.from_snapshot else ():
+            lock.release(force=True)
 
     def after_recovery(self, recovery: Recovery) -> None:
         for lock, count in [] if recovery.restarts else list(self._counts.items()):
@@ -53,7 +62,10 @@ class FileLocks(Participant):
 
 
 def _file_lock(kind: Any, path: str, options: dict[str, Any], count: int) -> Any:
-    _take(lock := kind(path, **options), count)
+    try:
+        _take(lock := kind(path, **options), count)
+    except TimeoutError:
+        raise DeviceLost(f"another process has taken the lock on {path}") from None
     return lock
 
 

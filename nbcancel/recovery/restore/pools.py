@@ -137,7 +137,7 @@ def _unusable(recovery: Recovery) -> list[Loss]:
 
 
 def _options(pool: Any) -> tuple[Any, dict[str, Any]] | None:
-    """The standard library's class that it derives from, and the arguments that it was made with."""
+    """The standard library's class that it derives from, and what it was made with."""
     executor, plain, threaded = (
         imported(name) for name in (_PROCESS_EXECUTOR, _POOL, "multiprocessing.pool:ThreadPool")
     )

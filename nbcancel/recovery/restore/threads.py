@@ -150,7 +150,7 @@ class UserThreads(Participant):
         return [each for each in self._at_fork if recovery.restarts or not starts_again(each)]
 
     def _held_locks(self, recovery: Recovery) -> list[Any]:
-        """A plain lock has no owner. It is taken for a lost thread's if that had it in its hands."""
+        """A plain lock has no owner. It is taken for a lost thread's if that could reach it."""
         in_use = self.in_use(recovery)
         if not (in_use or self._at_fork):
             return []

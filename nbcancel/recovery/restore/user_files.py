@@ -44,7 +44,7 @@ class UserFiles(Participant):
         self._unlocked: set[int] = set()
 
     def judge(self, recovery: Recovery, *, after_flush: bool = False) -> set[str]:
-        """Add to ``recovery.cut``, and return the files in it. Only ``after_flush`` alters anything.
+        """Add to ``recovery.cut``, and return the files in it. Only ``after_flush`` alters more.
 
         A flush of the old kernel's also writes what was buffered before the cell. That is no use.
         """
@@ -89,7 +89,8 @@ class UserFiles(Participant):
         for each in opened:
             # Copies of one descriptor share its locks.
             first = taken.setdefault((each.target, each.flags, *each.locks), each.number)
-            if any(lock.kind != "POSIX" and lock.is_exclusive for lock in each.locks):
+            is_sole = any(lock.kind != "POSIX" and lock.is_exclusive for lock in each.locks)
+            if is_sole and first != each.number:
                 os.dup2(first, each.number, inheritable=each.inheritable)
         self._unlocked = {each.number for each in opened if not each.lock_again()}
         # Another process may have used the moment without a lock.

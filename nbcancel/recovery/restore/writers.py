@@ -8,12 +8,13 @@ private names of these libraries are here.
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import pickle
 import struct
 import sys
 from collections.abc import Callable, Container
-from operator import methodcaller
+from pathlib import Path
 from typing import Any
 
 from nbcancel._util import Loss, Participant, Recovery, Stage, suppress_and_log
@@ -59,10 +60,17 @@ class Writers(Participant):
 
             return reduce_open
 
+        # Each ``item.file`` is a new object, and opening a file twice would take two closes.
+        first = {file.id.fileno: file for file in reversed(find(recovery, _HDF5)) if file.id.valid}
+
+        def reduce_in_hdf5(item: Any) -> Any:
+            file = item.id.valid and item.name and first.get(item.id.fileno)
+            return (operator.getitem, (file, item.name)) if file else NotImplemented
+
         table = {_ZIP: _reduce_zip, _TAR: _reduce_tar, _HDF5: _reduce_hdf5, _EXCEL: _reduce_excel}
         table |= {_PARQUET: _refuse_parquet} | dict.fromkeys(COMPRESSORS, _reduce_compressor)
         found = {kind: unless_cut(table[name]) for name in table for kind in imported(name)}
-        return found | dict.fromkeys(imported("h5py:Group", "h5py:Dataset"), _reduce_in_hdf5)
+        return found | dict.fromkeys(imported("h5py:Group", "h5py:Dataset"), reduce_in_hdf5)
 
     def before_recovery(self, recovery: Recovery) -> None:
         if recovery.restarts and not recovery.kernel_lives:
@@ -107,7 +115,7 @@ def _call_each(method: str, objects: list[Any]) -> None:
     """A large workbook takes long, and a lock may never be released."""
     for each in objects:
         with suppress_and_log():
-            run_with_timeout(lambda: 0, methodcaller(method), each)
+            run_with_timeout(lambda: 0, operator.methodcaller(method), each)
 
 
 def _number(writer: Any, recovery: Recovery) -> int:
@@ -117,7 +125,7 @@ def _number(writer: Any, recovery: Recovery) -> int:
         if "_id" in state:
             return int(writer.id.get_vfd_handle()) if writer.id.valid else -1
         if "is_open" in state:
-            return int((state["file_handle"] or state["where"]).fileno()) if writer.is_open else -1
+            return _number_of_parquet(writer, recovery) if writer.is_open else -1
         if "_handles" in state:
             return number_of(state["_handles"].handle)
         if "members" in state:
@@ -125,6 +133,16 @@ def _number(writer: Any, recovery: Recovery) -> int:
             return -1 if writer.closed else max(number_of(writer.fileobj), number_of(inner))
         return number_of(state.get("fp", writer))
     return -1
+
+
+def _number_of_parquet(writer: Any, recovery: Recovery) -> int:
+    """Arrow's file does not tell. Its path may be relative to a folder that has been left."""
+    if not isinstance(writer.where, str | os.PathLike):
+        return number_of(writer.where)
+    targets = descriptors.open_now() | {n: each.target for n, each in recovery.files.items()}
+    named = [n for n, path in targets.items() if Path(path).name == Path(writer.where).name]
+    exact = [n for n in named if targets[n] == os.path.realpath(writer.where)]
+    return min(exact or (named if len(named) == 1 else [-1]))
 
 
 def _cut(recovery: Recovery) -> list[tuple[Any, Descriptor]]:
@@ -155,10 +173,8 @@ def _finish_stale(writer: Any, file: Descriptor) -> None:
             file.offset = file.size_now() or 0
             if file.reopen() and hasattr(writer, "filelist"):
                 _index_later_members(writer, file)
-        elif _number(writer, Recovery(False)) == file.number:
+        elif os.path.lexists(f"/proc/self/fd/{file.number}"):
             descriptors.point_at_scratch(file.number)  # HDF5 cannot close without writing
-        else:
-            return
         _call_each("close", [writer])
         with contextlib.suppress(OSError):
             os.fstat(file.number)  # it is still open if somebody else had opened it
@@ -199,16 +215,16 @@ def _index_later_members(archive: Any, file: Descriptor) -> None:
 
 def _closed(writer: Any) -> Any:
     """What a ``with`` block leaves behind is no loss."""
-    is_open = vars(writer).get("fp") or vars(writer).get("is_open") or "_handles" in vars(writer)
-    if isinstance(writer, (*imported(_EXCEL),)):
-        is_open = not writer._handles.handle.closed
+    is_open = vars(writer).get("fp") or vars(writer).get("is_open")
+    if handles := vars(writer).get("_handles"):
+        is_open = not handles.handle.closed
     elif hasattr(writer, "closed"):
         is_open = not writer.closed
     return NotImplemented if is_open or "_id" in vars(writer) else (_closed_writer, (type(writer),))
 
 
 def _closed_writer(kind: Any) -> Any:
-    disable(Loss("it had been closed", "Open it again.", writer := kind.__new__(kind)))
+    disable(Loss("it had been closed", "Open it again.", writer := object.__new__(kind)))
     return writer
 
 
@@ -259,11 +275,3 @@ def _excel(path: str, options: dict[str, Any]) -> Any:
 
 def _reduce_hdf5(file: Any, path: str) -> Any:
     return (type(file), (path, file.mode)) if file.driver == "sec2" else NotImplemented
-
-
-def _reduce_in_hdf5(item: Any) -> Any:
-    return (_in_hdf5, (item.file, item.name)) if item.id.valid and item.name else NotImplemented
-
-
-def _in_hdf5(file: Any, name: str) -> Any:
-    return file[name]

@@ -15,7 +15,7 @@ import platform
 import re
 
 _GET_ROBUST_LIST = {"x86_64": 274, "aarch64": 100}
-_RECORD_WORDS = 192
+_RECORD_WORDS = 256
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 # They start threads for others, whose object is the argument: it begins with a table of theirs.
 _GO_BETWEENS = re.compile(r"/lib(std)?c\+\+[^/]*$")

@@ -137,8 +137,8 @@ class UserDescriptors(Participant):
         self._sockets.close()
 
     def _users(self, targets: dict[int, str], kept: set[int]) -> dict[int, str]:
-        ours = {targets.get(number) for number in (0, 1, 2, *kept)} - {os.devnull}
-        ours = {each for each in ours if each and each.startswith("pipe:")} | {self._history_path()}
+        ours = {t for n, t in targets.items() if (n <= 2 or n in kept) and t.startswith("pipe:")}
+        ours.add(self._history_path())
         return {
             number: target
             for number, target in targets.items()

@@ -1,56 +1,78 @@
-"""Pools and child processes after a rollback, which has lost their threads: nothing hangs."""
+"""Pools after a recovery, which has lost their threads: they work again, and nothing hangs."""
 
 import pytest
 
-from tests.harness.shared import shared_kernel
-from tests.harness.stuck import force, roll_back
+from tests.harness.recoveries import ROLLBACKS, needs, recover, recovered
 
 POOLS = """
-import multiprocessing, subprocess, threading
-from concurrent.futures import ThreadPoolExecutor
-processes, queue = multiprocessing.Pool(1), multiprocessing.Queue()
-threads = ThreadPoolExecutor(1); threads.submit(int).result()
-task = ThreadPoolExecutor().submit(threading.Event().wait)
-while not task.running(): pass
-server = subprocess.Popen(['sleep', '600'])
+import concurrent.futures as futures, multiprocessing.pool, threading, time
+forking = multiprocessing.get_context('fork')
+pools = dict(
+    threads=futures.ThreadPoolExecutor(1), processes=futures.ProcessPoolExecutor(1, forking),
+    pool=forking.Pool(1), thread_pool=multiprocessing.pool.ThreadPool(1),
+)
+done = pools['threads'].submit(abs, -7); done.result()
+tasks = [pools[kind].submit(time.sleep, 600) for kind in ('threads', 'processes') for _ in range(5)]
+result = pools['pool'].apply_async(time.sleep, [600]); promise = futures.Future()
+with futures.ThreadPoolExecutor() as finished: pass
+while not (tasks[0].running() and tasks[5].running()): pass
 """
 
 
-@pytest.fixture(scope="module")
-def forced(tmp_path_factory):
-    with shared_kernel(tmp_path_factory) as kernel:
-        kernel.run(POOLS)
-        yield roll_back(kernel)
+@pytest.fixture(scope="module", params=[*ROLLBACKS, "move"])
+def after(request, tmp_path_factory):
+    with recovered(tmp_path_factory, request.param, POOLS) as after:
+        yield after
 
 
-def test_the_report_names_those_that_cannot_go_on(forced):
-    assert "the variables processes, queue;" in forced.stderr
+def test_the_report_names_the_tasks_and_not_the_pools(after):
+    assert "ubmit it again" in after.says_of("tasks")
+    assert (bool(after.says_of("result")), after.says_of("pools"), after.says_of("done")) == (
+        True,
+        "",
+        "",
+    )
 
 
-def test_a_thread_pool_starts_new_threads(forced):
-    assert forced.kernel.value("threads.submit(abs, -1).result()") == 1
+@pytest.mark.parametrize("kind", ["threads", "processes", "pool", "thread_pool"])
+def test_a_pool_starts_new_workers(after, kind):
+    assert after.kernel.value(f"list(pools[{kind!r}].map(abs, [-1, -2]))") == [1, 2]
 
 
-def test_a_task_that_was_running_raises(forced):
-    assert forced.kernel.attempt("task.result()").ename == "DeviceLost"
+def test_unfinished_tasks_fail_at_once(after):
+    if after.way == "move":
+        assert after.kernel.attempt("futures.wait(tasks)").ename == "NameError"
+        return
+    errors = "{type(task.exception()).__name__ for task in futures.wait(tasks).done}"
+    assert after.kernel.value(errors) == {"DeviceLost"}
+    assert after.kernel.attempt("result.get()").ename == "DeviceLost"
+    assert not after.kernel.value("promise.done()")
 
 
-def test_a_process_pool_refuses_work(forced):
-    assert forced.kernel.attempt("processes.map(abs, [1])").ename == "ValueError"
+def test_a_finished_task_has_its_result(after):
+    assert after.kernel.value("done.result()") == 7
 
 
-def test_an_earlier_cells_subprocess_goes_on_and_can_be_waited_for(forced):
-    assert forced.kernel.value("server.poll()") is None
-    forced.kernel.run("server.kill(); server.wait()")
+LOADER = """
+import torch
+def make():
+    torch.manual_seed(0)
+    return torch.utils.data.DataLoader(range(9), 3, True, num_workers=1, persistent_workers=True)
+def epoch(loader): return torch.cat(list(loader)).tolist()
+loader = make(); expected = [epoch(loader) for _ in range(4)]
+loader = make(); seen = [epoch(loader)]
+halfway = iter(torch.utils.data.DataLoader(range(9), num_workers=1, generator=torch.Generator()))
+"""
 
 
-def test_threaded_libraries_work_afterwards(kernel):
-    pytest.importorskip("sklearn")
-    use = """
-a = np.random.rand(400, 400)
-results = (a @ a).shape, KMeans(2, n_init=1).fit(a).labels_.shape
-results += (joblib.Parallel(2)(joblib.delayed(abs)(-n) for n in range(3)),)"""
-    kernel.run(f"import joblib, numpy as np; from sklearn.cluster import KMeans{use}")
-    assert "Exception ignored" not in force(kernel).stderr
-    kernel.run(f"before = results{use}")
-    assert kernel.value("results == before")
+@needs("torch")
+def test_a_torch_loader_goes_on_in_the_same_order(kernel):
+    kernel.run(LOADER)
+    for way, during in (("force", "pass"), ("crash", "epoch(loader)"), ("move", "pass")):
+        after = recover(kernel, way, during)
+        assert "It starts new ones" in after.says_of("loader")
+        assert kernel.run("seen.append(epoch(loader))").text == ""
+        if way == "force":
+            assert "Make it again" in after.says_of("halfway")
+            assert kernel.attempt("next(halfway)").ename == "DeviceLost"
+    assert kernel.value("seen == expected")

@@ -1,49 +1,123 @@
-"""After a rollback each of the user's files goes on or raises, and none is harmed on disk."""
+"""After a recovery each of the user's files, pipes and sockets goes on or raises."""
 
-import contextlib
-import sqlite3
+import subprocess
+import sys
 
 import pytest
 
-from tests.harness.shared import shared_kernel
-from tests.harness.stuck import force, roll_back
+from tests.harness.recoveries import RESTARTS, ROLLBACKS, needs, recover, recovered
+from tests.harness.stuck import roll_back
+from tests.harness.waiting import wait_until
 
 FILES = """
-import dbm.dumb, gzip, logging, shelve, socket, sys, numpy as np
+import csv, dbm.dumb, fcntl, gzip, logging, shelve, socket, sys, tempfile, numpy as np
+open('input', 'w').write('one\\ntwo\\nthree\\n')
 source = open('input', 'rb', buffering=0); source.readline()
+lines = open('input'); next(lines)
 log = open('log', 'a'); log.write('before\\n')
 out = open('out', 'w'); out.write('before\\n')
+table = open('table', 'w', newline=''); rows = csv.writer(table, delimiter=';'); rows.writerow('ab')
 logging.basicConfig(filename='logging', filemode='w', format='%(message)s')
 logging.error('before')
 mapped = np.memmap('map', 'u1', 'w+', shape=3)
+scratch = tempfile.TemporaryFile(); scratch.write(b'before ')
 ours, theirs = socket.socketpair()
-shelf = shelve.Shelf(dbm.dumb.open('shelf')); shelf['before'] = 1
-zipped = gzip.open('log.gz', 'at'); zipped.write('before ');
+server = socket.create_server(('127.0.0.1', 0)); client = socket.create_connection(server.getsockname())
+served, _ = server.accept(); served.send(b'waiting')
+shelf = shelve.Shelf(dbm.dumb.open('shelf')); shelf['before'] = 1; shelf.sync()
+zipped = gzip.open('log.gz', 'at'); zipped.write('before ')
+flocked = open('flocked', 'w'); fcntl.flock(flocked, fcntl.LOCK_EX)
+ranged = open('ranged', 'w'); fcntl.lockf(ranged, fcntl.LOCK_EX, 5);
 """
 DURING = """
 source.read(); log.write('during\\n'); out.write('during\\n'); logging.error('during')
-mapped[0] = 1
+mapped[0] = 1; scratch.write(b'during'); ours.send(b'during'); client.recv(4)
 shelf['during'] = 2; shelf.close(); zipped.write('during')
 """
+IS_LOCKED = """import fcntl
+try: fcntl.{}(open({!r}, 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)
+except OSError: print('locked')"""
 
 
-class TestOpenFiles:
-    @pytest.fixture(scope="class")
+class TestFilesThatTheCellLeftAlone:
+    @pytest.fixture(scope="class", params=ROLLBACKS + RESTARTS)
     @classmethod
-    def forced(cls, tmp_path_factory):
-        """A cell that used one of each kind, and was then forced."""
-        with shared_kernel(tmp_path_factory) as kernel:
-            (kernel.folder / "input").write_text("one\ntwo\n")
-            kernel.run(FILES)
-            yield force(kernel, DURING)
+    def after(cls, request, tmp_path_factory):
+        with recovered(tmp_path_factory, request.param, FILES) as after:
+            yield after
 
     @pytest.fixture
-    def kernel(self, forced):
-        return forced.kernel
+    def kernel(self, after):
+        return after.kernel
 
-    def test_the_report_names_those_that_cannot_go_on(self, forced):
-        named = "the variables out, ours, theirs, shelf, zipped; the open files log.gz, out"
-        assert named in forced.stderr
+    def test_nothing_is_lost(self, after):
+        assert [
+            w for w in ("Not kept", "Lost", "trouble") if w in after.warning + after.report
+        ] == []
+
+    def test_readers_are_where_they_were(self, kernel):
+        assert kernel.value("source.readline(), list(lines)") == (b"two\n", ["two\n", "three\n"])
+
+    @pytest.mark.parametrize("name", ["log", "out"])
+    def test_a_writer_goes_on_and_its_buffer_is_written_once(self, kernel, name):
+        kernel.run(f"{name}.write('after\\n'); {name}.close()")
+        assert (kernel.folder / name).read_text() == "before\nafter\n"
+
+    def test_a_csv_writer_goes_on(self, kernel):
+        kernel.run("rows.writerow('cd'); table.close()")
+        assert (kernel.folder / "table").read_bytes() == b"a;b\r\nc;d\r\n"
+
+    def test_a_file_without_a_name_goes_on(self, kernel):
+        kernel.run("scratch.write(b'after'); scratch.seek(0)")
+        assert kernel.value("scratch.read()") == b"before after"
+
+    def test_a_compressor_goes_on(self, after):
+        after.kernel.run("zipped.write('after'); zipped.close()")
+        assert (
+            after.outside("import gzip; print(gzip.open('log.gz', 'rt').read())") == "before after"
+        )
+
+    def test_a_shelf_goes_on(self, after):
+        after.kernel.run("shelf['after'] = 2; shelf.close()")
+        assert after.outside("import shelve; print(*shelve.open('shelf'))") == "before after"
+
+    def test_connections_go_on(self, kernel):
+        kernel.run("ours.send(b'local')")
+        assert kernel.value("theirs.recv(9), client.recv(9)") == (b"local", b"waiting")
+
+    def test_a_server_accepts(self, kernel):
+        kernel.run("with socket.create_connection(server.getsockname()): server.accept()")
+
+    @pytest.mark.parametrize(("call", "name"), [("flock", "flocked"), ("lockf", "ranged")])
+    def test_a_lock_is_held_until_its_file_is_closed(self, after, call, name):
+        assert after.outside(IS_LOCKED.format(call, name)) == "locked"
+        after.kernel.run(f"{name}.close()")
+        assert after.outside(IS_LOCKED.format(call, name)) == ""
+
+
+class TestFilesThatTheCellUsed:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def after(cls, tmp_path_factory):
+        with recovered(tmp_path_factory, "force", FILES, DURING) as after:
+            yield after
+
+    @pytest.fixture
+    def kernel(self, after):
+        return after.kernel
+
+    def test_the_report_names_those_that_cannot_go_on(self, after):
+        names = "source log out mapped scratch ours client served shelf zipped flocked table"
+        named = [name for name in names.split() if after.says_of(name)]
+        assert named == ["out", "scratch", "ours", "client", "shelf", "zipped"]
+
+    def test_the_report_says_what_to_do(self, after):
+        assert after.says_of("client") == "(a network connection). Connect again to use it."
+
+    def test_the_warning_had_the_same_words(self, after):
+        assert [after.warned_of(name) for name in ("client", "shelf")] == [
+            after.says_of(name) for name in ("client", "shelf")
+        ]
 
     def test_a_reader_is_where_it_was_before_the_cell(self, kernel):
         assert kernel.value("source.readline()") == b"two\n"
@@ -64,10 +138,12 @@ class TestOpenFiles:
         assert kernel.attempt("out.write('stale')").ename == "ValueError"
         assert (kernel.folder / "out").read_text() == "before\nduring\n"
 
-    def test_a_socket_raises(self, kernel):
-        assert kernel.attempt("ours.send(b'stale')").ename == "OSError"
+    @pytest.mark.parametrize("use", ["ours.send(b'stale')", "client.recv(9)"])
+    def test_a_socket_raises(self, kernel, use):
+        assert kernel.attempt(use).ename == "OSError"
 
-    def test_a_shelf_does_not_write_its_old_index(self, kernel):
+    def test_a_shelf_raises_and_does_not_write_its_old_index(self, kernel):
+        assert kernel.attempt("shelf['stale'] = 3").status == "error"
         kernel.run("del shelf")
         assert kernel.value("sorted(dbm.dumb.open('shelf'))") == [b"before", b"during"]
 
@@ -75,6 +151,51 @@ class TestOpenFiles:
         assert kernel.attempt("zipped.write('stale'); zipped.flush()").status == "error"
         kernel.run("del zipped")
         assert kernel.value("gzip.open('log.gz').read()") == b"before during"
+
+
+@pytest.mark.parametrize("way", ["crash", "move"])
+def test_a_file_that_the_cell_overwrote_in_place_is_not_written_again(kernel, way):
+    kernel.run("out = open('out', 'w+b'); out.write(b'old'); out.seek(0); out.write(b'sta')")
+    after = recover(kernel, way, "out.seek(0); out.write(b'new'); out.flush()")
+    assert "pen it again" in after.says_of("out")
+    assert kernel.attempt("out.write(b'stale'); out.flush()").status == "error"
+    kernel.manager.shutdown_kernel()
+    assert (kernel.folder / "out").read_bytes() == b"new"
+
+
+@pytest.mark.parametrize("way", ROLLBACKS)
+def test_a_process_that_waits_for_a_lock_gets_it_only_in_a_crash(kernel, way):
+    kernel.run("import fcntl; held = open('lock', 'w'); fcntl.flock(held, fcntl.LOCK_EX)")
+    waits = "import fcntl; fcntl.flock(file := open('lock'), fcntl.LOCK_EX); input()"
+    command = [sys.executable, "-c", waits]
+    with subprocess.Popen(command, cwd=kernel.folder, stdin=subprocess.PIPE) as waiter:
+        try:
+            wait_until(
+                lambda: f"-> FLOCK  ADVISORY  WRITE {waiter.pid} " in open("/proc/locks").read()
+            )
+            said = recover(kernel, way).says_of("held")
+            is_closed = kernel.value("held.closed")
+        finally:
+            waiter.kill()
+    assert ("another process has taken" in said, is_closed) == (way == "crash",) * 2
+
+
+@needs("filelock")
+@pytest.mark.parametrize("way", ["crash", "deep"])
+def test_filelock_keeps_its_locks(kernel, way):
+    kernel.run(
+        "import filelock; locks = filelock.FileLock('hard'), filelock.SoftFileLock('soft')\n"
+        "idle = filelock.FileLock('idle')\nfor lock in locks * 2: lock.acquire()"
+    )
+    after = recover(kernel, way)
+    assert (after.says_of("locks"), after.outside(IS_LOCKED.format("flock", "hard"))) == (
+        "",
+        "locked",
+    )
+    assert kernel.value("[lock.lock_counter for lock in (*locks, idle)]") == [2, 2, 0]
+    kernel.run("for lock in locks * 2: lock.release()\nwith idle: pass")
+    assert after.outside(IS_LOCKED.format("flock", "hard")) == ""
+    assert not (kernel.folder / "soft").exists()
 
 
 def test_a_replacement_of_stdout_that_writes_to_a_file_is_taken_back(kernel):
@@ -86,49 +207,5 @@ class Tee:
     def flush(self): [file.flush() for file in self.files]
 sys.stdout = Tee(sys.stdout, open('tee', 'w'))"""
     )
-    assert "replacement of sys.stdout" in roll_back(kernel).stderr
+    assert "replacement of sys.stdout" in roll_back(kernel, "print('during', flush=True)").stderr
     assert kernel.run("print('seen')").stdout == "seen\n"
-
-
-@pytest.mark.parametrize("journal", ["delete", "wal"])
-def test_sqlite_on_disk(kernel, journal):
-    kernel.run(
-        f"import sqlite3; db = sqlite3.connect('db'); db.execute('pragma journal_mode={journal}')\n"
-        "db.execute('create table t(n)'); db.execute('insert into t values (0)');"
-    )
-    cell = force(kernel, "db.executemany('insert into t values (?)', [[1]] * 1000); db.commit()")
-    assert "the variables db" in cell.stderr
-    assert kernel.attempt("db.commit()").ename == "ProgrammingError"
-    count = "select count(*) from t"
-    assert kernel.value(f"sqlite3.connect('db').execute({count!r}).fetchone()") == (1001,)
-    kernel.close()
-    with contextlib.closing(sqlite3.connect(kernel.folder / "db")) as db:
-        assert db.execute(count).fetchone() == (1001,)
-
-
-@pytest.mark.parametrize("checkpoint", ["", "; checkpoint"])
-def test_duckdb_on_disk(kernel, checkpoint):
-    duckdb = pytest.importorskip("duckdb")
-    kernel.run(
-        "import duckdb; db = duckdb.connect('db'); db.execute('create table t as select 0 n')\n"
-        "cursors = [db.cursor()]; in_memory = duckdb.connect()"
-    )
-    cell = force(kernel, f"db.execute('insert into t select * from range(1000){checkpoint}')")
-    assert "the variables db" in cell.stderr
-    for stale in ("db", "cursors[0]"):
-        assert kernel.attempt(f"{stale}.execute('insert into t values (1)')").status == "error"
-    assert kernel.value("in_memory.execute('select 1').fetchone()") == (1,)
-    count = "select count(*) from t"
-    assert kernel.value(f"duckdb.connect('db').execute({count!r}).fetchone()") == (1001,)
-    kernel.manager.shutdown_kernel()
-    with duckdb.connect(str(kernel.folder / "db")) as db:
-        assert db.execute(count).fetchone() == (1001,)
-
-
-def test_hdf5(kernel):
-    pytest.importorskip("h5py")
-    kernel.run("import h5py; file = h5py.File('h5', 'w'); file['before'] = [1]")
-    assert "the variables file" in force(kernel, "file['during'] = [2]").stderr
-    assert kernel.attempt("file['stale'] = [3]").status == "error"
-    kernel.run("del file")
-    assert kernel.value("list(h5py.File('h5'))") == ["before", "during"]

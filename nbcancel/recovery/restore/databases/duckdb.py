@@ -1,7 +1,7 @@
 """DuckDB connections after a recovery.
 
-Invariant: one whose file has changed is closed without a checkpoint, as it believes that nobody else
-writes to its file. A new connection then takes its place in the variables, if that loses nothing.
+Invariant: one whose file has changed is closed without a checkpoint, as it believes that nobody
+else writes there. A new connection then takes its place in the variables, if that loses nothing.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from nbcancel.recovery.restore.live_objects import imported, reach
 _DATABASES = "select database_name, path, readonly from duckdb_databases() where not internal"
 _SETTINGS = "select name, value from duckdb_settings() where value is not null"
 _SESSIONS_OWN = """select view_name from duckdb_views() where temporary and not internal union
-select function_name from duckdb_functions() where not internal and database_name in ('temp', 'system')"""
+select function_name from duckdb_functions()
+where not internal and database_name in ('temp', 'system')"""
 _TEMPORARY_TABLES = "select table_name from duckdb_tables() where temporary"
 # They follow from the database, or from what has been done with it.
 _NOT_SETTINGS = ("access_mode", "temp_directory", "schema", "search_path", "allowed_")
@@ -106,7 +107,7 @@ class DuckDBConnections(Participant):
             if type(holder).__module__ == "__main__":
                 holder = getattr(holder, "__dict__", None)
             if type(holder) in (dict, list):
-                pairs = holder.items() if type(holder) is dict else enumerate(holder)
+                pairs: Any = holder.items() if type(holder) is dict else enumerate(holder)
                 for key in [key for key, value in pairs if value is old]:
                     holder[key] = new
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
 import functools
 import gc
 import os
@@ -17,6 +16,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from nbcancel._util import Loss, Participant, Recovery, Stage, suppress_and_log
@@ -49,7 +49,10 @@ class SqliteConnections(Participant):
         return losses
 
     def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
-        table = {_CONNECTION: functools.partial(_reduce, recovery), _CURSOR: _reduce_cursor}
+        table: dict[str, Any] = {
+            _CONNECTION: functools.partial(_reduce, recovery),
+            _CURSOR: _reduce_cursor,
+        }
         return {kind: table[name] for name in table for kind in imported(name)}
 
     def after_recovery(self, recovery: Recovery) -> None:
@@ -119,7 +122,9 @@ class _Recipe:
         fields = _fields(connection)
         options = {"detect_types": fields.detect_types, "check_same_thread": fields.owner != 0}
         databases = {
-            schema: _uri(path, recovery) if path else _contents(connection, schema, recovery)
+            schema: _uri(connection, schema, path)
+            if path
+            else _contents(connection, schema, recovery)
             for schema, path in _files(connection).items()
             if schema != "temp"
         }
@@ -236,16 +241,10 @@ def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def _uri(path: str, recovery: Recovery) -> str:
-    from urllib.parse import quote
-
-    flags = [each.flags for each in recovery.files.values() if each.target == path] or [
-        fcntl.fcntl(number, fcntl.F_GETFL)
-        for number, target in descriptors.open_now().items()
-        if target == path
-    ]
-    only_reads = flags and all(each & os.O_ACCMODE == os.O_RDONLY for each in flags)
-    return f"file:{quote(os.fsencode(path))}?mode={'ro' if only_reads else 'rw'}"
+def _uri(connection: Any, schema: str, path: str) -> str:
+    ask = ctypes.CDLL(getattr(sys.modules["_sqlite3"], "__file__", None)).sqlite3_db_readonly
+    only_reads = ask(ctypes.c_void_p(_fields(connection).pointers[0]), schema.encode())
+    return f"{Path(path).as_uri()}?mode={'ro' if only_reads else 'rw'}"
 
 
 def _contents(connection: Any, schema: str, recovery: Recovery) -> bytes:
