@@ -44,7 +44,7 @@ class Chooser:
     prepare: Callable[[], Restart]
 
     def choose(self, why_no_rollback: str | None, mentioned: list[Any], kernel: int) -> Choice:
-        """``mentioned`` are the values that the cell names. ``kernel`` is 0 if it has crashed."""
+        """``mentioned`` is what the cell's last statement names. ``kernel`` is 0 after a crash."""
         if why_no_rollback:
             return Choice(self.prepare(), why_no_rollback)
         earlier = self.threads.without_threads

@@ -6,6 +6,8 @@ first statement. So IPython answers the cell as it would any other.
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import functools
 import os
 from dataclasses import dataclass, replace
@@ -126,9 +128,11 @@ class Successor:
         is_forecast: bool = False,
     ) -> tuple[Recovery, Choice]:
         shell, recovery = self._app.shell, self._recovery(cell, is_forecast=is_forecast)
-        names = used_names.of_source(shell.transform_cell(cell.raw_cell)).names()
-        mentioned = [shell.user_ns[name] for name in names if name in shell.user_ns]
-        recovery.used_by_cell = reach(mentioned, follows_code=True)
+        source, shared = shell.transform_cell(cell.raw_cell), self._link.shared
+        recovery.used_by_cell = reach(_named_by(source, shell.user_ns), follows_code=True)
+        statement = _named_by(_statement_at(source, shared.first_line), shell.user_ns)
+        # Not into objects: a data frame is no use of every library that it is made with.
+        mentioned = [*reach(statement, follows_code=True, only=("builtins",)).values()]
         self._files.judge(recovery)
         # The copy shares what is cut, which may yet grow.
         prepare = functools.partial(
@@ -201,3 +205,16 @@ class Successor:
             participants.after_recovery(recovery, Stage.PLUMBING)
         for number in self._held.plumbing:
             os.close(number)
+
+
+def _statement_at(source: str, line: int) -> str:
+    """The top-level statement, or else the whole cell."""
+    with contextlib.suppress(SyntaxError, ValueError):
+        for statement in ast.parse(source).body:
+            if statement.lineno <= line <= (statement.end_lineno or 0):
+                return ast.unparse(statement)
+    return source
+
+
+def _named_by(source: str, namespace: dict[str, Any]) -> list[Any]:
+    return [namespace[name] for name in used_names.of_source(source).names() if name in namespace]

@@ -58,14 +58,18 @@ def _derives(kind: type, bases: tuple[type, ...]) -> bool:
 
 
 def reach(
-    roots: Iterable[object], *, follows_code: bool = False, only: tuple[str, ...] = ("",)
+    roots: Iterable[object],
+    *,
+    follows_code: bool = False,
+    only: tuple[str, ...] = ("",),
+    but: Iterable[object] = (),
 ) -> dict[int, Any]:
     """By id, the roots and what they hold, nearest first and within bounds.
 
     With ``follows_code`` a function of the notebook leads to the variables that it names. It
-    looks ``only`` into objects whose modules' names begin with one of these.
+    looks ``only`` into objects whose modules' names begin with one of these, and into none of ``but``.
     """
-    reached: dict[int, Any] = {}
+    reached = {id(each): each for each in but}
     level = list(roots)
     for _ in range(_DEPTH):
         new, level = level, []

@@ -27,7 +27,7 @@ from nbcancel._util import (
 from nbcancel.cancel import DeviceLost, frames, interrupts, transparent, unowned
 from nbcancel.recovery.snapshot.forking import users_threads
 
-from . import event_loops
+from . import event_loops, servers
 from .live_objects import find, reach
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
@@ -41,8 +41,8 @@ _NOT_MISSED = (
     "loky",
     "torch",
 )
-# A new call of these is as good as the old one.
-_SERVING = {"serve_forever", "FinalizerWorker.run"}  # the second is Spark's
+# A new call of it is as good as the old one.
+_SPARKS_FINALIZER = "FinalizerWorker.run"
 # Where a lock is all that keeps an object from being pickled, and no hidden state goes with it.
 _PLAIN_HOLDERS = ("builtins", "__main__", "collections", "functools", "queue", "threading", "types")
 _started_again = weakref.WeakSet[threading.Thread]()
@@ -76,7 +76,9 @@ class UserThreads(Participant):
         work = [v for task in tasks for name, v in vars(task).items() if name != "future"]
         lost = [thread for thread in self._lost(recovery) if not self._loop_of(thread, recovery)]
         held = [v for t in lost for name, v in vars(t).items() if name != "_started"]
-        return reach([*work, *held, *(type(t).run for t in lost)], follows_code=True)
+        roots = [*work, *held, *(type(t).run for t in lost), *servers.unanswered(recovery)]
+        served = (servers.served_by(thread, recovery) for thread in self._at_fork)
+        return reach(roots, follows_code=True, but=[*filter(None, served)])
 
     def losses(self, recovery: Recovery) -> list[Loss]:
         if not recovery.from_snapshot:
@@ -127,6 +129,8 @@ class UserThreads(Participant):
         loops = {thread: self._loop_of(thread, recovery) for thread in self._at_fork}
         event_loops.renew_all(recovery, self._main_loop, [*filter(None, loops.values())])
         lost = self._lost(recovery)
+        with unowned():
+            servers.resume(recovery)
         for thread, loop in loops.items():
             with suppress_and_log(), unowned():
                 if thread not in lost:
@@ -143,7 +147,7 @@ class UserThreads(Participant):
     def _lost(self, recovery: Recovery) -> list[threading.Thread]:
         def starts_again(thread: threading.Thread) -> bool:
             name = getattr(_target(thread), "__qualname__", "")
-            if name in _SERVING or name.rpartition(".")[2] in _SERVING:
+            if name == _SPARKS_FINALIZER or servers.served_by(thread, recovery):
                 return True
             return bool(self._loop_of(thread, recovery)) and thread not in self._runs_notebook
 

@@ -22,7 +22,7 @@ from nbcancel.recovery.snapshot import descriptors
 from nbcancel.recovery.snapshot.descriptors import Descriptor
 from nbcancel.recovery.snapshot.user_descriptors import UserDescriptors
 
-from . import streams
+from . import servers, streams
 from .live_objects import find
 from .streams import BUFFERS, COMPRESSORS, number_of
 from .threads import UserThreads
@@ -54,6 +54,7 @@ class UserFiles(Participant):
         recovery.had_traffic |= {each.number for each in going if each.watch and each.watch()}
         # Each of their messages is whole, whoever has sent or taken others.
         framed = {vars(each).get("_handle") for each in find(recovery, Connection)}
+        framed |= servers.resumable(recovery)
         in_use = {number_of(each) for each in self._threads.in_use(recovery).values()}
         sockets = set(map(number_of, find(recovery, socket.socket)))
         # They append, but what they add depends on all that went before.

@@ -13,9 +13,10 @@ import socket
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from nbcancel._util.files import file_in_memory
-from nbcancel.supervisor.connections import borrowed
+from nbcancel.supervisor.connections import borrowed, sockets_at
 
 from .file_locks import FileLock
 from .traffic import Watch
@@ -44,7 +45,7 @@ class Descriptor:
     watch: Watch | None = None
     is_network: bool = False
     #: For a TCP socket that listens: its family, its address and the options that are on.
-    listening: tuple[int, object, list[int]] | None = None
+    listening: tuple[int, Any, list[int]] | None = None
 
     @staticmethod
     def of(number: int, target: str) -> Descriptor:
@@ -141,9 +142,12 @@ class Descriptor:
         assert self.listening is not None
         family, address, options = self.listening
         with socket.socket(family) as fresh:
-            for option in options:
+            # The connections that it had accepted have its port too.
+            for accepted in sockets_at(address[1], listening=False):
+                accepted.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            for option in {*options, socket.SO_REUSEADDR}:
                 fresh.setsockopt(socket.SOL_SOCKET, option, 1)
-            fresh.bind(address)  # type: ignore[arg-type]
+            fresh.bind(address)
             fresh.listen()
             fcntl.fcntl(fresh, fcntl.F_SETFL, self.flags)
             return fresh.detach()

@@ -172,7 +172,7 @@ def fork_unnoticed() -> int:
     if memory.would_be_fatal(_LEAST_ROOM):
         raise NoSnapshot("memory was short")
     _openmp.pause()
-    native_threads.look(may_stop_pools=not users_threads())
+    native_threads.look()
     state = random.getstate()
     with _unnoticed(), readying_libraries():
         try:

@@ -89,15 +89,14 @@ class NativeThreads:
         """gRPC's would disturb its calls in the kernel, and start threads in the snapshot."""
         return any(library.name == "gRPC" for library in self.running.values())
 
-    def look(self, may_stop_pools: bool) -> None:
+    def look(self) -> None:
         """Before a fork."""
         self._trace()
-        if may_stop_pools and any(each.package == "cv2" for each in self.running.values()):
-            with suppress_and_log():  # it starts them again when it needs them
+        if any(each.package == "cv2" for each in self.running.values()):
+            with suppress_and_log():  # which ends them if they are idle, until it needs them again
                 count = (cv2 := sys.modules["cv2"]).getNumThreads()
                 cv2.setNumThreads(1)
                 cv2.setNumThreads(count)
-                self.running = {t: lib for t, lib in self.running.items() if lib.package != "cv2"}
         self.without_threads -= {*self.running.values()}
 
     def drop_ended(self, kernel: int) -> None:
