@@ -97,6 +97,11 @@ class Recovery:
     #: The stage that ``after_recovery`` is being called for.
     stage: Stage = Stage.INTERPRETER
 
+    @property
+    def is_beside_cell(self) -> bool:
+        """Whether the cell runs on in this very process, and may be using anything."""
+        return self.is_forecast and not self.from_snapshot
+
     def __reduce__(self) -> Any:
         """What is known of the old process's objects stays behind."""
         names = ("carried", "descriptors", "from_snapshot", "report")

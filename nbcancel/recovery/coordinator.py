@@ -42,8 +42,9 @@ from nbcancel.kernel.stops import StopListener
 from nbcancel.steps import Step
 from nbcancel.supervisor.protocol import CellStart, Order
 
-from . import cell_state, forecast, handover, reports
+from . import cell_state, handover, reports
 from .crash_reports import CrashReports
+from .forecast import ForecastThread
 from .link import Link
 from .restart.leave import Restart
 from .restore.history import History
@@ -76,10 +77,10 @@ class Coordinator(Participant):
         self.link, self._shared, self._stops = link, link.shared, stops
         self._may_fork, self._shows_line = may_fork, shows_line
         self._cell: RunningCell | None = None
-        self._ending = threading.Lock()
+        self._ending, self._forecast = threading.Lock(), ForecastThread()
         history, crashes = History(app.shell), CrashReports(link)
         self._held = held = UserDescriptors(app, lambda: history.path)
-        users = UsersThings(app, held, history, link.contact.ends.shared)
+        users = UsersThings(app, held, link.contact.ends.shared)
         self._successor = Successor(app, link, stops, held, users.files)
         first_pid = link.contact.first_pid
         suspender = native.ThreadSuspender(self._should_suspend, self._on_suspend, first_pid)
@@ -108,7 +109,7 @@ class Coordinator(Participant):
 
     def after_fork(self, is_snapshot: bool) -> None:
         """The cell and its snapshot stay the parent's."""
-        self._cell, self._ending = None, threading.Lock()
+        self._cell, self._ending, self._forecast = None, threading.Lock(), ForecastThread()
 
     @contextlib.contextmanager
     def guarding(
@@ -179,10 +180,9 @@ class Coordinator(Participant):
             case ("advised", step_id) if cell and cell.step.id == step_id:
                 cell.step.skip_advice()
             case ("forecast", step_id) if cell and cell.step.id == step_id:
-                spawn("forecast", forecast.tell, self.link, step_id, self._forecast)
+                self._forecast.start(self.link, step_id, self._forecast_here)
 
-    def _forecast(self) -> str:
-        """For a cell that has no snapshot to make it."""
+    def _forecast_here(self) -> str:
         recovery = Recovery(restarts=True, is_forecast=True)
         restart = Restart(self.app, self.link, "whole", recovery, in_cell=False)
         return reports.forecast(restart.report_lines())
@@ -224,6 +224,7 @@ class Coordinator(Participant):
             return
         # First, or the supervisor might end this kernel for a snapshot that is gone.
         self._shared.step_id = self._shared.snapshot = 0
+        self._forecast.end()
         if cell.snapshot:
             self._forker.drop(cell.snapshot)
         participants.after_snapshot()
@@ -270,6 +271,7 @@ class Coordinator(Participant):
             # Only what is in brackets may quote an error.
             debug("step %d is stuck: restarting, as %s", step.id, why.partition(" (")[0])
             self.drop_snapshot()
+        self._forecast.end()
         try:
             restart = Restart(self.app, self.link, "whole", Recovery(restarts=True), in_cell=False)
         except Exception as error:

@@ -10,9 +10,11 @@ import contextlib
 import ctypes
 import os
 import signal
+import threading
 from collections.abc import Callable
 
-from nbcancel._util import debug, describe_error
+from nbcancel._util import debug, describe_error, spawn
+from nbcancel.cancel import BlockScope, CancellationManager, Cancelled, Level
 
 from .link import Link
 
@@ -21,15 +23,33 @@ _LONGEST_TEXT = 8000
 _PR_SET_PDEATHSIG = 1
 
 
-def tell(link: Link, step_id: int, make: Callable[[], str]) -> None:
+def _tell(link: Link, step_id: int, make: Callable[[], str]) -> None:
     try:
         link.tell("forecast", step_id, make()[:_LONGEST_TEXT])
-    except Exception as error:
+    except (Exception, Cancelled) as error:
         debug("no forecast for step %d: %s", step_id, describe_error(error))
 
 
+class ForecastThread:
+    """Makes the forecast in the kernel, for a cell that has no snapshot."""
+
+    _running: tuple[CancellationManager, threading.Thread] | None = None
+
+    def start(self, link: Link, step_id: int, make: Callable[[], str]) -> None:
+        manager = CancellationManager()
+        thread = spawn("forecast", _tell, link, step_id, lambda: BlockScope(manager).run(make))
+        self._running = manager, thread
+
+    def end(self) -> None:
+        """Once this returns, it reads the variables no more."""
+        running, self._running = self._running, None
+        if running:
+            running[0].escalate(Level.FORCE)
+            running[1].join()
+
+
 class ForecastProcess:
-    """That fork. It ends with the snapshot, at the latest."""
+    """Makes it in a fork of the snapshot. That ends with the snapshot, at the latest."""
 
     def __init__(self) -> None:
         self._pid = 0
@@ -45,7 +65,7 @@ class ForecastProcess:
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
                 signal.alarm(_MOST_SECONDS)
                 if os.getppid() == parent:
-                    tell(link, step_id, make)
+                    _tell(link, step_id, make)
             finally:
                 os._exit(0)
 

@@ -59,6 +59,6 @@ def test_a_rollback_keeps_nothing_of_a_background_step(kernel):
     before = vitals.measure(kernel)
     waits = "print(len(big))\nwhile not os.path.exists('go'):\n    time.sleep(0.01)"
     kernel.run(f"%%step --background\n{waits}").wait_for("10000000")
-    assert "Did not survive" not in force(kernel).stderr
+    assert "Not kept" not in force(kernel).stderr
     kernel.run("open('go', 'w').close()\n%wait")
     kernel.wait_until(lambda: vitals.measure(kernel).resident_mib < before.resident_mib + 50)

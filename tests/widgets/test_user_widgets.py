@@ -9,7 +9,8 @@ import ipywidgets as w
 from tqdm.notebook import tqdm
 seen = []
 slider, text, closed = w.IntSlider(7), w.IntText(7), w.Label('kept')
-slider.observe(lambda change: seen.append(change.new), 'value'); link = w.link((slider, 'value'), (text, 'value'))
+slider.observe(lambda change: seen.append(change.new), 'value')
+link = w.link((slider, 'value'), (text, 'value'))
 display(w.HBox([slider, text]), closed)
 def unnamed():
     button = w.Button(description='Mine'); button.on_click(lambda _: seen.append('click'))

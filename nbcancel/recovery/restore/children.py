@@ -8,6 +8,7 @@ is not its child would be "it succeeded". The private names of ``subprocess``, a
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import multiprocessing
 import os
@@ -67,9 +68,13 @@ class Children(Participant):
         what = "the abandoned cell may have taken messages from it"
         pipes = (each for each in find(recovery, Connection) if id(each) in recovery.used_by_cell)
         taken = (each for each in pipes if each.readable and _number(each) in recovery.had_traffic)
-        return [Loss(what, "Do not wait for those again.", each) for each in taken] + [
-            *self._unusable(recovery)
-        ]
+        losses = [Loss(what, "Do not wait for those again.", each) for each in taken]
+        what, remedy = (
+            "the abandoned cell may have left it locked",
+            "Release it, unless a child holds it.",
+        )
+        locks = _locked(recovery) if _has_forks(recovery) else []
+        return losses + [Loss(what, remedy, lock) for lock in locks] + self._unusable(recovery)
 
     def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
         return {subprocess.Popen: _reduce_popen, BaseProcess: _reduce_process}
@@ -81,6 +86,9 @@ class Children(Participant):
         for loss in self._unusable(recovery):
             multiprocessing.process._children.discard(loss.thing)  # type: ignore[attr-defined]
             disable(loss)
+        for lock in [] if _has_forks(recovery) else _locked(recovery):
+            with suppress_and_log():
+                ctypes.CDLL(None).sem_post(ctypes.c_void_p(lock._semlock.handle))
         _inherited.update(child.pid for child in psutil.Process(os.getppid()).children())
         _inherited.discard(os.getpid())
         for each in find(recovery, subprocess.Popen, "multiprocessing.popen_fork:Popen"):
@@ -199,6 +207,25 @@ def reap_for_later(shared: int, pid: int) -> None:
             exit_statuses.write(shared, pid, sign * ended.si_status)
 
     spawn("reap", wait)
+
+
+def _locked(recovery: Recovery) -> list[Any]:
+    """The locks of ``multiprocessing`` that the cell may have taken. No rollback undoes that."""
+    locks = find(recovery, "multiprocessing.synchronize:Lock", "multiprocessing.synchronize:RLock")
+    used = (each for each in locks if id(each) in recovery.used_by_cell)
+    queues = find(recovery, "multiprocessing.queues:Queue", "multiprocessing.queues:SimpleQueue")
+    inner = {id(value) for queue in queues for value in vars(queue).values()}
+    return [
+        lock
+        for lock in used
+        if id(lock) not in inner and lock._semlock._is_zero() and not lock._semlock._is_mine()
+    ]
+
+
+def _has_forks(recovery: Recovery) -> bool:
+    """Whether some process of ``multiprocessing`` runs on, which could hold such a lock."""
+    children = (vars(each).get("_popen") for each in find(recovery, BaseProcess))
+    return any(child and procfs.is_alive(child.pid) for child in children)
 
 
 def _poll_by_hook(child: Any) -> None:

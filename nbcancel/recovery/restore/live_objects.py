@@ -66,8 +66,8 @@ def reach(
 ) -> dict[int, Any]:
     """By id, the roots and what they hold, nearest first and within bounds.
 
-    With ``follows_code`` a function of the notebook leads to the variables that it names. It
-    looks ``only`` into objects whose modules' names begin with one of these, and into none of ``but``.
+    With ``follows_code`` a function of the notebook leads to the variables that it names. It looks
+    ``only`` into objects whose modules' names begin so, and into none of ``but``.
     """
     reached = {id(each): each for each in but}
     level = list(roots)
@@ -79,6 +79,17 @@ def reach(
                 if str(type(each).__module__).startswith(only):
                     level += _held_by(each, follows_code)
     return reached
+
+
+def reach_from(namespace: dict[str, Any], *kinds: Any) -> list[Any]:
+    """What the variables lead to, each within bounds of its own. As for ``find``, or all."""
+    wanted = tuple(imported(*kinds))
+    if kinds and not wanted:
+        return []
+    found = {
+        key: each for value in list(namespace.values()) for key, each in reach([value]).items()
+    }
+    return [each for each in found.values() if not kinds or _derives(type(each), wanted)]
 
 
 def _held_by(value: Any, follows_code: bool) -> list[object]:

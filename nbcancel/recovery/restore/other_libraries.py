@@ -13,7 +13,7 @@ from typing import Any
 from nbcancel._util import Loss, Participant, Recovery, Stage, on_main_thread, suppress_and_log
 from nbcancel.cancel import DeviceLost
 
-from .live_objects import disable, find, imported, reach
+from .live_objects import disable, imported, reach_from
 
 
 class FileLocks(Participant):
@@ -100,12 +100,8 @@ class Clients(Participant):
 
     def _sockets(self, recovery: Recovery) -> list[Loss]:
         """The kernel has some of its own, to which no variable leads."""
-        found = {id(each) for each in find(recovery, "zmq:Socket", "zmq:Context")}
-        held = (each for value in list(self._namespace.values()) for each in reach([value]).items())
-        users = {key: each for key, each in held if key in found}
-        return [
-            Loss("a ZeroMQ socket or context", "Make it again.", each) for each in users.values()
-        ]
+        users = reach_from(self._namespace, "zmq:Socket", "zmq:Context")
+        return [Loss("a ZeroMQ socket or context", "Make it again.", each) for each in users]
 
 
 def _refuse(why: str, value: object) -> Any:

@@ -18,7 +18,7 @@ _SPARKS_HANDLER = "pyspark.accumulators:UpdateRequestHandler"
 def served_by(thread: threading.Thread, recovery: Recovery) -> Any:
     """The server for which the thread did nothing but ``serve_forever``, if that can go on."""
     target = vars(thread).get("_target")
-    server = getattr(target, "__self__", None)
+    server: Any = getattr(target, "__self__", None)
     if getattr(target, "__name__", "") != "serve_forever":
         return None
     is_known = isinstance(server, (*imported("socketserver:BaseServer"),))

@@ -41,8 +41,8 @@ _NOT_MISSED = (
     "loky",
     "torch",
 )
-# A new call of it is as good as the old one.
-_SPARKS_FINALIZER = "FinalizerWorker.run"
+# A new call of one of these is as good as the old one: Spark's, asyncio's and logging's.
+_REPEATABLE = ("FinalizerWorker.run", "ChildWatcher._do_waitpid", "QueueListener._monitor")
 # Where a lock is all that keeps an object from being pickled, and no hidden state goes with it.
 _PLAIN_HOLDERS = ("builtins", "__main__", "collections", "functools", "queue", "threading", "types")
 _started_again = weakref.WeakSet[threading.Thread]()
@@ -147,7 +147,7 @@ class UserThreads(Participant):
     def _lost(self, recovery: Recovery) -> list[threading.Thread]:
         def starts_again(thread: threading.Thread) -> bool:
             name = getattr(_target(thread), "__qualname__", "")
-            if name == _SPARKS_FINALIZER or servers.served_by(thread, recovery):
+            if name.endswith(_REPEATABLE) or servers.served_by(thread, recovery):
                 return True
             return bool(self._loop_of(thread, recovery)) and thread not in self._runs_notebook
 

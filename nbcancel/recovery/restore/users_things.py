@@ -11,7 +11,6 @@ from .children import Children
 from .databases.duckdb import DuckDBConnections
 from .databases.sqlalchemy import Engines
 from .databases.sqlite import SqliteConnections
-from .history import History
 from .other_libraries import Clients, FileLocks
 from .pools import Pools
 from .resource_trackers import ResourceTrackers
@@ -23,16 +22,14 @@ from .writers import Writers
 class UsersThings:
     """Those participants. ``shared`` is the descriptor of the page shared with the supervisor."""
 
-    def __init__(
-        self, app: KernelApp, held: UserDescriptors, history: History, shared: int
-    ) -> None:
+    def __init__(self, app: KernelApp, held: UserDescriptors, shared: int) -> None:
         namespace = app.shell.user_ns
         threads = UserThreads(namespace, app.kernel.io_loop.asyncio_loop)
         self.files, self._children = UserFiles(app, held, threads), Children(shared)
         #: Within a stage they act in this order. The files get whatever no other has seen to.
         self.all: list[Participant] = [
             *(ResourceTrackers(), threads, self._children, Pools(), CarriedStreams(), Writers()),
-            *(SqliteConnections(lambda: history.path), DuckDBConnections(namespace), FileLocks()),
+            *(SqliteConnections(namespace), DuckDBConnections(namespace), FileLocks()),
             *(Clients(namespace), Engines(), self.files),
         ]
 

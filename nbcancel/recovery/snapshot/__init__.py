@@ -11,6 +11,6 @@ ends. If the supervisor calls on it, it makes new sockets and returns from the c
 into a cell that has yet to begin.
 
 The cell must not be able to tell that a copy exists, so the snapshot lets go of the user's
-descriptors and handles no signal. A fork has no other threads and is nobody's parent. ``restore``
-mends what follows from that.
+files and handles no signal. A fork has no other threads and is nobody's parent. ``restore`` mends
+what follows from that.
 """

@@ -35,10 +35,14 @@ def forced(request, tmp_path_factory):
         cell = kernel.start_stuck(f"bound = 1\n{FREES_THE_GIL}")
         queued = kernel.start("ran = True")
         kernel.stop()
-        cell.wait_for("move to a fresh interpreter")
+        warning = cell.wait_for("move to a fresh interpreter").wait_for("As things stand").stderr
         kernel.stop_again()
         yield SimpleNamespace(
-            kernel=kernel, cell=cell.wait(), queued=queued.wait(), after=kernel.run("pass")
+            kernel=kernel,
+            warning=warning,
+            cell=cell.wait(),
+            queued=queued.wait(),
+            after=kernel.run("pass"),
         )
 
 
@@ -55,8 +59,12 @@ def test_the_report_says_where_the_cell_was(forced):
     assert f"It was at line 3: {FREES_THE_GIL}" in forced.cell.stderr
 
 
-def test_the_report_names_what_could_not_be_written(forced):
-    assert "hangs (reading it did not end); rows (cannot pickle" in forced.cell.stderr
+def test_the_warning_and_the_report_name_what_cannot_be_written(forced):
+    named = "hangs (reading it did not end); rows (cannot pickle"
+    assert (named in forced.warning, named in forced.cell.stderr.removeprefix(forced.warning)) == (
+        True,
+        True,
+    )
 
 
 def test_the_next_cell_names_what_could_not_be_loaded(forced):

@@ -9,8 +9,8 @@ JOBS = """
 import multiprocessing, os, subprocess, sys, time
 from subprocess import PIPE
 forking = multiprocessing.get_context('fork')
-def job(gate, then, **options):
-    return subprocess.Popen(f'until [ -e {gate} ]; do sleep .02; done; {then}', shell=True, **options)
+def job(gate, then):
+    return subprocess.Popen(f'until [ -e {gate} ]; do sleep .02; done; {then}', shell=True)
 def work(gate, then=int):
     while not os.path.exists(gate): time.sleep(0.02)
     then(); sys.exit(4)
@@ -23,9 +23,10 @@ killed = job('never', '')
 process, joined = started('process'), started('early')
 receiver, sender = forking.Pipe(); sending = started('send', lambda: sender.send(bytes(10**6)))
 # Last, or the forks would hold their pipes open.
-talker = subprocess.Popen('echo one; echo two; cat; seq 100000', shell=True, stdin=PIPE, stdout=PIPE, text=True)
+pipes = dict(shell=True, stdin=PIPE, stdout=PIPE)
+talker = subprocess.Popen('printf "one\\ntwo\\n"; cat; seq 100000', **pipes, text=True)
 talker.stdout.readline()
-heard = subprocess.Popen('echo one; cat', shell=True, stdin=PIPE, stdout=PIPE, bufsize=0)
+heard = subprocess.Popen('echo one; cat', **pipes, bufsize=0)
 """
 DURING = """
 go('early'); awaited.wait(); joined.join(); heard.stdout.readline()
@@ -116,6 +117,16 @@ def test_managers_queues_and_bare_forks_go_on_after_a_late_load(start_kernel, wa
     assert kernel.value("os.waitstatus_to_exitcode(os.waitpid(bare, 0)[1])") == 5
     assert kernel.attempt("os.waitpid(bare, 0)").ename == "ChildProcessError"
     assert kernel.value("manager.shutdown(), multiprocessing.active_children()") == (None, [])
+
+
+def test_a_lock_of_multiprocessing_and_a_job_of_asyncio_are_not_waited_for_in_vain(kernel):
+    kernel.run(
+        "import asyncio, multiprocessing; lock = multiprocessing.Lock()\n"
+        "job = await asyncio.create_subprocess_shell('cat; exit 3', stdin=-1, stdout=-1)"
+    )
+    assert "Not kept" not in recover(kernel, "crash", "lock.acquire()").report
+    assert kernel.value("lock.acquire(block=False)")
+    assert kernel.run("await job.communicate(b'7'), job.returncode").result == "((b'7', None), 3)"
 
 
 def test_a_status_that_nobody_has_seen_raises(kernel):

@@ -1,4 +1,4 @@
-"""Spark and Ray after a recovery. They probe outside addresses, so they get a network of their own."""
+"""Spark and Ray after a recovery. They probe outside addresses, so they get their own network."""
 
 import os
 import shutil
@@ -20,7 +20,8 @@ add()
 """
 RAY = """
 import ray
-def start(): ray.init(num_cpus=1, include_dashboard=False, object_store_memory=10**8, _node_ip_address='127.0.0.1')
+small = dict(num_cpus=1, include_dashboard=False, object_store_memory=10**8)
+def start(): ray.init(**small, _node_ip_address='127.0.0.1')
 start(); double = ray.remote(lambda n: 2 * n); ref = double.remote(1); ray.get(ref)
 """
 
@@ -47,8 +48,13 @@ def ray(kernel):
     kernel.run("ray.shutdown()")
 
 
+def run_here(case, folder):
+    with Kernel(folder) as kernel:
+        globals()[case](kernel)
+
+
 def run_apart(case, folder):
-    program = f"from {__name__} import *\nwith Kernel({str(folder)!r}) as kernel: {case}(kernel)"
+    program = f"import {__name__} as cases; cases.run_here({case!r}, {str(folder)!r})"
     shell = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable, "-c", program]
     environment = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0"}
     subprocess.run(["unshare", "--map-root-user", "--net", *shell], check=True, env=environment)
@@ -63,6 +69,3 @@ def test_a_spark_session_goes_on_with_its_frames_and_accumulators(tmp_path):
 @needs("ray")
 def test_ray_is_named_and_can_be_started_again(tmp_path):
     run_apart("ray", tmp_path)
-
-
-__all__ = ["Kernel", "ray", "spark"]

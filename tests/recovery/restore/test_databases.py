@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.adapters.databases import postgres
 from tests.harness.recoveries import RESTARTS, ROLLBACKS, needs, recover, recovered
 
 SQLITE = """
@@ -12,23 +13,25 @@ def connect(path, *statements, **options):
     made.commit()
     return made
 plain = connect('plain', 'create temp table own as select 5')
-wal = sqlite3.connect('wal'); wal.execute('pragma journal_mode=wal'); wal.close(); wal = connect('wal')
-closed = sqlite3.connect('closed'); closed.execute('pragma journal_mode=wal'); closed.close()
-closed = connect('closed')
+for path in ('wal', 'closed'): sqlite3.connect(path).execute('pragma journal_mode=wal').fetchall()
+wal, closed = connect('wal'), connect('closed')
 busy = connect('busy'); busy.execute('insert into t values (1)')
 sqlite3.register_converter('twice', lambda text: text * 2)
-memory = connect(':memory:', 'create table c(v twice)', "insert into c values ('a')", detect_types=1)
+memory = connect(':memory:', 'create table c(v twice)', "insert into c select 'a'", detect_types=1)
 memory.execute('pragma foreign_keys = on'); memory.row_factory = sqlite3.Row
-memory.create_function('mine', 0, int); cursor = memory.cursor()
-reader = sqlite3.connect('file:plain?mode=ro', uri=True); reader.execute('select * from t').fetchall()
+memory.create_function('mine', 1, int); cursor = memory.cursor()
+reader = sqlite3.connect('file:plain?mode=ro', uri=True)
+reader.execute('select * from t').fetchall()
 def add(db): db.execute('insert into t values (1)'); db.commit()
 """
 DUCKDB = """
 import duckdb
-duck = duckdb.connect('duck'); duck.execute('create table t as select 0 n; create temp table own as select 5')
+duck = duckdb.connect('duck')
+duck.execute('create table t as select 0 n; create temp table own as select 5')
 duck.execute("set default_order = 'DESC'"); held = {'cursor': duck.cursor()}
 duck_memory = duckdb.connect(); duck_memory.execute('create table t as select 0 n')
 duck_cursor = duck_memory.cursor(); duckdb.sql('create table shared as select 7')
+relation = duck.sql('from t'); duck_memory.create_function('mine', lambda n: n, ['INT'], 'INT')
 duck_busy = duckdb.connect('duck_busy'); duck_busy.execute('create table t as select 0 n')
 duck_busy.execute('begin; insert into t values (1)');
 """
@@ -67,9 +70,10 @@ class TestLeftAlone:
         kernel.run("sqlite3.register_converter('twice', lambda text: text * 2)")
         assert kernel.value("memory.execute('select v from c').fetchone()[0]") == b"aa"
 
-    def test_its_functions_go_on_or_are_named(self, after):
-        works = after.kernel.attempt("memory.execute('select mine()')").status == "ok"
-        assert (works, "mine" in after.says_of("memory")) == (after.way in ROLLBACKS, not works)
+    @pytest.mark.parametrize("name", ["memory", "duck_memory"])
+    def test_functions_go_on_or_are_named(self, after, name):
+        works = after.kernel.attempt(f"{name}.execute('select mine(1)')").status == "ok"
+        assert (works, "mine" in after.says_of(name)) == (after.way in ROLLBACKS, not works)
 
     def test_temporary_tables_are_there(self, kernel):
         assert (
@@ -115,6 +119,10 @@ class TestUsedByTheCell:
         after.kernel.run(f"add({name})")
         assert (after.says_of(name), count(after, name)) == ("", 3)
 
+    def test_a_relation_of_duckdb_is_named_and_raises(self, after):
+        assert "Make it again" in after.says_of("relation")
+        assert after.kernel.attempt("relation.fetchall()").ename == "ConnectionException"
+
     def test_duckdb_is_connected_again(self, after):
         after.kernel.run("held['cursor'].execute('insert into t select * from range(5)')")
         assert after.kernel.value("duck.execute('from own').fetchall()") == [(5,)]
@@ -135,7 +143,8 @@ study = optuna.create_study(storage='sqlite:///study', study_name='s')
 engines = [sa.create_engine(url) for url in ('sqlite:///pooled', 'sqlite://')]
 def run(sql):
     for engine in engines:
-        with engine.begin() as connection: yield (r := connection.execute(sa.text(sql))).returns_rows and r.scalar()
+        with engine.begin() as connection:
+            yield (result := connection.execute(sa.text(sql))).returns_rows and result.scalar()
 def use():
     study.optimize(lambda trial: trial.suggest_float('x', 0, 1), n_trials=2)
     list(run('insert into t values (1)'))
@@ -152,9 +161,24 @@ def test_sqlalchemys_pools_and_optuna_go_on_through_one_recovery_after_another(k
         assert kernel.run("use()").text == ""
     # The crashed cell's row in memory is rolled back.
     assert kernel.value("list(run('select count(*) from t')), len(study.trials)") == ([5, 4], 10)
-    assert (
-        after.outside(
-            "import sqlite3; print(*sqlite3.connect('study').execute('select count(*) from trials'))"
+    trials = "sqlite3.connect('study').execute('select count(*) from trials').fetchone()"
+    assert after.outside(f"import sqlite3; print(*{trials})") == "10"
+
+
+@needs("psycopg", "sqlalchemy")
+@pytest.mark.skipif(not postgres.find_programs(), reason="needs PostgreSQL")
+def test_a_connection_to_a_server_goes_on_unless_the_cell_used_it(kernel):
+    with postgres.running_server() as address:
+        kernel.run(
+            f"import psycopg, sqlalchemy as sa; address = {address!r}\n"
+            "idle, used = psycopg.connect(address), psycopg.connect(address)\n"
+            "idle.execute('create temp table own as select 5')\n"
+            "engine = sa.create_engine(address.replace(':', '+psycopg:', 1))\n"
+            "def ask():\n    with engine.connect() as c: return c.scalar(sa.text('select 7'))\n"
+            "ask()"
         )
-        == "(10,)"
-    )
+        after = recover(kernel, "crash", "used.execute('select 1'); ask()")
+        lost = "Not kept: used (a network connection). Connect again to use it."
+        assert [line for line in after.report.splitlines() if "Not kept" in line] == [lost]
+        assert kernel.value("idle.execute('table own').fetchall(), ask()") == ([(5,)], 7)
+        assert kernel.attempt("used.execute('select 1')").ename == "OperationalError"

@@ -93,8 +93,8 @@ def test_locks_and_queues_come_through_a_restart_unless_a_thread_was_using_them(
     kernel = start_kernel()
     kernel.run(
         "import queue, threading\n"
-        "lock, held, event = threading.Lock(), threading.RLock(), threading.Event(); held.acquire()\n"
-        "idle, served = queue.Queue(), queue.Queue(); idle.put(1); event.set()\n"
+        "lock, held, event = threading.Lock(), threading.RLock(), threading.Event()\n"
+        "held.acquire(); idle, served = queue.Queue(), queue.Queue(); idle.put(1); event.set()\n"
         "threading.Thread(target=lambda: served.get(), daemon=True).start()"
     )
     assert "a thread was using it" in recover(kernel, "deep").says_of("served")

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,7 +23,8 @@ logging.error('before')
 mapped = np.memmap('map', 'u1', 'w+', shape=3)
 scratch = tempfile.TemporaryFile(); scratch.write(b'before ')
 ours, theirs = socket.socketpair()
-server = socket.create_server(('127.0.0.1', 0)); client = socket.create_connection(server.getsockname())
+server = socket.create_server(('127.0.0.1', 0))
+client = socket.create_connection(server.getsockname())
 served, _ = server.accept(); served.send(b'waiting')
 shelf = shelve.Shelf(dbm.dumb.open('shelf')); shelf['before'] = 1; shelf.sync()
 zipped = gzip.open('log.gz', 'at'); zipped.write('before ')
@@ -171,7 +173,9 @@ def test_a_process_that_waits_for_a_lock_gets_it_only_in_a_crash(kernel, way):
     with subprocess.Popen(command, cwd=kernel.folder, stdin=subprocess.PIPE) as waiter:
         try:
             wait_until(
-                lambda: f"-> FLOCK  ADVISORY  WRITE {waiter.pid} " in open("/proc/locks").read()
+                lambda: (
+                    f"-> FLOCK  ADVISORY  WRITE {waiter.pid} " in Path("/proc/locks").read_text()
+                )
             )
             said = recover(kernel, way).says_of("held")
             is_closed = kernel.value("held.closed")

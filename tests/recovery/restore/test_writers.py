@@ -28,7 +28,7 @@ def write_all(when):
 write_all('1before')
 """
 READ = {
-    "archive": "from zipfile import *; z = ZipFile('a.zip'); assert not z.testzip(); r = z.namelist()",
+    "archive": "import zipfile as z; a = z.ZipFile('a.zip'); r = a.testzip() or a.namelist()",
     "tar": "import tarfile; r = tarfile.open('a.tar').getnames()",
     "excel": "import openpyxl; r = openpyxl.load_workbook('a.xlsx').sheetnames",
     "charts": "import openpyxl; r = openpyxl.load_workbook('c.xlsx').sheetnames",

@@ -29,7 +29,7 @@ CHILD_IN_MID_PRINT = """
 def child():
     zmq.Socket.close = lambda *args: time.sleep(600)
     print('ready', end='', flush=True)
-forking.Process(target=child, daemon=True).start()
+(process := forking.Process(target=child, daemon=True)).start()
 """
 SLOW_HEARTBEAT = """
 Heartbeat.run = lambda self, run=Heartbeat.run: (time.sleep(0.1), run(self))
@@ -50,6 +50,11 @@ USES = {
     "process pools": POOLS,
     "child in mid-print": CHILD_IN_MID_PRINT,
     "slow heartbeat": SLOW_HEARTBEAT,
+}
+# A child goes on after a rollback, and so do its pipes until it is ended.
+ENDS = {
+    "threads and a subprocess": "cat.communicate()",
+    "child in mid-print": "process.kill(); process.join(); process.close()",
 }
 
 
@@ -81,6 +86,7 @@ def test_repeated_forces_leave_the_count_flat(busy_kernel, use):
     for _ in range(2):
         kernel.run(USES[use]).wait_for("ready")
         roll_back(kernel)
+        kernel.run(ENDS.get(use, "pass"))
         counts.append((placeholders(kernel), vitals.measure(kernel).descriptors))
     assert counts[1][0] == counts[0][0]
     kernel.wait_until(lambda: vitals.measure(kernel).descriptors <= counts[0][1], "a flat count")

@@ -72,11 +72,15 @@ POOL = """
 #include <pthread.h>
 #include <semaphore.h>
 static sem_t asked, answered; static pthread_t thread; static int running, value;
-static void *serve(void *_) { while (!sem_wait(&asked) && running) value *= 2, sem_post(&answered); return 0; }
+static void *serve(void *_) {
+    while (!sem_wait(&asked) && running) value *= 2, sem_post(&answered);
+    return 0;
+}
 static void stop(void) { if (running) running = 0, sem_post(&asked), pthread_join(thread, 0); }
 int twice(int n) {
     if (!running) {
-        running = 1, sem_init(&asked, 0, 0), sem_init(&answered, 0, 0), pthread_create(&thread, 0, serve, 0);
+        running = 1, sem_init(&asked, 0, 0), sem_init(&answered, 0, 0);
+        pthread_create(&thread, 0, serve, 0);
 #ifdef TIDY
         pthread_atfork(stop, 0, 0);
 #endif

@@ -14,17 +14,21 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
 from nbcancel._util import Loss, Participant, Recovery, Stage, suppress_and_log
-from nbcancel.recovery.restore.live_objects import imported, reach
+from nbcancel.recovery.restore.live_objects import imported, reach_from
+from nbcancel.recovery.time_limit import run_with_timeout
 
+_CONNECTION = "duckdb:DuckDBPyConnection"
+_ANSWER_SECONDS = 2.0
 _DATABASES = "select database_name, path, readonly from duckdb_databases() where not internal"
 _SETTINGS = "select name, value from duckdb_settings() where value is not null"
-_SESSIONS_OWN = """select view_name from duckdb_views() where temporary and not internal union
-select function_name from duckdb_functions()
-where not internal and database_name in ('temp', 'system')"""
+_SESSIONS_OWN = """select view_name from duckdb_views() where temporary and not internal
+union select function_name from duckdb_functions() where database_name in ('temp', 'system')"""
+_EXTENSIONS = "select extension_name from duckdb_extensions() where loaded"
 _TEMPORARY_TABLES = "select table_name from duckdb_tables() where temporary"
 # They follow from the database, or from what has been done with it.
 _NOT_SETTINGS = ("access_mode", "temp_directory", "schema", "search_path", "allowed_")
@@ -40,37 +44,48 @@ class DuckDBConnections(Participant):
         self._namespace = namespace
 
     def losses(self, recovery: Recovery) -> list[Loss]:
+        if recovery.is_beside_cell:
+            return []
         losses = []
-        for connection in _connections() if recovery.restarts else _cut(recovery):
-            if own := _sessions_own(connection):
-                what = f"its registered frames, functions and temporary views {', '.join(own)}"
-                losses.append(Loss(what, "Register them again.", connection))
-            if not recovery.restarts and not _can_be_made_again(connection):
+        found = reach_from(self._namespace, _CONNECTION) if recovery.restarts else _cut(recovery)
+        for connection in found:
+            if not recovery.restarts:
+                paths = _paths(connection)
+                recovery.explained |= {n for n, d in recovery.cut.items() if d.main_file in paths}
+            if not (recovery.restarts or _can_be_made_again(connection)):
                 what = "its transaction or tables in memory, as its file has changed"
                 losses.append(Loss(what, "Connect again to use it.", connection))
-        if not recovery.restarts and (paths := {p for c in _cut(recovery) for p in _paths(c)}):
-            recovery.explained |= {n for n, each in recovery.cut.items() if each.main_file in paths}
+            elif own := _unless_stuck(_sessions_own, connection):
+                what = f"its registered frames, functions and temporary views {', '.join(own)}"
+                losses.append(Loss(what, "Register them again.", connection))
+        stale = set() if recovery.restarts else set(map(id, found))
+        for each in reach_from(self._namespace) if stale else ():
+            if _contents_of(each) is None and stale & set(map(id, gc.get_referents(each))):
+                losses.append(Loss("its DuckDB file has changed", "Make it again.", each))
         return losses
 
     def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
         instances: list[tuple[Any, _Instance]] = []
 
         def reduce(connection: Any) -> Any:
-            if not _is_open(connection):
+            if recovery.is_beside_cell or not _is_open(connection):
                 return _closed, ()
             if _is_in_transaction(connection):
                 raise pickle.PicklingError("it has a transaction that is not committed")
             instance = next((i for c, i in instances if _share_instance(c, connection)), None)
             if instance is None:
                 instances.append((connection, instance := _Instance.of(connection, recovery)))
-            return _connect, (instance, _Session.of(connection, recovery))
+            session = _Session.of(connection, recovery)
+            _drop_result(connection)
+            return _connect, (instance, session)
 
-        return dict.fromkeys(imported("duckdb:DuckDBPyConnection"), reduce)
+        return dict.fromkeys(imported(_CONNECTION), reduce)
 
     def unnamed_values(self, recovery: Recovery) -> dict[str, object]:
-        with suppress_and_log():
-            if "duckdb" in sys.modules and _holds_anything(default := _default()):
-                return {"DuckDB's default connection": _Default(default)}
+        if recovery.is_beside_cell or not imported(_CONNECTION):
+            return {}
+        if _unless_stuck(_holds_anything, default := _default()):
+            return {"DuckDB's default connection": _Default(default)}
         return {}
 
     def after_recovery(self, recovery: Recovery) -> None:
@@ -83,33 +98,41 @@ class DuckDBConnections(Participant):
             with suppress_and_log():
                 made = _Instance.of(connection, recovery), _Session.of(connection, recovery)
                 recipes.append((connection, *made))
-        for action in ("pragma disable_checkpoint_on_shutdown", None):
+        with suppress_and_log():
             for connection in stale:
-                with suppress_and_log():
-                    connection.execute(action) if action else connection.close()
+                with contextlib.closing(connection.cursor()) as cursor:
+                    cursor.execute("pragma disable_checkpoint_on_shutdown")
+            for connection in stale:
+                _unless_stuck(methodcaller("close"), connection)
         # If something keeps the old instance open, a new connection would be given that.
         is_gone = not any(os.path.lexists(f"/proc/self/fd/{each.number}") for each in files)
         for each in files if is_gone else ():
             del recovery.cut[each.number]
+        shared: dict[object, _Instance] = {}
         for old, instance, session in recipes:
-            with suppress_and_log():
-                if is_gone:
-                    self._replace(old, new := _connect(instance, session))
-                    _set_default(new) if old is default else None
-            loss = Loss("its file has changed", "Connect again to use it.", old)
-            recovery.failures.append(loss)  # which is told if some variable still leads to it
+            try:
+                if not is_gone:
+                    raise OSError("the old instance is still open")
+                instance = shared.setdefault(frozenset(instance.databases), instance)
+                self._replace(old, new := _connect(instance, session))
+                if old is default:
+                    _set_default(new)
+            except Exception:
+                loss = Loss("its file has changed", "Connect again to use it.", old)
+                recovery.failures.append(loss)
 
     def _replace(self, old: Any, new: Any) -> None:
-        held = (
-            each for value in list(self._namespace.values()) for each in reach([value]).values()
-        )
-        for holder in [self._namespace, *held]:
-            if type(holder).__module__ == "__main__":
-                holder = getattr(holder, "__dict__", None)
-            if type(holder) in (dict, list):
-                pairs: Any = holder.items() if type(holder) is dict else enumerate(holder)
-                for key in [key for key, value in pairs if value is old]:
-                    holder[key] = new
+        for holder in map(_contents_of, [self._namespace, *reach_from(self._namespace)]):
+            pairs = holder.items() if type(holder) is dict else enumerate(holder or ())
+            for key in [key for key, value in pairs if value is old]:
+                holder[key] = new
+
+
+def _contents_of(holder: Any) -> Any:
+    """The dict or list in which a connection can be replaced, if it has one."""
+    if type(holder).__module__ == "__main__":
+        return getattr(holder, "__dict__", None)
+    return holder if type(holder) in (dict, list) else None
 
 
 @dataclass(eq=False)
@@ -158,6 +181,7 @@ class _Session:
     place: str
     tables: list[str]
     contents: bytes
+    extensions: list[Any]
 
     @staticmethod
     def of(connection: Any, recovery: Recovery) -> _Session:
@@ -166,11 +190,14 @@ class _Session:
         contents = _saved(connection, copies, recovery) if tables else b""
         (place,) = _ask(connection, "select current_database(), current_schema()")
         settings = dict(_ask(connection, _SETTINGS))
-        return _Session(settings, ".".join(map(_quoted, place)), tables, contents)
+        return _Session(
+            settings, ".".join(map(_quoted, place)), tables, contents, _ask(connection, _EXTENSIONS)
+        )
 
 
 def _connect(instance: _Instance, session: _Session) -> Any:
     made = instance.connect()
+    _load_extensions(made, session.extensions)
     made.execute(f"use {session.place}")
     copies = [f"create temp table {table} as from {_COPY}.{table}" for table in session.tables]
     _load(made, session.contents, copies)
@@ -178,7 +205,22 @@ def _connect(instance: _Instance, session: _Session) -> Any:
         if not name.startswith(_NOT_SETTINGS):
             with suppress_and_log():  # it may belong to an extension that is not loaded
                 made.execute(f"set {_quoted(name)} = {_literal(value)}")
+    _drop_result(made)
     return made
+
+
+def _drop_result(connection: Any) -> None:
+    """Or a fetch that was meant for the user's last query would quietly get the end of ours."""
+    with contextlib.suppress(sys.modules["duckdb"].Error):
+        if not _is_in_transaction(connection):  # which an error would abort
+            connection.execute("from nbcancel_has_no_such_table")
+
+
+def _unless_stuck(ask: Callable[[Any], Any], connection: Any) -> Any:
+    """A thread that is stuck, or gone, may be in the middle of a query."""
+    with suppress_and_log():
+        return run_with_timeout(_ANSWER_SECONDS, ask, connection)
+    return None
 
 
 class _Default:
@@ -244,7 +286,7 @@ def _with_copy(connection: Any, path: Path, statements: list[str]) -> None:
 
 def _connections() -> list[Any]:
     """Before version 2 the collector does not track them, so they are found by what holds them."""
-    if not (kinds := imported("duckdb:DuckDBPyConnection")):
+    if not (kinds := imported(_CONNECTION)):
         return []
     held = {id(each): each for each in gc.get_referents(*gc.get_objects()) if type(each) in kinds}
     return list(filter(_is_open, (held | {id(_default()): _default()}).values()))
@@ -256,7 +298,8 @@ def _cut(recovery: Recovery) -> list[Any]:
 
 
 def _paths(connection: Any) -> set[str]:
-    return {os.path.realpath(path) for _, path, _ in _ask(connection, _DATABASES) if path}
+    with contextlib.closing(connection.cursor()) as cursor:
+        return {os.path.realpath(path) for _, path, _ in _ask(cursor, _DATABASES) if path}
 
 
 def _is_open(connection: Any) -> bool:
@@ -272,17 +315,32 @@ def _is_in_transaction(connection: Any) -> bool:
 
 
 def _can_be_made_again(connection: Any) -> bool:
-    has_only_files = all(path for _, path, _ in _ask(connection, _DATABASES))
-    return has_only_files and not _is_in_transaction(connection)
+    def ask(connection: Any) -> bool:
+        has_only_files = all(path for _, path, _ in _ask(connection, _DATABASES))
+        return has_only_files and not _is_in_transaction(connection)
+
+    return bool(_unless_stuck(ask, connection))
 
 
 def _sessions_own(connection: Any) -> list[str]:
-    return sorted(name for (name,) in _ask(connection, _SESSIONS_OWN))
+    with contextlib.closing(sys.modules["duckdb"].connect()) as new:
+        _load_extensions(new, _ask(connection, _EXTENSIONS))
+        own = set(_ask(connection, _SESSIONS_OWN)) - set(_ask(new, _SESSIONS_OWN))
+    _drop_result(connection)
+    return sorted(name for (name,) in own)
+
+
+def _load_extensions(connection: Any, rows: list[Any]) -> None:
+    for (name,) in set(rows) - set(_ask(connection, _EXTENSIONS)):
+        with suppress_and_log():
+            connection.load_extension(name)
 
 
 def _holds_anything(connection: Any) -> bool:
     made = "select 1 from duckdb_tables() union all select 1 from duckdb_views() where not internal"
-    return bool(_ask(connection, made) or len(_ask(connection, _DATABASES)) > 1)
+    holds = _ask(connection, made) or len(_ask(connection, _DATABASES)) > 1
+    _drop_result(connection)
+    return bool(holds)
 
 
 def _share_instance(one: Any, other: Any) -> bool:

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from nbcancel._util import Loss, Participant, Recovery, Stage, suppress_and_log
-from nbcancel.recovery.restore.live_objects import find, imported
+from nbcancel.recovery.restore.live_objects import find, imported, reach_from
 from nbcancel.recovery.snapshot import descriptors
 
 _CONNECTION, _CURSOR = "sqlite3:Connection", "sqlite3:Cursor"
@@ -32,12 +32,15 @@ class SqliteConnections(Participant):
 
     stage = Stage.OBJECTS
 
-    def __init__(self, history_path: Callable[[], str]) -> None:
-        self._history_path = history_path
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
 
     def losses(self, recovery: Recovery) -> list[Loss]:
+        if recovery.is_beside_cell:
+            return []
         if recovery.restarts:
-            return [loss for each in self._open(recovery) for loss in _not_carried(each)]
+            users = filter(_files, reach_from(self._namespace, _CONNECTION))
+            return [loss for each in users for loss in _not_carried(each)]
         losses = []
         for connection, files in self._cut(recovery):
             recovery.explained |= {each.number for each in files}
@@ -91,16 +94,12 @@ class SqliteConnections(Participant):
                 loss = Loss("its database cannot be opened", "Connect again to use it.", connection)
                 recovery.failures.append(loss)
 
-    def _open(self, recovery: Recovery) -> list[Any]:
-        found = ((each, _files(each)) for each in find(recovery, _CONNECTION))
-        return [
-            each for each, files in found if files and self._history_path() not in files.values()
-        ]
-
     def _cut(self, recovery: Recovery) -> list[tuple[Any, list[Any]]]:
         """Each connection, with the descriptors of its databases that are cut."""
         cut = [each for each in recovery.cut.values() if each.is_file]
-        paths = ((each, _files(each).values()) for each in (self._open(recovery) if cut else ()))
+        paths = (
+            (each, _files(each).values()) for each in (find(recovery, _CONNECTION) if cut else ())
+        )
         found = ((each, [d for d in cut if d.main_file in files]) for each, files in paths)
         return [(connection, files) for connection, files in found if files]
 
@@ -230,7 +229,9 @@ def _rows(connection: Any, table: str) -> list[Any]:
 
 
 def _files(connection: Any) -> dict[str, str]:
-    """By schema, its path or "". There are none if it is closed."""
+    """By schema, its path or "". There are none if it is closed, or in another thread's hands."""
+    if _is_in_mid_call(connection):
+        return {}
     with contextlib.suppress(sys.modules["sqlite3"].Error):
         rows = _ask(connection, "pragma database_list")
         return {schema: path and os.path.realpath(path) for _, schema, path in rows}
@@ -241,9 +242,25 @@ def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
+def _call_c(name: str, pointer: int | None, *args: object) -> int:
+    """Call SQLite's own function, where Python's build lets us. Otherwise the answer is 0."""
+    function = getattr(ctypes.PyDLL(getattr(sys.modules["_sqlite3"], "__file__", None)), name, None)
+    if not (function and pointer):
+        return 0
+    function.restype = ctypes.c_size_t if name == "sqlite3_db_mutex" else ctypes.c_int
+    return int(function(ctypes.c_void_p(pointer), *args))
+
+
+def _is_in_mid_call(connection: Any) -> bool:
+    mutex = _is_layout_known() and _call_c("sqlite3_db_mutex", _fields(connection).pointers[0])
+    if _call_c("sqlite3_mutex_try", mutex):
+        return True
+    _call_c("sqlite3_mutex_leave", mutex)
+    return False
+
+
 def _uri(connection: Any, schema: str, path: str) -> str:
-    ask = ctypes.CDLL(getattr(sys.modules["_sqlite3"], "__file__", None)).sqlite3_db_readonly
-    only_reads = ask(ctypes.c_void_p(_fields(connection).pointers[0]), schema.encode())
+    only_reads = _call_c("sqlite3_db_readonly", _fields(connection).pointers[0], schema.encode())
     return f"{Path(path).as_uri()}?mode={'ro' if only_reads else 'rw'}"
 
 
@@ -283,6 +300,10 @@ def _not_carried(connection: Any) -> list[Loss]:
 
 def _reduce(recovery: Recovery, connection: Any) -> Any:
     state = getattr(connection, "__dict__", None)
+    if recovery.is_beside_cell:
+        return _closed, (type(connection),), state
+    if _is_in_mid_call(connection):
+        raise pickle.PicklingError("it was in the middle of a statement: connect again")
     if not (files := _files(connection)):
         return _closed, (type(connection),), state
     if connection.in_transaction and any(files.values()):
