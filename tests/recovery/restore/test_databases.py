@@ -134,6 +134,8 @@ class TestUsedByTheCell:
         assert "Connect again" in after.says_of(name)
         assert "closed" in after.kernel.attempt(f"{name}.commit()").evalue
         assert count(after, name) == rows
+        connect = f"{'duckdb' if name.startswith('duck') else 'sqlite3'}.connect({name!r})"
+        assert len(after.kernel.value(f"{connect}.execute('select * from t').fetchall()")) == rows
 
 
 POOLED = """

@@ -18,7 +18,15 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
-from nbcancel._util import Loss, Participant, Recovery, Stage, suppress_and_log
+from nbcancel._util import (
+    Loss,
+    Participant,
+    Recovery,
+    Stage,
+    debug,
+    describe_error,
+    suppress_and_log,
+)
 from nbcancel.recovery.restore.live_objects import imported, reach_from
 from nbcancel.recovery.time_limit import run_with_timeout
 
@@ -117,7 +125,8 @@ class DuckDBConnections(Participant):
                 self._replace(old, new := _connect(instance, session))
                 if old is default:
                     _set_default(new)
-            except Exception:
+            except Exception as error:
+                debug("cannot connect again: %s", describe_error(error))
                 loss = Loss("its file has changed", "Connect again to use it.", old)
                 recovery.failures.append(loss)
 

@@ -19,7 +19,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nbcancel._util import Loss, Participant, Recovery, Stage, suppress_and_log
+from nbcancel._util import (
+    Loss,
+    Participant,
+    Recovery,
+    Stage,
+    debug,
+    describe_error,
+    suppress_and_log,
+)
 from nbcancel.recovery.restore.live_objects import find, imported, reach_from
 from nbcancel.recovery.snapshot import descriptors
 
@@ -76,21 +84,21 @@ class SqliteConnections(Participant):
         }
         unsafe |= {each.main_file for each in safe.values() if each.number not in locked}
         descriptors.cut_off(*(each.number for each in opened if each.main_file in unsafe))
+        stale = [(c, files) for c, files in found if unsafe & {each.main_file for each in files}]
         again = []
-        for connection, files in found:
-            if not unsafe.isdisjoint(each.main_file for each in files):
-                with suppress_and_log(), _on_any_thread(connection):
-                    if not _is_busy(connection, files, recovery):
-                        again.append((connection, _Recipe.of(connection, recovery)))
-                with suppress_and_log(), _on_any_thread(connection):
-                    connection.close()  # it can take no lock, so it touches no journal
+        for connection, files in stale:
+            with suppress_and_log(), _on_any_thread(connection):
+                if not _is_busy(connection, files, recovery):
+                    again.append((connection, _Recipe.of(connection, recovery)))
+        _close([connection for connection, _ in stale], recovery)
         for _, files in found:
             for each in files:
                 recovery.cut.pop(each.number, None)  # in use again, or closed
         for connection, recipe in again:
             try:
                 recipe.open(connection)
-            except Exception:
+            except Exception as error:
+                debug("cannot connect again: %s", describe_error(error))
                 loss = Loss("its database cannot be opened", "Connect again to use it.", connection)
                 recovery.failures.append(loss)
 
@@ -269,6 +277,20 @@ def _contents(connection: Any, schema: str, recovery: Recovery) -> bytes:
         (0,)
     ]
     return b"" if is_empty else connection.serialize(name=schema)
+
+
+def _close(connections: list[Any], recovery: Recovery) -> None:
+    """They can take no lock, so they touch no journal.
+
+    While a statement of one lives, SQLite would hand its dead descriptors to new connections.
+    """
+    cursors = find(recovery, _CURSOR) if connections else []
+    for connection in connections:
+        recovery.objects = None  # which has the statements too
+        with _on_any_thread(connection):
+            for each in (*(c for c in cursors if c.connection is connection), connection):
+                with suppress_and_log():
+                    each.close()
 
 
 def _is_reading(cursor: Any) -> bool:
