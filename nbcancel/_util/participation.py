@@ -80,8 +80,8 @@ class Recovery:
     explained: set[int] = field(default_factory=set)
     #: From a snapshot: the pipes and sockets that have been used since the fork.
     had_traffic: set[int] = field(default_factory=set)
-    #: From a snapshot: by id, what the variables lead to that the abandoned cell mentions.
-    used_by_cell: dict[int, Any] = field(default_factory=dict)
+    #: From a snapshot: the ids of all that the abandoned cell's variables lead to.
+    used_by_cell: set[int] = field(default_factory=set)
     #: Whether the old kernel may yet go on, so that nothing outside this process may be changed.
     kernel_lives: bool = False
     #: Whether it is only looked at, for the warning after a first Stop.
@@ -89,7 +89,7 @@ class Recovery:
     #: What ``after_recovery`` has failed to mend, against expectation.
     failures: list[Loss] = field(default_factory=list)
     #: All objects by type, once somebody has searched for some.
-    objects: dict[type, list[Any]] | None = None
+    objects: dict[type, list[Any]] = field(default_factory=dict)
     #: On a rollback, where to put the old process's sockets, which must never be collected.
     retired: list[object] = field(default_factory=list)
     #: What to tell the user, if there is no cell to show it under.

@@ -43,13 +43,16 @@ class Chooser:
     namespace: dict[str, Any]
     prepare: Callable[[], Restart]
 
-    def choose(self, why_no_rollback: str | None, mentioned: list[Any], kernel: int) -> Choice:
-        """``mentioned`` is what the cell's last statement names. ``kernel`` is 0 after a crash."""
+    def choose(
+        self, why_no_rollback: str | None, used: list[Any], mentioned: list[Any], kernel: int
+    ) -> Choice:
+        """``used`` is what the cell's variables lead to, and ``mentioned`` what its last statement
+        names. ``kernel`` is 0 after a crash.
+        """
         if why_no_rollback:
             return Choice(self.prepare(), why_no_rollback)
         earlier = self.threads.without_threads
         has_failed = bool(earlier) and not _is_computing(kernel)
-        used = self.recovery.used_by_cell.values()
         failed = {
             library
             for library in earlier

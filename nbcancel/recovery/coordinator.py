@@ -185,6 +185,7 @@ class Coordinator(Participant):
     def _forecast_here(self) -> str:
         recovery = Recovery(restarts=True, is_forecast=True)
         restart = Restart(self.app, self.link, "whole", recovery, in_cell=False)
+        restart.abandon()
         return reports.forecast(restart.report_lines())
 
     def _announce(self, cell: RunningCell) -> None:

@@ -129,7 +129,8 @@ class Successor:
     ) -> tuple[Recovery, Choice]:
         shell, recovery = self._app.shell, self._recovery(cell, is_forecast=is_forecast)
         source, shared = shell.transform_cell(cell.raw_cell), self._link.shared
-        recovery.used_by_cell = reach(_named_by(source, shell.user_ns), follows_code=True)
+        used = reach(_named_by(source, shell.user_ns), follows_code=True)
+        recovery.used_by_cell = set(used)
         statement = _named_by(_statement_at(source, shared.first_line), shell.user_ns)
         # Not into objects: a data frame is no use of every library that it is made with.
         mentioned = [*reach(statement, follows_code=True, only=("builtins",)).values()]
@@ -140,7 +141,9 @@ class Successor:
         )
         chooser = Chooser(native_threads, recovery, shell.user_ns, prepare)
         kernel = 0 if is_lost else process.kernel
-        return recovery, chooser.choose(process.why_no_rollback, mentioned, kernel)
+        return recovery, chooser.choose(
+            process.why_no_rollback, [*used.values()], mentioned, kernel
+        )
 
     def _prepare_restart(self, recovery: Recovery) -> Restart:
         runtimes_go: RuntimesGo = "not" if _GPU_RUNTIMES.intersection(live_runtimes()) else "whole"
@@ -175,6 +178,7 @@ class Successor:
         for stage in (Stage.OBJECTS, Stage.FILES, Stage.TIMERS, Stage.NOTEBOOK):
             participants.after_recovery(recovery, stage)
         gone += describe(recovery.failures, shell)
+        recovery.objects.clear()  # it is among them, so they would all live until a collection
         debug("rolled back, with %d losses", len(gone))
         return gone
 

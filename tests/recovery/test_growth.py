@@ -53,6 +53,13 @@ def test_twenty_forces_keep_only_the_latest_salvages(twenty):
     assert twenty.last.resident < twenty.early.resident + 35e6
 
 
+def test_a_value_from_before_a_rollback_is_freed_as_soon_as_it_is_deleted(kernel):
+    kernel.run("import gc; gc.disable(); file = open('out', 'w'); file.write('flushed');")
+    roll_back(kernel, "file.name")
+    kernel.run("del file")
+    assert (kernel.folder / "out").read_text() == "flushed"
+
+
 def test_a_rollback_keeps_nothing_of_a_background_step(kernel):
     """The stacks of the threads that it loses are never freed."""
     kernel.run("import numpy as np, os, time\nbig = np.ones(10**7)")

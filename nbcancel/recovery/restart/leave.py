@@ -180,6 +180,7 @@ class Restart:
         self.state.abandoned = AbandonedCell(cell.step.title, why, losses, cell.first_mark)
 
     def abandon(self) -> None:
+        self.recovery.objects.clear()
         with contextlib.suppress(OSError):  # the disk is still full
             self._files.close()
 

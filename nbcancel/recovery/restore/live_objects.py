@@ -45,10 +45,11 @@ def find(recovery: Recovery, *kinds: Any) -> list[Any]:
     wanted = tuple(k for kind in kinds for k in (imported(kind) if type(kind) is str else [kind]))
     if not wanted:
         return []
-    if recovery.objects is None:
-        recovery.objects = by_type = collections.defaultdict(list)
+    if not recovery.objects:
+        by_type = collections.defaultdict(list)
         for each in gc.get_objects():
             by_type[type(each)].append(each)
+        recovery.objects.update(by_type)
     lists = (found for kind, found in recovery.objects.items() if _derives(kind, wanted))
     return [each for found in lists for each in found]
 

@@ -112,6 +112,8 @@ class DuckDBConnections(Participant):
                     cursor.execute("pragma disable_checkpoint_on_shutdown")
             for connection in stale:
                 _unless_stuck(methodcaller("close"), connection)
+        recovery.objects.clear()
+        gc.collect()
         # If something keeps the old instance open, a new connection would be given that.
         is_gone = not any(os.path.lexists(f"/proc/self/fd/{each.number}") for each in files)
         for each in files if is_gone else ():

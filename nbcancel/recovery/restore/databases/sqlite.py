@@ -89,13 +89,16 @@ class SqliteConnections(Participant):
         for connection, files in stale:
             with suppress_and_log(), _on_any_thread(connection):
                 if not _is_busy(connection, files, recovery):
-                    again.append((connection, _Recipe.of(connection, recovery)))
+                    again.append((connection, files, _Recipe.of(connection, recovery)))
         _close([connection for connection, _ in stale], recovery)
         for _, files in found:
             for each in files:
                 recovery.cut.pop(each.number, None)  # in use again, or closed
-        for connection, recipe in again:
+        lingering = {n for n, target in descriptors.open_now().items() if target == os.devnull}
+        for connection, files, recipe in again:
             try:
+                if any(each.number in lingering for each in files):
+                    raise OSError("a new connection would share the old one's state")
                 recipe.open(connection)
             except Exception as error:
                 debug("cannot connect again: %s", describe_error(error))
@@ -286,11 +289,13 @@ def _close(connections: list[Any], recovery: Recovery) -> None:
     """
     cursors = find(recovery, _CURSOR) if connections else []
     for connection in connections:
-        recovery.objects = None  # which has the statements too
         with _on_any_thread(connection):
             for each in (*(c for c in cursors if c.connection is connection), connection):
                 with suppress_and_log():
                     each.close()
+    if connections:
+        recovery.objects.clear()  # which has the statements too
+        gc.collect()
 
 
 def _is_reading(cursor: Any) -> bool:
