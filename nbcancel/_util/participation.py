@@ -82,6 +82,8 @@ class Recovery:
     had_traffic: set[int] = field(default_factory=set)
     #: From a snapshot: the ids of all that the abandoned cell's variables lead to.
     used_by_cell: set[int] = field(default_factory=set)
+    #: From a snapshot: the ids of what the lost threads had in their hands.
+    used_by_threads: set[int] = field(default_factory=set)
     #: Whether the old kernel may yet go on, so that nothing outside this process may be changed.
     kernel_lives: bool = False
     #: Whether it is only looked at, for the warning after a first Stop.

@@ -28,6 +28,15 @@ class Patches(contextlib.ExitStack):
         self.close()
 
 
+class LikeBuiltin(staticmethod):  # type: ignore[type-arg]
+    """A replacement for a function of ``os``. Like that, it pickles, and no class binds it."""
+
+    def __reduce__(self) -> Any:
+        import pkgutil
+
+        return pkgutil.resolve_name, (f"os:{self.__func__.__name__}",)
+
+
 def _put_back(target: Any, name: str, original: Any, replacement: Any) -> None:
     if vars(target).get(name) is not replacement:
         return

@@ -81,7 +81,7 @@ def send(app: KernelApp, cell: RunningCell, snapshot: Snapshot, files: list[int]
         if written := set(filter(descriptors.is_written, files)):
             ask("judge", False)
             streams.flush(recovery, written)
-            writers.close(recovery, ask("judge", True))
+            writers.close(recovery, *ask("judge", True))
     call_and_log(app.flush_output)
     pipe.send(("is_complete", True))
 
@@ -106,7 +106,8 @@ def receive(
                 case ("digest", name):
                     pipe.send(baseline.digest(name))
                 case ("judge", after_flush):
-                    pipe.send(files.judge(recovery, after_flush=after_flush))
+                    paths = files.judge(recovery, after_flush=after_flush)
+                    pipe.send((paths, recovery.used_by_cell))
                 case ("locked", number):
                     state.locked[number] = reduction.recv_handle(pipe)
                 case ("value", name):

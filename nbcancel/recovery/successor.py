@@ -60,13 +60,13 @@ class Successor:
             native_threads.drop_ended(process.kernel)
             order = self._sleep(cell, process)
             is_lost = order.error is not None
+            if process.thread_count:
+                native.replace_lost_threads(process.thread_count)
             # First, so that a stuck kernel is left as it is if this fails.
             recovery, choice = self._choose(cell, process, is_lost=is_lost)
             trouble = "has lost its kernel" if is_lost else "is stuck"
             way = "restart" if choice.restart else "rollback"
             debug("step %d %s: %s", cell.step.id, trouble, way)
-            if process.thread_count:
-                native.replace_lost_threads(process.thread_count)
             state = HandoverState()
             if not is_lost:
                 if order.gil_holder:

@@ -6,6 +6,7 @@ end notices nothing. One that no value of the fresh interpreter has taken up is 
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import csv
 import gc
@@ -26,6 +27,7 @@ from . import streams
 from .live_objects import find, imported
 from .streams import BUFFERS, COMPRESSORS, number_of
 
+_LINE_BYTES = 1 << 20
 _NEWLINES = ("", "\n", "\r", "\r\n")
 # By descriptor, in the fresh interpreter: what had been read from it, and not yet been used.
 _arrived: dict[int, bytes] = {}
@@ -33,6 +35,9 @@ _arrived: dict[int, bytes] = {}
 
 class CarriedStreams(Participant):
     """Writes out what is buffered, and hands over the descriptors of what is in the archive."""
+
+    def __init__(self, namespace: dict[str, Any], files: Callable[[], list[int]]) -> None:
+        self._namespace, self._files = namespace, files
 
     def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
         wanted = recovery.carried.setdefault("streams", {})
@@ -83,13 +88,17 @@ class CarriedStreams(Participant):
         for number in list(wanted):
             if number in failed or not os.path.lexists(f"/proc/self/fd/{number}"):
                 del wanted[number]
-        recovery.descriptors |= wanted.keys()
+        # What `os.open` has returned is only a number.
+        numbers = {value for value in self._namespace.copy().values() if type(value) is int}
+        bare = numbers.intersection(self._files()) - set(map(number_of, find(recovery, io.FileIO)))
+        recovery.carried["bare_descriptors"] = bare
+        recovery.descriptors |= wanted.keys() | bare
 
 
 def receive(recovery: Recovery) -> None:
     """In the fresh interpreter, before it can start a child that would inherit them."""
     _arrived.update(recovery.carried.get("streams", {}))
-    for number in _arrived:
+    for number in (*_arrived, *recovery.carried.get("bare_descriptors", ())):
         os.set_inheritable(number, False)
 
 
@@ -106,15 +115,24 @@ def _unread(stream: Any) -> bytes:
         with contextlib.suppress(OSError, OverflowError):  # a text file that was iterated over
             os.lseek(number, stream.tell(), os.SEEK_SET)
             return b""
+    # What it has read may end inside a character, so let it see the rest of that line.
+    offset = os.lseek(number, 0, os.SEEK_CUR) if stream.seekable() else None
+    rest = (
+        b""
+        if offset is None
+        else b"".join(os.pread(number, _LINE_BYTES, offset).partition(b"\n")[:2])
+    )
     with streams.at_scratch(number):
+        os.pwrite(number, rest, 0)
         ahead = stream.read()
     if isinstance(ahead, str):
-        if stream.seekable() and stream.newlines not in (None, "\n") and _newline(stream) is None:
-            raise OSError("its position cannot be told")
+        if offset is not None and _newline(stream) is None and stream.newlines:
+            ahead = ahead.replace("\n", stream.newlines)  # which fails if there are several kinds
         ahead = ahead.encode(stream.encoding.removesuffix("-sig"), stream.errors)
-    if stream.seekable():
-        os.lseek(number, -len(ahead), os.SEEK_CUR)
-    return b"" if stream.seekable() else bytes(ahead)
+    if offset is None:
+        return bytes(ahead)
+    os.lseek(number, offset + len(rest) - len(ahead), os.SEEK_SET)
+    return b""
 
 
 def _take(number: int) -> bytes:
@@ -166,7 +184,8 @@ def _reduce_buffer(buffer: Any) -> Any:
 def _reduce_text(text: Any) -> Any:
     if text.closed or type(text) is not io.TextIOWrapper or 0 <= number_of(text) <= 2:
         return NotImplemented
-    if text.readable() and not isinstance(text.buffer, (io.BufferedReader, *BUFFERS)):
+    has_mark = codecs.lookup(text.encoding).name in ("utf-16", "utf-32")
+    if text.readable() and (has_mark or not isinstance(text.buffer, (io.BufferedReader, *BUFFERS))):
         raise pickle.PicklingError("it has read ahead: open it again")
     options = text.encoding, text.errors, _newline(text), text.line_buffering, text.write_through
     return _text, (text.buffer, options, vars(text))

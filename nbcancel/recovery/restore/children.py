@@ -25,6 +25,7 @@ from typing import Any
 import psutil
 
 from nbcancel._util import (
+    LikeBuiltin,
     Loss,
     Participant,
     Patches,
@@ -37,11 +38,12 @@ from nbcancel._util import (
 from nbcancel.cancel import DeviceLost, call_interruptibly, transparent
 from nbcancel.supervisor import exit_statuses
 
-from .live_objects import disable, find
+from .live_objects import disable, find, imported
 
 # From a process's end until the supervisor has written it down.
 _NEWS_SECONDS = 2.0
 _LOOK_SECONDS = 0.005
+_SEMAPHORE = "multiprocessing.synchronize:Semaphore"
 _AGAIN = "Make it again."
 
 
@@ -53,7 +55,7 @@ class Children(Participant):
     def __init__(self, shared: int) -> None:
         self._shared, self._pid = shared, os.getpid()
         self._patches = Patches()
-        self._patches.replace(os, "waitpid", self._waiting(os.waitpid))
+        self._patches.replace(os, "waitpid", LikeBuiltin(self._waiting(os.waitpid)))
         poll = subprocess.Popen._internal_poll  # type: ignore[attr-defined]
         self._patches.replace(subprocess.Popen, "_internal_poll", self._polling(poll))
 
@@ -74,10 +76,16 @@ class Children(Participant):
             "Release it, unless a child holds it.",
         )
         locks = _locked(recovery) if _has_forks(recovery) else []
+        # Nothing tells who has taken one of these.
+        others = find(recovery, "multiprocessing.managers:AcquirerProxy", _SEMAPHORE)
+        locks += [each for each in _used_directly(others, recovery) if not _is_free(each)]
         return losses + [Loss(what, remedy, lock) for lock in locks] + self._unusable(recovery)
 
     def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
-        return {subprocess.Popen: _reduce_popen, BaseProcess: _reduce_process}
+        table: dict[type, Callable[[Any], Any]] = {subprocess.Popen: _reduce_popen}
+        for kind in imported("os:_wrap_close"):  # what `os.popen` returns
+            table[kind] = lambda pipe: (type(pipe), (pipe._stream, pipe._proc))
+        return table | {BaseProcess: _reduce_process}
 
     def after_recovery(self, recovery: Recovery) -> None:
         old_pid, self._pid = self._pid, os.getpid()
@@ -142,7 +150,6 @@ class Children(Participant):
                 call_interruptibly(time.sleep, _LOOK_SECONDS)
             return pid, -code if code < 0 else code << 8
 
-        waitpid.__module__ = "os"  # for pickle
         return waitpid
 
     def _polling(self, stock: Callable[..., int | None]) -> Callable[..., int | None]:
@@ -212,14 +219,21 @@ def reap_for_later(shared: int, pid: int) -> None:
 def _locked(recovery: Recovery) -> list[Any]:
     """The locks of ``multiprocessing`` that the cell may have taken. No rollback undoes that."""
     locks = find(recovery, "multiprocessing.synchronize:Lock", "multiprocessing.synchronize:RLock")
-    used = (each for each in locks if id(each) in recovery.used_by_cell)
-    queues = find(recovery, "multiprocessing.queues:Queue", "multiprocessing.queues:SimpleQueue")
-    inner = {id(value) for queue in queues for value in vars(queue).values()}
-    return [
-        lock
-        for lock in used
-        if id(lock) not in inner and lock._semlock._is_zero() and not lock._semlock._is_mine()
-    ]
+    used = _used_directly(locks, recovery)
+    return [lock for lock in used if not (_is_free(lock) or lock._semlock._is_mine())]
+
+
+def _used_directly(locks: list[Any], recovery: Recovery) -> list[Any]:
+    """Not as a part of a queue or an event, which takes its own only for a moment."""
+    owners = ("queues:Queue", "queues:SimpleQueue", "synchronize:Event", "synchronize:Condition")
+    found = find(recovery, *(f"multiprocessing.{owner}" for owner in owners))
+    inner = {id(value) for owner in found for value in vars(owner).values()}
+    return [lock for lock in locks if id(lock) in recovery.used_by_cell - inner]
+
+
+def _is_free(lock: Any) -> bool:
+    """A manager cannot be asked, as its connection may be in the middle of a call."""
+    return "_semlock" in vars(lock) and not lock._semlock._is_zero()
 
 
 def _has_forks(recovery: Recovery) -> bool:

@@ -35,6 +35,10 @@ def was_between_tasks(loop: Any, recovery: Recovery) -> bool:
     return not any(getattr(task.get_coro(), "cr_running", False) for task in tasks)
 
 
+def watched_by(loop: Any) -> list[int]:
+    return list(loop._selector.get_map() or ())
+
+
 def renew_all(recovery: Recovery, main: Any, lost: list[Any]) -> None:
     """Renew the kernel's loop, those that have lost their threads, and those that are idle."""
     loops = find(recovery, asyncio.selector_events.BaseSelectorEventLoop)
@@ -64,7 +68,9 @@ def _renew_waking(loop: Any) -> None:
 def _watch_again(loop: Any, recovery: Recovery) -> None:
     with select.epoll() as fresh:  # the old kernel may have changed the one that it shared
         for number, key in loop._selector.get_map().items():
-            if number in recovery.cut:
+            if (cut := recovery.cut.get(number)) and number != loop._ssock.fileno():
+                if cut.listening:
+                    continue
                 _reset_connection(number)
             with suppress_and_log():
                 fresh.register(number, sum(to for bit, to in _EVENTS.items() if key.events & bit))

@@ -125,7 +125,8 @@ def before_next_use(thing: Any, action: Callable[[], object]) -> None:
             raise
 
     def get(self: Any, name: str) -> Any:
-        if not name.startswith("_") and inspect.getattr_static(self, name, None) is not None:
+        # Methods and properties. A library may look at the plain data of all its objects.
+        if not name.startswith("_") and hasattr(inspect.getattr_static(kind, name, 0), "__get__"):
             act()
         return kind.__getattribute__(self, name)
 
@@ -153,3 +154,14 @@ def disable(loss: Loss) -> None:
     with contextlib.suppress(TypeError):  # a native class, which has to be closed instead
         before_next_use(loss.thing, refuse)
         setattr(type(loss.thing), "__reduce_ex__", refuse)  # noqa: B010
+
+
+def reduce_to_blank(thing: object, what: str) -> Any:
+    """For an object that is of no more use: it arrives empty, and each use raises."""
+    return _blank, (type(thing) if vars(thing) else type(thing).__base__, what)
+
+
+def _blank(kind: type, what: str) -> object:
+    thing: object = object.__new__(kind)
+    disable(Loss(what, "Make it again.", thing))
+    return thing

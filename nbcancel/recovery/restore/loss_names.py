@@ -17,7 +17,9 @@ def describe(losses: list[Loss], shell: Any) -> list[str]:
     }
     for name, value in shell.user_ns.copy().items() if holders else ():
         if not is_ipythons_own(shell, name):
-            for key in reach([value]).keys() & holders.keys():
+            # One that is lost itself needs no word about its parts.
+            parts = {id(value)} if id(value) in holders else reach([value]).keys()
+            for key in holders.keys() & parts:
                 holders[key].append(name)
     lines: dict[tuple[str, str], dict[str, None]] = {}
     for loss in losses:

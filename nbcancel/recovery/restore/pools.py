@@ -15,6 +15,7 @@ import queue
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
@@ -23,19 +24,27 @@ from nbcancel._util import Loss, Participant, Recovery, Stage, debug, suppress_a
 from nbcancel.cancel import DeviceLost, unowned
 
 from .children import is_adopted
-from .live_objects import before_next_use, disable, find, imported
+from .live_objects import before_next_use, disable, find, imported, reduce_to_blank
 
 _POOL = "multiprocessing.pool:Pool"
 _PROCESS_EXECUTOR = "concurrent.futures.process:ProcessPoolExecutor"
 _LOADER = "torch.utils.data.dataloader:DataLoader"
 _LOADER_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
 _UNFINISHED = "a task that had not finished", "Submit it again."
+_FAILED = "its task did not survive a recovery. Submit it again."
+_EXECUTORS = (
+    "concurrent.futures.thread",
+    "concurrent.futures.process",
+    "joblib.externals.loky.process_executor",
+)
 # At exit, Python would wait for the threads in these.
 _JOINED_AT_EXIT = ("concurrent.futures.process", "joblib.externals.loky.process_executor")
 _QUEUES = (
     "_inqueue _outqueue _change_notifier _call_queue _result_queue _worker_result_queue "
     "_executor_manager_thread_wakeup"
 )
+# For each pool that waits for its next use: its class, the stock one, and that one's arguments.
+_not_started = weakref.WeakKeyDictionary[Any, tuple[Any, Any, dict[str, Any]]]()
 
 
 class Pools(Participant):
@@ -77,7 +86,14 @@ class Pools(Participant):
                 _end(pool)
         for loader in _loaders(recovery):
             loader._iterator = _NoWorkersYet()
-        for loss in unusable + [Loss(*_UNFINISHED, result) for result in results]:
+        for result in results:
+            with suppress_and_log():
+                if type(result).__name__ == "ApplyResult":  # whose callback joblib waits for
+                    result._cache = {result._job: result}
+                    result._set(0, (False, DeviceLost(_FAILED)))
+                else:
+                    unusable.append(Loss(*_UNFINISHED, result))
+        for loss in unusable:
             disable(loss)
         for module in _JOINED_AT_EXIT:
             getattr(sys.modules.get(module), "_threads_wakeups", {}).clear()
@@ -89,21 +105,24 @@ class Pools(Participant):
 
 
 def _futures(recovery: Recovery) -> list[Any]:
-    """Those that a pool was to complete. One of the user's own making may still be."""
-    items = find(
-        recovery, "concurrent.futures.thread:_WorkItem", "concurrent.futures.process:_WorkItem"
-    )
-    futures = [getattr(item, "future", None) for item in items]
-    futures += [each for each in find(recovery, Future) if vars(each).get("_state") == "RUNNING"]
-    unfinished = ("PENDING", "RUNNING", "CANCELLED")  # a pool tells those who wait of a cancel
-    return list(
-        {id(f): f for f in futures if type(f) is Future and f._state in unfinished}.values()
-    )
+    """Those that a pool or a lost thread was to complete. Any other may still be."""
+    items = find(recovery, *(f"{module}:_WorkItem" for module in _EXECUTORS))
+    owed = {id(getattr(item, "future", None)) for item in items} | recovery.used_by_threads
+    found = (each for each in find(recovery, Future) if _is_plain(each))
+    states = ((each, vars(each).get("_state")) for each in found)
+    # A pool tells those who wait of a cancel only when the task's turn comes.
+    waiting = ("PENDING", "CANCELLED")
+    return [f for f, state in states if state == "RUNNING" or (state in waiting and id(f) in owed)]
+
+
+def _is_plain(future: Any) -> bool:
+    """A step is a future too, and so is that of a client whose work goes on elsewhere."""
+    return type(future) is Future or "loky" in type(future).__module__
 
 
 def _fail(future: Any) -> None:
     if future.running() or future.set_running_or_notify_cancel():
-        future.set_exception(DeviceLost("its task did not survive a recovery. Submit it again."))
+        future.set_exception(DeviceLost(_FAILED))
 
 
 def _results(recovery: Recovery) -> list[Any]:
@@ -204,22 +223,24 @@ def _start_at_next_use(pool: Any, base: Any, options: dict[str, Any]) -> None:
     def start() -> None:
         with unowned():  # it is not the pool of the step that happens to use it first
             base.__init__(pool, **options)
+        del _not_started[pool]
 
+    _not_started[pool] = type(pool), base, options
     before_next_use(pool, start)
 
 
 def _reduce_pool(pool: Any) -> Any:
-    if not ((options := _options(pool)) and type(pool) is options[0]):
-        return NotImplemented
-    return _pool, (*options, _is_open(pool))
+    if pool in _not_started:
+        kind, base, options = _not_started[pool]
+    elif not (vars(pool) and _is_open(pool)):  # what a `with` block leaves behind
+        return reduce_to_blank(pool, "a pool that had been shut down")
+    else:
+        kind, (base, options) = type(pool), _options(pool) or (None, {})
+    return (_pool, (kind, options)) if kind is base else NotImplemented
 
 
-def _pool(kind: Any, options: dict[str, Any], is_open: bool) -> Any:
-    pool = kind.__new__(kind)
-    if is_open:
-        _start_at_next_use(pool, kind, options)
-    else:  # what a `with` block leaves behind
-        disable(Loss("a pool that had been shut down", "Make a new one.", pool))
+def _pool(kind: Any, options: dict[str, Any]) -> Any:
+    _start_at_next_use(pool := kind.__new__(kind), kind, options)
     return pool
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from nbcancel._util import Recovery, suppress_and_log
 from nbcancel.recovery.snapshot import descriptors
-from nbcancel.recovery.snapshot.descriptors import Descriptor
 from nbcancel.recovery.time_limit import run_with_timeout
 
 from .live_objects import find
@@ -25,33 +24,27 @@ _ASKED = ("_io", "socket", "ssl", "gzip", "bz2", "lzma", "multiprocessing.connec
 
 def number_of(stream: Any) -> int:
     """Its descriptor, or -1 if it has none."""
-    if str(type(stream).__module__).startswith(_ASKED):
+    if str(type(stream).__module__).startswith(_ASKED) or issubclass(type(stream), io.FileIO):
         with contextlib.suppress(Exception):
             return int(stream.fileno())
     return -1
 
 
-def flush(recovery: Recovery, numbers: Container[int] | None = None) -> None:
-    """Flush those with these descriptors, or all. Any process writes the same bytes for it."""
+def flush(recovery: Recovery, numbers: Container[int] | None = None) -> bool:
+    """Flush those with these descriptors, or all, and say whether none was locked."""
     layers = (io.TextIOWrapper, *COMPRESSORS, *BUFFERS)
     found = (each for layer in layers for each in find(recovery, layer))
     wanted = [each for each in found if numbers is None or number_of(each) in numbers]
-    unless_locked(methodcaller("flush"), wanted)
+    return unless_locked(methodcaller("flush"), wanted)
 
 
 def take_buffered(recovery: Recovery, number: int, offset: int) -> bytes:
     """Empty the buffers in front of a descriptor that stands at ``offset``, and return the data."""
     with at_scratch(number):
         os.lseek(number, offset, os.SEEK_SET)
-        flush(recovery, {number})
+        if not flush(recovery, {number}):
+            empty_buffers(recovery, {number})  # a lost thread holds the lock of one
         return os.pread(number, max(os.fstat(number).st_size - offset, 0), offset)
-
-
-def drop_buffers(recovery: Recovery, files: list[Descriptor]) -> None:
-    for each in files:
-        with at_scratch(each.number):
-            empty_buffers(recovery, {each.number})
-            flush(recovery, {each.number})
 
 
 def empty_buffers(recovery: Recovery, numbers: Container[int]) -> None:
@@ -74,8 +67,8 @@ def at_scratch(number: int) -> Iterator[None]:
         os.close(original)
 
 
-def unless_locked(action: Callable[[Any], object], objects: list[Any]) -> None:
-    """Act on each, skipping one whose lock is held by a thread that will never release it."""
+def unless_locked(action: Callable[[Any], object], objects: list[Any]) -> bool:
+    """Act on each but one whose lock will never be released, and say whether that was all."""
     remaining = iter(objects)
 
     def act() -> None:
@@ -83,7 +76,8 @@ def unless_locked(action: Callable[[Any], object], objects: list[Any]) -> None:
             with suppress_and_log():
                 action(each)
 
-    for _ in range(3 if objects else 0):
+    for attempt in range(3 if objects else 0):
         with contextlib.suppress(TimeoutError):
             run_with_timeout(_LOCK_SECONDS, act)
-            return
+            return attempt == 0
+    return not objects

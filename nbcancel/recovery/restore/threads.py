@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import functools
 import pickle
+import sys
 import threading
+import time
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
 from typing import Any
 
 from nbcancel._util import (
@@ -28,14 +31,15 @@ from nbcancel.cancel import DeviceLost, frames, interrupts, transparent, unowned
 from nbcancel.recovery.snapshot.forking import users_threads
 
 from . import event_loops, servers
-from .live_objects import find, reach
+from .live_objects import disable, find, reach
+from .streams import number_of
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 # The threads of these start anew by themselves, or `pools` sees to them.
 _NOT_MISSED = (
     "nbcancel",
     "tqdm",
-    "concurrent.futures",
+    "concurrent",
     "multiprocessing",
     "joblib",
     "loky",
@@ -43,8 +47,13 @@ _NOT_MISSED = (
 )
 # A new call of one of these is as good as the old one: Spark's, asyncio's and logging's.
 _REPEATABLE = ("FinalizerWorker.run", "ChildWatcher._do_waitpid", "QueueListener._monitor")
+# Its loop cannot go on: its addresses have the pid in them, and its connections are never idle.
+_DASK = "distributed"
+_DASKS_CLIENTS = ("distributed:Client", "distributed:Future", "distributed.deploy:Cluster")
 # Where a lock is all that keeps an object from being pickled, and no hidden state goes with it.
 _PLAIN_HOLDERS = ("builtins", "__main__", "collections", "functools", "queue", "threading", "types")
+# For a task that has just been submitted.
+_START_SECONDS = 0.2
 _started_again = weakref.WeakSet[threading.Thread]()
 
 
@@ -65,7 +74,7 @@ class UserThreads(Participant):
         for thread in filter(_is_missed, users_threads()):
             stack = list(frames.outwards(interrupts.top_frame(thread.ident or 0)))
             self._at_fork[thread] = event_loops.run_by(stack)
-            if any(frame.f_globals.get("__name__") == "__main__" for frame in stack):
+            if _is_notebooks(stack):
                 self._runs_notebook.add(thread)
         return set()
 
@@ -80,6 +89,12 @@ class UserThreads(Participant):
         served = (servers.served_by(thread, recovery) for thread in self._at_fork)
         return reach(roots, follows_code=True, but=[*filter(None, served)])
 
+    def descriptors_in_use(self, recovery: Recovery) -> set[int]:
+        """Those among ``in_use``, and those that an event loop watched which does not go on."""
+        loops = (loop() for t, loop in self._at_fork.items() if not self._loop_of(t, recovery))
+        watched = (number for loop in loops if loop for number in event_loops.watched_by(loop))
+        return {*map(number_of, self.in_use(recovery).values()), *watched}
+
     def losses(self, recovery: Recovery) -> list[Loss]:
         if not recovery.from_snapshot:
             self.before_snapshot()
@@ -90,13 +105,17 @@ class UserThreads(Participant):
         losses = [Loss(f"the thread {t.name}", "Start it again.", t, True) for t in lost]
         if recovery.restarts:
             return losses
+        recovery.used_by_threads = set(self.in_use(recovery))
         what = "the hold of a lost thread on it"
         remedy = "It is free, but check what it guards, which may be half changed."
         losses += [Loss(what, remedy, lock) for lock in self._held_locks(recovery)]
         served = (
-            each for each in self.in_use(recovery).values() if type(each) is threading.Condition
+            each
+            for each in self.in_use(recovery).values()
+            if type(each) in (threading.Condition, SimpleQueue)
         )
-        return losses + [Loss("the thread that served it", "Start that again.", c) for c in served]
+        losses += [Loss("the thread that served it", "Start that again.", c) for c in served]
+        return losses + self._without_helpers(recovery)
 
     def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
         plain, in_use = reach(self._namespace.values(), only=_PLAIN_HOLDERS), self.in_use(recovery)
@@ -125,6 +144,10 @@ class UserThreads(Participant):
             return
         if recovery.stage is Stage.LOCKS:
             self._free(recovery)
+            for client in find(recovery, _DASKS_CLIENTS[0]):
+                client.status = "closed"  # so that it is nobody's default
+            for loss in self._without_helpers(recovery):
+                disable(loss)
             return
         loops = {thread: self._loop_of(thread, recovery) for thread in self._at_fork}
         event_loops.renew_all(recovery, self._main_loop, [*filter(None, loops.values())])
@@ -141,7 +164,8 @@ class UserThreads(Participant):
                     event_loops.refuse_work(broken)
 
     def _loop_of(self, thread: threading.Thread, recovery: Recovery) -> Any:
-        loop = None if recovery.restarts else self._at_fork[thread]()
+        is_lost = recovery.restarts or _package(_target(thread)) == _DASK
+        loop = None if is_lost else self._at_fork[thread]()
         return loop if loop and event_loops.was_between_tasks(loop, recovery) else None
 
     def _lost(self, recovery: Recovery) -> list[threading.Thread]:
@@ -152,6 +176,19 @@ class UserThreads(Participant):
             return bool(self._loop_of(thread, recovery)) and thread not in self._runs_notebook
 
         return [each for each in self._at_fork if recovery.restarts or not starts_again(each)]
+
+    def _without_helpers(self, recovery: Recovery) -> list[Loss]:
+        """A library's objects that hold one of its lost threads, and would wait for it."""
+        helpers = {id(thread): _package(_target(thread)) for thread in self._lost(recovery)}
+        libraries = {*helpers.values()} - {"__main__", *sys.stdlib_module_names}
+        found = find(recovery, *_DASKS_CLIENTS) if _DASK in libraries else []
+        for value in list(self._namespace.values()):
+            package = _package(type(value))
+            is_helped = package in libraries and not issubclass(type(value), threading.Thread)
+            if is_helped and package in map(helpers.get, reach([value])):
+                found.append(value)
+        what = "its library's threads are gone"
+        return [Loss(what, "Make it again.", each) for each in {id(v): v for v in found}.values()]
 
     def _held_locks(self, recovery: Recovery) -> list[Any]:
         """A plain lock has no owner. It is taken for a lost thread's if that could reach it."""
@@ -184,9 +221,12 @@ def _target(thread: threading.Thread) -> Any:
     return vars(thread).get("_target") or type(thread).run
 
 
+def _package(code: object) -> str:
+    return str(getattr(code, "__module__", "")).partition(".")[0]
+
+
 def _is_missed(thread: threading.Thread) -> bool:
-    home = str(getattr(_target(thread), "__module__", ""))
-    return not (home.startswith(_NOT_MISSED) or thread.name.startswith("nbcancel-"))
+    return not (_package(_target(thread)) in _NOT_MISSED or thread.name.startswith("nbcancel-"))
 
 
 def _start_again(thread: Any, loop: Any) -> None:
@@ -205,12 +245,25 @@ def _raise_if_left_alone(condition: threading.Condition) -> None:
 
     @transparent
     def wait(timeout: float | None = None) -> bool:
-        others = (thread for thread in users_threads() if thread not in _started_again)
-        if timeout is None and on_main_thread() and not any(others):
+        if timeout is None and on_main_thread() and _is_alone() and _is_alone(_START_SECONDS):
             raise DeviceLost("this waits for a thread that did not survive. Start that again.")
         return stock(timeout)
 
     vars(condition)["wait"] = wait
+
+
+def _is_alone(after_seconds: float = 0.0) -> bool:
+    """Whether no thread could end a wait. A pool's worker counts only while it has a task."""
+    time.sleep(after_seconds)
+    others = [thread for thread in users_threads() if thread not in _started_again]
+    tops = (interrupts.top_frame(thread.ident or 0) for thread in others)
+    return not (
+        any(map(_is_missed, others)) or any(_is_notebooks(frames.outwards(t)) for t in tops)
+    )
+
+
+def _is_notebooks(stack: Iterable[types.FrameType]) -> bool:
+    return any(frame.f_globals.get("__name__") == "__main__" for frame in stack)
 
 
 def _holds(lock: Any) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import mmap
 import os
 import socket
 import stat
@@ -55,7 +56,7 @@ class UserFiles(Participant):
         # Each of their messages is whole, whoever has sent or taken others.
         framed = {vars(each).get("_handle") for each in find(recovery, Connection)}
         framed |= servers.resumable(recovery)
-        in_use = {number_of(each) for each in self._threads.in_use(recovery).values()}
+        in_use = self._threads.descriptors_in_use(recovery)
         sockets = set(map(number_of, find(recovery, socket.socket)))
         # They append, but what they add depends on all that went before.
         compressed = set(map(number_of, find(recovery, *COMPRESSORS)))
@@ -82,10 +83,14 @@ class UserFiles(Participant):
         self.judge(recovery, after_flush=True)
         self._held.stop_watching()
         going = [d for d in self._held.all.values() if d.number not in recovery.cut and not d.watch]
-        streams.drop_buffers(recovery, [each for each in going if _has_grown(each)])
+        unwritten = {each.number: _unwritten(each, recovery) for each in going if _has_grown(each)}
         opened = [d for d in going if d.reopen(originals.get(d.number) if d.locks else None)]
         for original in originals.values():
             os.close(original)
+        for each in opened:
+            if unwritten.get(each.number):
+                with contextlib.suppress(OSError), open(each.number, "wb", closefd=False) as file:
+                    file.write(unwritten[each.number])
         taken: dict[object, int] = {}
         for each in opened:
             # Copies of one descriptor share its locks.
@@ -102,6 +107,8 @@ class UserFiles(Participant):
         failed |= {d.number for d in opened if d.main_file in databases and _is_part(d, opened)}
         recovery.cut |= {number: self._held.all[number] for number in failed}
         descriptors.cut_off(*recovery.cut)
+        for each in recovery.cut.values():
+            each.is_shared = False
         for each in opened:  # closing one descriptor of a file gives up the locks of the others
             if each.number not in recovery.cut:
                 each.lock_again()
@@ -133,9 +140,10 @@ class UserFiles(Participant):
         idle = [each for each in self._held.all.values() if each.target == os.devnull]
         streams.empty_buffers(recovery, {*recovery.cut, *(each.number for each in idle)})
         for each in find(recovery, io.FileIO, Connection):
-            if number_of(each) in recovery.cut:
+            if (number := number_of(each)) in recovery.cut:
                 with contextlib.suppress(OSError):
                     each.close()  # or its buffer would go on taking writes that can never arrive
+                descriptors.cut_off(number)  # which some other object may have too
         recovery.failures += map(Loss, self._app.repair_standard_streams())
         self._held.all, self._unlocked = {}, set()
 
@@ -153,7 +161,7 @@ class UserFiles(Participant):
             return "a listening socket", "Make it again."
         if stat.S_ISSOCK(each.status.st_mode):
             return "a network connection", "Connect again to use it."
-        if stat.S_ISFIFO(each.status.st_mode):
+        if stat.S_ISFIFO(each.status.st_mode) or each.target.startswith("/dev/pt"):
             return "a pipe that was in use", "Start again what was at its other end."
         return f"the device {each.target}", "Open it again."
 
@@ -170,9 +178,23 @@ def _is_part(each: Descriptor, others: list[Descriptor]) -> bool:
 
 
 def _has_grown(each: Descriptor) -> bool:
-    """The old kernel has then written what the buffers of this appender hold."""
     has_grown = each.size_now() not in (None, each.status.st_size)
     return each.appends and has_grown and each.fingerprint() != each.before
+
+
+def _unwritten(each: Descriptor, recovery: Recovery) -> bytes:
+    """Empty an appender's buffers, and return what of them the old kernel has not written."""
+    pending = streams.take_buffered(recovery, each.number, 0)
+    with (
+        suppress_and_log(),
+        open(each.path, "rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        start = min(each.status.st_size, len(data))
+        if not pending or data.find(pending, start) >= 0:
+            return b""
+        return pending.removeprefix(data[start : start + len(pending)])
+    return pending
 
 
 def _has_only_been_flushed(each: Descriptor, recovery: Recovery) -> bool:

@@ -28,7 +28,14 @@ class UsersThings:
         self.files, self._children = UserFiles(app, held, threads), Children(shared)
         #: Within a stage they act in this order. The files get whatever no other has seen to.
         self.all: list[Participant] = [
-            *(ResourceTrackers(), threads, self._children, Pools(), CarriedStreams(), Writers()),
+            *(
+                ResourceTrackers(),
+                threads,
+                self._children,
+                Pools(),
+                CarriedStreams(namespace, held.files),
+                Writers(),
+            ),
             *(SqliteConnections(namespace), DuckDBConnections(namespace), FileLocks()),
             *(Clients(namespace), Engines(), self.files),
         ]

@@ -14,6 +14,7 @@ import pickle
 import struct
 import sys
 from collections.abc import Callable, Container
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,19 @@ from nbcancel.recovery.snapshot import descriptors
 from nbcancel.recovery.snapshot.descriptors import Descriptor
 from nbcancel.recovery.time_limit import run_with_timeout
 
-from .live_objects import disable, find, imported
+from . import streams
+from .live_objects import disable, find, imported, reduce_to_blank
 from .streams import COMPRESSORS, number_of
 from .user_files import shortest
 
 _ZIP, _TAR, _HDF5 = "zipfile:ZipFile", "tarfile:TarFile", "h5py:File"
 _PARQUET, _EXCEL = "pyarrow.parquet:ParquetWriter", "pandas:ExcelWriter"
+_ARROW = ("pyarrow.ipc:RecordBatchFileWriter", "pyarrow.ipc:RecordBatchStreamWriter")
+_ZIP_MEMBER_WRITER = "zipfile:_ZipWriteFile"
+_FINAL = "it is closed properly, but cannot be added to: begin a new file"
 # Each may write through one that comes later.
 _OUTERMOST_FIRST = (_EXCEL, _PARQUET, _HDF5, _ZIP, _TAR, *COMPRESSORS)
+_ZIP_MAGIC = b"PK\3\4"
 _ZIP_MEMBER = struct.Struct("<4sHHHHHLLLHH")
 
 
@@ -46,7 +52,12 @@ class Writers(Participant):
             is_final = isinstance(writer, (*imported(_PARQUET),))
             remedy = "Write the rest to a new file." if is_final else "Open it again, to append."
             losses.append(Loss(what, remedy, writer, is_always_told=True))
-        return losses + ([] if recovery.restarts else _stale_shelves(recovery))
+        if recovery.restarts:
+            return []
+        what, remedy = "its file has changed since the cell began", "Write the rest to a new file."
+        has_cut_files = any(each.before for each in recovery.cut.values())
+        opaque = _opaque(recovery, recovery.used_by_cell) if has_cut_files else []
+        return losses + [Loss(what, remedy, each) for each in opaque] + _stale_shelves(recovery)
 
     def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
         def unless_cut(reduce: Callable[[Any, str], Any]) -> Callable[[Any], Any]:
@@ -56,7 +67,11 @@ class Writers(Participant):
                 path = file.target if file else descriptors.target_of(os.getpid(), number)
                 if number in recovery.cut:
                     raise pickle.PicklingError("the abandoned cell may have used it: open it again")
-                return reduce(writer, path) if path and os.path.isfile(path) else _closed(writer)
+                return (
+                    reduce(writer, path)
+                    if path and os.path.isfile(path)
+                    else _reduce_without_file(writer)
+                )
 
             return reduce_open
 
@@ -70,13 +85,21 @@ class Writers(Participant):
         table = {_ZIP: _reduce_zip, _TAR: _reduce_tar, _HDF5: _reduce_hdf5, _EXCEL: _reduce_excel}
         table |= {_PARQUET: _refuse_parquet} | dict.fromkeys(COMPRESSORS, _reduce_compressor)
         found = {kind: unless_cut(table[name]) for name in table for kind in imported(name)}
+        refusals = {
+            **dict.fromkeys(_ARROW, _FINAL),
+            _ZIP_MEMBER_WRITER: "it is closed, with what had been written to it",
+            "h5py:AttributeManager": "take it from its file again",
+        }
+        found |= {
+            k: partial(_refuse, why) for name, why in refusals.items() for k in imported(name)
+        }
         return found | dict.fromkeys(imported("h5py:Group", "h5py:Dataset"), reduce_in_hdf5)
 
     def before_recovery(self, recovery: Recovery) -> None:
         if recovery.restarts and not recovery.kernel_lives:
             for writer, file in _cut(recovery):
-                _finish_stale(writer, file)
-            close(recovery, None)
+                _finish_stale(writer, file, recovery)
+            close(recovery, None, None)
             stale = {id(loss.thing) for loss in _stale_shelves(recovery)}
             shelves = [
                 each for each in find(recovery, "shelve:Shelf") if id(each.dict) not in stale
@@ -88,7 +111,7 @@ class Writers(Participant):
             return
         losses = self.losses(recovery)
         for writer, file in _cut(recovery):
-            _finish_stale(writer, file)
+            _finish_stale(writer, file, recovery)
         stale = {id(loss.thing) for loss in losses}
         for shelf in find(recovery, "shelve:Shelf"):
             if id(shelf.dict) in stale:
@@ -100,15 +123,36 @@ class Writers(Participant):
                 disable(loss)
 
 
-def close(recovery: Recovery, paths: Container[str] | None) -> None:
-    """Close the writers of these files, or all, in the process whose view of them is true."""
+def close(recovery: Recovery, paths: Container[str] | None, used: Container[int] | None) -> None:
+    """Close writers, in the process whose view of their files is true.
+
+    They are those of ``paths``, and where the file is not known, those whose ids are in ``used``.
+    None stands for all.
+    """
+    opaque = _opaque(recovery, used) if paths or paths is None else []
+    _call_each("close", opaque)
+    sinks = (vars(each).get("where") for each in opaque)
+    _call_each("flush", [each for each in sinks if hasattr(each, "flush")])
     for kind in _OUTERMOST_FIRST:
-        numbers = ((each, _number(each, recovery)) for each in find(recovery, kind))
-        found = ((each, descriptors.target_of(os.getpid(), n) or "") for each, n in numbers)
-        wanted = [
-            w for w, path in found if os.path.isfile(path) and (paths is None or path in paths)
-        ]
-        _call_each("close", wanted)
+        wanted = {}
+        for each in find(recovery, kind):
+            path = descriptors.target_of(os.getpid(), number := _number(each, recovery)) or ""
+            if os.path.isfile(path) and (paths is None or path in paths):
+                wanted[number] = each
+        members = find(recovery, _ZIP_MEMBER_WRITER) if kind == _ZIP else []
+        _call_each("close", [each for each in members if each._zipfile in wanted.values()])
+        _call_each("close", list(wanted.values()))
+        streams.flush(recovery, wanted)  # a file object that it was given stays open
+
+
+def _opaque(recovery: Recovery, used: Container[int] | None) -> list[Any]:
+    """Arrow's writers whose files cannot be told."""
+    parquet = [w for w in find(recovery, _PARQUET) if w.is_open and _number(w, recovery) < 0]
+    return [w for w in (*parquet, *find(recovery, *_ARROW)) if used is None or id(w) in used]
+
+
+def _refuse(why: str, writer: Any) -> Any:
+    raise pickle.PicklingError(why)
 
 
 def _call_each(method: str, objects: list[Any]) -> None:
@@ -165,10 +209,13 @@ def _stale_shelves(recovery: Recovery) -> list[Loss]:
     return losses
 
 
-def _finish_stale(writer: Any, file: Descriptor) -> None:
+def _finish_stale(writer: Any, file: Descriptor, recovery: Recovery) -> None:
     """Close it so that it writes nothing, or only an index that the file lacks."""
     with suppress_and_log():
+        if hasattr(writer, "filelist"):
+            writer._writing = False  # a member that was open is given up
         if _lacks_index(writer, file):
+            streams.empty_buffers(recovery, {file.number})
             file.flags |= os.O_APPEND
             file.offset = file.size_now() or 0
             if file.reopen() and hasattr(writer, "filelist"):
@@ -176,16 +223,19 @@ def _finish_stale(writer: Any, file: Descriptor) -> None:
         elif os.path.lexists(f"/proc/self/fd/{file.number}"):
             descriptors.point_at_scratch(file.number)  # HDF5 cannot close without writing
         _call_each("close", [writer])
+        streams.flush(recovery, {file.number})
         with contextlib.suppress(OSError):
             os.fstat(file.number)  # it is still open if somebody else had opened it
             descriptors.cut_off(file.number)
 
 
 def _lacks_index(writer: Any, file: Descriptor) -> bool:
-    if not file.before or (file.size_now() or 0) <= file.status.st_size:
+    if not file.before or (file.size_now() or 0) < max(file.status.st_size, 1):
         return False
     if isinstance(writer, (*imported(_ZIP),)):
-        return not sys.modules["zipfile"].is_zipfile(file.target)
+        with contextlib.suppress(Exception), sys.modules["zipfile"].ZipFile(file.target):
+            return False
+        return True
     if isinstance(writer, (*imported(_PARQUET),)):
         with open(file.target, "rb") as data:
             data.seek(-4, os.SEEK_END)
@@ -200,46 +250,53 @@ def _index_later_members(archive: Any, file: Descriptor) -> None:
         while True:
             at, header = data.tell(), _ZIP_MEMBER.unpack(data.read(_ZIP_MEMBER.size))
             magic, _, flags, method, clock, day, crc, packed, size, name_size, extra_size = header
+            if magic != _ZIP_MAGIC:
+                break
             name = data.read(name_size).decode("utf-8" if flags & 0x800 else "cp437")
             end = data.seek(extra_size + packed, os.SEEK_CUR)
-            if magic != b"PK\3\4" or end > file.offset or (size and not packed):
+            # The sizes are filled in last, so one that is half written claims to be empty.
+            if end > file.offset or not (packed or data.peek(4)[:4] == _ZIP_MAGIC):
                 break
             when = 1980 + (day >> 9), day >> 5 & 15, day & 31, clock >> 11, clock >> 5 & 63, 0
             member = sys.modules["zipfile"].ZipInfo(name, when)
             member.flag_bits, member.compress_type, member.header_offset = flags, method, at
             member.CRC, member.compress_size, member.file_size = crc, packed, size
             archive.filelist.append(member)
-    archive.fp.__init__(archive.fp.raw)  # which forgets where it stood
+    archive.fp.seek(0, os.SEEK_END)
     archive.start_dir, archive._didModify = file.offset, True
 
 
-def _closed(writer: Any) -> Any:
-    """What a ``with`` block leaves behind is no loss."""
-    is_open = vars(writer).get("fp") or vars(writer).get("is_open")
-    if handles := vars(writer).get("_handles"):
-        is_open = not handles.handle.closed
-    elif hasattr(writer, "closed"):
-        is_open = not writer.closed
-    return NotImplemented if is_open or "_id" in vars(writer) else (_closed_writer, (type(writer),))
-
-
-def _closed_writer(kind: Any) -> Any:
-    disable(Loss("it had been closed", "Open it again.", writer := object.__new__(kind)))
-    return writer
+def _reduce_without_file(writer: Any) -> Any:
+    """What a ``with`` block leaves behind is no loss. One in memory is left to pickle."""
+    state = vars(writer)
+    if "filelist" in state and state["fp"] is None:  # its list of members is still of use
+        return object.__new__, (type(writer),), {**state, "_lock": None}
+    if state.get("is_open"):
+        raise pickle.PicklingError(_FINAL)
+    is_closed = not state or "is_open" in state or getattr(writer, "closed", False)
+    if handles := state.get("_handles"):
+        is_closed = handles.handle.closed
+    return reduce_to_blank(writer, "it had been closed") if is_closed else NotImplemented
 
 
 def _reduce_zip(archive: Any, path: str) -> Any:
     mode = "r" if archive.mode == "r" else "a"
     options = archive.compression, archive._allowZip64, archive.compresslevel
-    return type(archive), (path, mode, *options), {"pwd": archive.pwd}
+    return _zip, (type(archive), path, mode, options), {"pwd": archive.pwd}
+
+
+def _zip(kind: Any, path: str, mode: str, options: Any) -> Any:
+    kind(path).close()  # to append to a file that is broken would hide all that is in it
+    return kind(path, mode, *options)
 
 
 def _reduce_tar(archive: Any, path: str) -> Any:
     if archive.mode == "r":
         return sys.modules["tarfile"].open, (path,)
     if type(archive.fileobj).__module__ != "_io":
-        raise pickle.PicklingError("it is closed properly, but cannot be added to: begin a new one")
-    return type(archive), (path, "a", None, archive.format)
+        raise pickle.PicklingError(_FINAL)
+    options = {name: getattr(archive, name) for name in ("dereference", "encoding", "errors")}
+    return type(archive), (path, "a", None, archive.format), options
 
 
 def _reduce_compressor(file: Any, path: str) -> Any:
@@ -254,7 +311,7 @@ def _compressor(kind: Any, path: str, position: int | None) -> Any:
 
 
 def _refuse_parquet(writer: Any, path: str) -> Any:
-    raise pickle.PicklingError("it is closed properly, but cannot be added to: begin a new file")
+    raise pickle.PicklingError(_FINAL)
 
 
 def _reduce_excel(writer: Any, path: str) -> Any:

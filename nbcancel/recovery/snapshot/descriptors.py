@@ -43,6 +43,9 @@ class Descriptor:
     before: object = None
     #: For a pipe or a connection that the snapshot still has.
     watch: Watch | None = None
+    #: Whether the snapshot still has the very descriptor, as a child shares it.
+    is_shared: bool = False
+    is_childs_output: bool = False
     is_network: bool = False
     #: For a TCP socket that listens: its family, its address and the options that are on.
     listening: tuple[int, Any, list[int]] | None = None
@@ -73,6 +76,8 @@ class Descriptor:
 
     @property
     def appends(self) -> bool:
+        if self.is_childs_output:  # they have one offset between them, or else none
+            return self.is_shared or bool(self.flags & os.O_APPEND)
         return self.is_file and bool(self.flags & os.O_APPEND) and self.main_file == self.target
 
     @property
@@ -118,6 +123,10 @@ class Descriptor:
         ``original`` is a copy of the old kernel's descriptor, which may still have them.
         """
         with contextlib.suppress(OSError):
+            if self.is_shared:
+                if self.is_file and not self.is_childs_output:
+                    os.lseek(self.number, self.offset, os.SEEK_SET)
+                return True
             if original is not None and os.path.samestat(os.fstat(original), self.status):
                 self._put_in_place(os.dup(original))
                 return True

@@ -8,6 +8,9 @@ whether the cell has used it.
 | A pipe, a connection | Kept until the kernel closes it | there was ``traffic`` |
 | A listening socket | Let go of, and so is its port | (never) |
 
+A lock or a port that a child shares could not be had again, nor the offset of a child's output. So
+those are kept like a pipe, which nobody can notice while the child has them too.
+
 A pipe cannot be opened again, and its other end would notice a crash, so it has to be kept.
 """
 
@@ -18,12 +21,13 @@ import functools
 import math
 import os
 import socket
+import stat
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from nbcancel._util import Participant, Patches
+from nbcancel._util import LikeBuiltin, Participant, Patches, procfs
 from nbcancel.cancel import transparent
 from nbcancel.kernel.application import KernelApp
 from nbcancel.supervisor.connections import borrowed
@@ -32,7 +36,7 @@ from . import descriptors, file_locks
 from .descriptors import Descriptor
 from .traffic import PipeWatcher, SocketWatcher
 
-_CHANNELS = ("pipe:", "socket:")
+_CHANNELS = ("pipe:", "socket:", "/dev/ptmx", "/dev/pts/")
 _MOST_KNOWN_SOCKETS = 500
 _CLOSE_SECONDS = 0.1
 # Between two looks at the kernel's descriptors: a hundredth of the cell's age, within these.
@@ -62,7 +66,9 @@ class UserDescriptors(Participant):
         self._pipes: PipeWatcher | None = None
         self._sockets = SocketWatcher()
         self._patches = Patches()
-        self._began = 0.0
+        self._began, self._parent = 0.0, 0
+        # Each event loop wakes itself through a pair of sockets. Those so far are the kernel's.
+        self._first_pairs = {t for n, t in descriptors.open_now().items() if _may_wake_a_loop(n)}
 
     def look(self, kept: set[int]) -> bool:
         """Before the fork. Returns whether the cell must wait until the snapshot has let go."""
@@ -70,8 +76,8 @@ class UserDescriptors(Participant):
             self._users(descriptors.open_now(), kept),
             time.clock_gettime(_CLOCK_REALTIME_COARSE),
         )
-        self._kept = kept
-        self._channels = {n: target for n, target in users.items() if target.startswith(_CHANNELS)}
+        self._kept, self._parent = kept, os.getppid()
+        self._channels = {n: target for n, target in users.items() if _is_channel(n, target)}
         if self._channels and self.closings is None:
             self._start_following()
         return bool(users)
@@ -108,7 +114,8 @@ class UserDescriptors(Participant):
         self.plumbing = marked | (own - kept) | set(filter(self._app.owns, sockets))
         if self._pipes and self._channels:
             self._pipes.clear()
-        unkept = [each.number for each in self.all.values() if not self._note(each, kernel)]
+        children = functools.cache(functools.partial(_children_of, kernel, self._parent))
+        unkept = [d.number for d in self.all.values() if not self._note(d, kernel, children)]
         descriptors.cut_off(*unkept, *sockets, *self.plumbing)
         self._wait_for_new_stamp()
 
@@ -120,7 +127,7 @@ class UserDescriptors(Participant):
         if self.closings is not None:
             with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(self.closings)
-        if not (watched := [each for each in self.all.values() if each.watch]):
+        if not (watched := [each for each in self.all.values() if each.watch or each.is_shared]):
             return math.inf
         closed = [d for d in watched if descriptors.target_of(kernel, d.number) != d.target]
         if (
@@ -129,7 +136,7 @@ class UserDescriptors(Participant):
         ):
             descriptors.cut_off(*(each.number for each in closed))
             for each in closed:
-                each.watch = None
+                each.watch, each.is_shared = None, False
         age = time.monotonic() - self._began
         return min(max(age / 100, _LEAST_PAUSE_SECONDS), _MOST_PAUSE_SECONDS)
 
@@ -148,29 +155,35 @@ class UserDescriptors(Participant):
         }
 
     def _is_plumbing(self, number: int, target: str) -> bool:
-        """Whether it is the kernel's own socket, or one by which an event loop wakes itself."""
         if target not in self._known_plumbing and target.startswith("socket:"):
-            with contextlib.suppress(OSError), borrowed(number) as each:
+            with contextlib.suppress(OSError):
                 is_ours = descriptors.is_marked(number, target) or self._app.owns(number)
-                if is_ours or not (
-                    os.get_blocking(number) or each.getsockname() or each.getpeername()
-                ):
+                if is_ours or target in self._first_pairs:
                     self._known_plumbing = [*self._known_plumbing[-_MOST_KNOWN_SOCKETS:], target]
         return target in self._known_plumbing
 
-    def _note(self, each: Descriptor, kernel: int) -> bool:
+    def _note(self, each: Descriptor, kernel: int, children: Callable[[], list[int]]) -> bool:
         """Note how it stands. Returns whether the snapshot keeps it open."""
+
+        def is_a_childs(*numbers: int) -> bool:
+            theirs = (descriptors.target_of(pid, n) for pid in children() for n in numbers)
+            return each.target in theirs
+
         if each.is_on_disk:
             each.locks = file_locks.held_by(kernel, each.number)
             if each.flags & os.O_ACCMODE != os.O_RDONLY:
-                each.before = each.fingerprint()
-            return each.is_nameless_file and each.reopen()  # which shares no lock and no offset
-        if each.target.startswith("pipe:") and self._pipes:
-            each.watch = self._pipes.watch(each.number, each.flags)
-        elif each.target.startswith("socket:"):
+                each.before, each.is_childs_output = each.fingerprint(), is_a_childs(1, 2)
+            has_own_lock = any(lock.kind != "POSIX" for lock in each.locks)
+            each.is_shared = each.is_childs_output or (has_own_lock and is_a_childs(each.number))
+            # A new opening shares no lock and no offset.
+            return each.is_shared or (each.is_nameless_file and each.reopen())
+        if each.target.startswith("socket:"):
             each.watch = self._sockets.watch(each.number)
             each.note_socket()
-        return each.watch is not None
+            each.is_shared = bool(each.listening) and is_a_childs(each.number)
+        elif self._pipes and _is_channel(each.number, each.target):
+            each.watch = self._pipes.watch(each.number, each.flags)
+        return each.is_shared or each.watch is not None
 
     def _wait_for_new_stamp(self) -> None:
         """A write in the same tick of the clock as the last one would not change a file's time."""
@@ -190,7 +203,8 @@ class UserDescriptors(Participant):
         self._patches.callback(self._pipes.close)
         self._patches.callback(os.close, self.closings)
         for owner in (os, socket.socket, Connection):
-            self._patches.replace(owner, "close", self._closing_here_too(owner.close))
+            close = self._closing_here_too(owner.close)
+            self._patches.replace(owner, "close", LikeBuiltin(close) if owner is os else close)
 
     def _closing_here_too(self, stock: Callable[..., None]) -> Callable[..., None]:
         """The other end may be in this very thread's hands, and be looked at right away."""
@@ -205,7 +219,6 @@ class UserDescriptors(Participant):
             if self.snapshot and number in self._channels:
                 self._wait_for_close(number, self.snapshot)
 
-        close.__module__ = "os" if stock is os.close else stock.__module__  # for pickle
         return close
 
     def _wait_for_close(self, number: int, snapshot: int) -> None:
@@ -214,3 +227,24 @@ class UserDescriptors(Participant):
             os.eventfd_write(self.closings, 1)
             while descriptors.target_of(snapshot, number) == target and time.monotonic() < give_up:
                 time.sleep(0.0001)
+
+
+def _is_channel(number: int, target: str) -> bool:
+    with contextlib.suppress(OSError):
+        return target.startswith(_CHANNELS) or stat.S_ISFIFO(os.fstat(number).st_mode)
+    return False
+
+
+def _may_wake_a_loop(number: int) -> bool:
+    with contextlib.suppress(OSError), borrowed(number) as each:
+        return not (os.get_blocking(number) or each.getsockname() or each.getpeername())
+    return False
+
+
+def _children_of(kernel: int, kernels_parent: int) -> list[int]:
+    """Also those of earlier kernels, which now have its parent."""
+    found, threads = set[int](), [(kernel, each) for each in procfs.thread_ids(kernel)]
+    for pid, thread in [*threads, (kernels_parent, kernels_parent)]:
+        with contextlib.suppress(OSError):
+            found.update(map(int, procfs.read(f"/proc/{pid}/task/{thread}/children").split()))
+    return sorted(found - {kernel, os.getpid()})

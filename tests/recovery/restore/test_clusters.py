@@ -1,4 +1,4 @@
-"""Spark and Ray after a recovery. They probe outside addresses, so they get their own network."""
+"""Clusters after a recovery. They probe outside addresses, so they get their own network."""
 
 import os
 import shutil
@@ -48,6 +48,19 @@ def ray(kernel):
     kernel.run("ray.shutdown()")
 
 
+def dask(kernel):
+    start = "client = Client(n_workers=1, dashboard_address=None); future = client.submit(abs, -1)"
+    kernel.run(f"from distributed import Client; {start}; future.result()")
+    assert (
+        recover(kernel, "crash").says_of("client")
+        == "(its library's threads are gone). Make it again."
+    )
+    uses = ("client.submit(abs, -1)", "future.result()")
+    assert [kernel.attempt(use).ename for use in uses] == ["DeviceLost"] * 2
+    kernel.run(start)
+    assert kernel.value("future.result(), client.close()") == (1, None)
+
+
 def run_here(case, folder):
     with Kernel(folder) as kernel:
         globals()[case](kernel)
@@ -69,3 +82,8 @@ def test_a_spark_session_goes_on_with_its_frames_and_accumulators(tmp_path):
 @needs("ray")
 def test_ray_is_named_and_can_be_started_again(tmp_path):
     run_apart("ray", tmp_path)
+
+
+@needs("distributed")
+def test_a_dask_client_is_named_and_raises_and_a_new_one_works(tmp_path):
+    run_apart("dask", tmp_path)

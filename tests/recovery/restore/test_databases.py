@@ -18,7 +18,8 @@ wal, closed = connect('wal'), connect('closed')
 busy = connect('busy'); busy.execute('insert into t values (1)')
 sqlite3.register_converter('twice', lambda text: text * 2)
 memory = connect(':memory:', 'create table c(v twice)', "insert into c select 'a'", detect_types=1)
-memory.execute('pragma foreign_keys = on'); memory.row_factory = sqlite3.Row
+memory.executescript('pragma foreign_keys = on; pragma case_sensitive_like = on')
+memory.row_factory = sqlite3.Row
 memory.create_function('mine', 1, int); cursor = memory.cursor()
 reader = sqlite3.connect('file:plain?mode=ro', uri=True)
 reader.execute('select * from t').fetchall()
@@ -27,7 +28,9 @@ def add(db): db.execute('insert into t values (1)'); db.commit()
 DUCKDB = """
 import duckdb
 duck = duckdb.connect('duck')
-duck.execute('create table t as select 0 n; create temp table own as select 5')
+duck.execute('create table t as select 0 n; create temp table own(n int primary key)')
+duck.execute('insert into own values (5); set variable mine = 7')
+duckdb.execute("copy (from range(1000000)) to 'numbers.parquet'")
 duck.execute("set default_order = 'DESC'"); held = {'cursor': duck.cursor()}
 duck_memory = duckdb.connect(); duck_memory.execute('create table t as select 0 n')
 duck_cursor = duck_memory.cursor(); duckdb.sql('create table shared as select 7')
@@ -67,7 +70,7 @@ class TestLeftAlone:
     def test_sqlite_in_memory_has_its_tables_and_options(self, kernel):
         assert kernel.value("cursor.execute('select * from t').fetchone()['n']") == 0
         assert kernel.value("memory.execute('pragma foreign_keys').fetchone()[0]") == 1
-        kernel.run("sqlite3.register_converter('twice', lambda text: text * 2)")
+        assert kernel.value("memory.execute('select ? like ?', 'aA').fetchone()[0]") == 0
         assert kernel.value("memory.execute('select v from c').fetchone()[0]") == b"aa"
 
     @pytest.mark.parametrize("name", ["memory", "duck_memory"])
@@ -92,6 +95,17 @@ class TestLeftAlone:
             not works,
         )
         assert count(after, name) == 1 + works
+
+    def test_duckdb_has_its_constraints_and_variables(self, kernel):
+        assert (
+            kernel.attempt("duck.execute('insert into own values (5)')").ename
+            == "ConstraintException"
+        )
+        assert kernel.value("duck.execute('select getvariable(?)', ['mine']).fetchone()") == (7,)
+
+    def test_duckdb_has_threads_to_read_a_file_with(self, kernel):
+        query = "select count(distinct range) from 'numbers.parquet'"
+        assert kernel.value(f"duck_memory.execute({query!r}).fetchone()") == (10**6,)
 
     def test_duckdb_on_disk_goes_on_with_its_lock_and_settings(self, after):
         after.kernel.run("held['cursor'].execute('insert into t values (1)')")
@@ -157,14 +171,14 @@ list(run('create table t(n)')); use()
 @needs("optuna", "sqlalchemy")
 def test_sqlalchemys_pools_and_optuna_go_on_through_one_recovery_after_another(kernel):
     kernel.run(POOLED)
-    for way, during in (("force", "pass"), ("crash", "use()"), ("deep", "pass")):
+    for way, during in (("force", "pass"), ("crash", "use()"), ("deep", "pass"), ("deep", "pass")):
         after = recover(kernel, way, during)
         assert after.says_of("study") + after.says_of("engines") == ""
         assert kernel.run("use()").text == ""
     # The crashed cell's row in memory is rolled back.
-    assert kernel.value("list(run('select count(*) from t')), len(study.trials)") == ([5, 4], 10)
+    assert kernel.value("list(run('select count(*) from t')), len(study.trials)") == ([6, 5], 12)
     trials = "sqlite3.connect('study').execute('select count(*) from trials').fetchone()"
-    assert after.outside(f"import sqlite3; print(*{trials})") == "10"
+    assert after.outside(f"import sqlite3; print(*{trials})") == "12"
 
 
 @needs("psycopg", "sqlalchemy")

@@ -5,7 +5,7 @@ import pytest
 from tests.harness.recoveries import ROLLBACKS, needs, recover, recovered
 
 POOLS = """
-import concurrent.futures as futures, multiprocessing.pool, threading, time
+import concurrent.futures as futures, joblib, multiprocessing.pool, threading, time
 forking = multiprocessing.get_context('fork')
 pools = dict(
     threads=futures.ThreadPoolExecutor(1), processes=futures.ProcessPoolExecutor(1, forking),
@@ -14,6 +14,10 @@ pools = dict(
 done = pools['threads'].submit(abs, -7); done.result()
 tasks = [pools[kind].submit(time.sleep, 600) for kind in ('threads', 'processes') for _ in range(5)]
 result = pools['pool'].apply_async(time.sleep, [600]); promise = futures.Future()
+generators = [
+    joblib.Parallel(2, kind, return_as='generator')(joblib.delayed(time.sleep)(600) for _ in 'ab')
+    for kind in ('loky', 'threading')
+]
 with futures.ThreadPoolExecutor() as finished: pass
 while not (tasks[0].running() and tasks[5].running()): pass
 """
@@ -46,11 +50,25 @@ def test_unfinished_tasks_fail_at_once(after):
     errors = "{type(task.exception()).__name__ for task in futures.wait(tasks).done}"
     assert after.kernel.value(errors) == {"DeviceLost"}
     assert after.kernel.attempt("result.get()").ename == "DeviceLost"
+    assert [after.kernel.attempt(f"next(generators[{n}])").ename for n in (0, 1)] == [
+        "DeviceLost"
+    ] * 2
     assert not after.kernel.value("promise.done()")
 
 
 def test_a_finished_task_has_its_result(after):
     assert after.kernel.value("done.result()") == 7
+
+
+def test_pools_that_are_not_used_in_between_come_through_several_recoveries(kernel):
+    kernel.run(
+        "import multiprocessing; from concurrent.futures import ProcessPoolExecutor as Executor\n"
+        "pools = [multiprocessing.Pool(1), Executor(1)]; pools[1].submit(int).result()\n"
+        "with Executor() as finished: pass"
+    )
+    reports = [recover(kernel, way).report for way in ("crash", "deep", "deep")]
+    assert [report for report in reports if "Lost" in report or "trouble" in report] == []
+    assert kernel.value("[list(pool.map(abs, [-1])) for pool in pools]") == [[1], [1]]
 
 
 LOADER = """

@@ -6,7 +6,7 @@ from tests.harness.recoveries import ROLLBACKS, needs, recover, recovered
 
 THREADS = """
 import asyncio, http.server, queue, threading, time, urllib.request, zmq
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 def start(target, *args, name=None):
     (thread := threading.Thread(target=target, args=args, name=name, daemon=True)).start()
     return thread
@@ -21,6 +21,7 @@ holder = start(hold, name='holder'); ThreadPoolExecutor().submit(task); ready.wa
 jobs, done = queue.Queue(), []
 def serve():
     while True: done.append(jobs.get()); jobs.task_done()
+promise = Future(); start(lambda: promise.set_result(time.sleep(600)))
 start(serve); jobs.put(1); jobs.join()
 loop = asyncio.new_event_loop(); looping = start(loop.run_forever)
 async def echo(reader, writer):
@@ -63,9 +64,15 @@ def test_a_lock_that_a_cell_holds_stays_held(after):
 
 def test_waiting_for_it_raises_until_it_has_been_started_again(after, kernel):
     assert "Start that again" in after.says_of("jobs")
+    kernel.run("(pool := ThreadPoolExecutor()).submit(int).result()")  # an idle worker is no help
     assert kernel.attempt("jobs.put(2); jobs.join()").ename == "DeviceLost"
     kernel.run("start(serve); jobs.join(); jobs.put(3); jobs.join()")
     assert kernel.value("done") == [1, 2, 3]
+
+
+def test_a_future_that_it_was_to_complete_fails(after):
+    assert after.says_of("promise")
+    assert after.kernel.attempt("promise.result()").ename == "DeviceLost"
 
 
 def test_an_event_loops_thread_runs_again(after, kernel):

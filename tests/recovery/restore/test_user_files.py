@@ -11,18 +11,22 @@ from tests.harness.stuck import roll_back
 from tests.harness.waiting import wait_until
 
 FILES = """
-import csv, dbm.dumb, fcntl, gzip, logging, shelve, socket, sys, tempfile, numpy as np
+import csv, dbm.dumb, fcntl, gzip, logging, os, shelve, socket, sys, tempfile, numpy as np
 open('input', 'w').write('one\\ntwo\\nthree\\n')
 source = open('input', 'rb', buffering=0); source.readline()
 lines = open('input'); next(lines)
+open('accents', 'w', newline='').writelines(f'{n},é\\r\\n' for n in range(5000))
+accents = open('accents'); [next(accents) for _ in range(1500)]
 log = open('log', 'a'); log.write('before\\n')
-out = open('out', 'w'); out.write('before\\n')
+out = open('out', 'w'); out_number = out.fileno(); out.write('before\\n')
 table = open('table', 'w', newline=''); rows = csv.writer(table, delimiter=';'); rows.writerow('ab')
 logging.basicConfig(filename='logging', filemode='w', format='%(message)s')
 logging.error('before')
 mapped = np.memmap('map', 'u1', 'w+', shape=3)
 scratch = tempfile.TemporaryFile(); scratch.write(b'before ')
-ours, theirs = socket.socketpair()
+ours, theirs = socket.socketpair(); theirs.settimeout(60)
+os.mkfifo('fifo'); fifo = open('fifo', 'r+b', 0); fifo.write(b'waiting')
+bare = os.open('bare', os.O_CREAT | os.O_WRONLY); fcntl.flock(bare, fcntl.LOCK_EX)
 server = socket.create_server(('127.0.0.1', 0))
 client = socket.create_connection(server.getsockname())
 served, _ = server.accept(); served.send(b'waiting')
@@ -64,6 +68,16 @@ class TestFilesThatTheCellLeftAlone:
     def test_a_writer_goes_on_and_its_buffer_is_written_once(self, kernel, name):
         kernel.run(f"{name}.write('after\\n'); {name}.close()")
         assert (kernel.folder / name).read_text() == "before\nafter\n"
+
+    def test_a_text_reader_that_has_read_ahead_is_where_it_was(self, kernel):
+        assert kernel.value("list(accents)") == [f"{n},é\n" for n in range(1500, 5000)]
+
+    def test_a_named_pipe_goes_on(self, kernel):
+        assert kernel.value("fifo.read(9)") == b"waiting"
+
+    def test_a_bare_descriptor_goes_on_with_its_lock(self, after):
+        assert after.kernel.value("os.write(bare, b'7')") == 1
+        assert after.outside(IS_LOCKED.format("flock", "bare")) == "locked"
 
     def test_a_csv_writer_goes_on(self, kernel):
         kernel.run("rows.writerow('cd'); table.close()")
@@ -136,6 +150,10 @@ class TestFilesThatTheCellUsed:
         kernel.run("mapped[1] = 2; mapped.flush()")
         assert (kernel.folder / "map").read_bytes() == b"\1\2\0"
 
+    def test_no_number_of_a_closed_one_is_given_to_another_file(self, kernel):
+        kernel.run("later = [os.open(os.devnull, os.O_RDONLY) for _ in range(100)]")
+        assert not kernel.value("out_number in later")
+
     def test_any_other_writer_raises_and_keeps_what_the_cell_wrote(self, kernel):
         assert kernel.attempt("out.write('stale')").ename == "ValueError"
         assert (kernel.folder / "out").read_text() == "before\nduring\n"
@@ -182,6 +200,27 @@ def test_a_process_that_waits_for_a_lock_gets_it_only_in_a_crash(kernel, way):
         finally:
             waiter.kill()
     assert ("another process has taken" in said, is_closed) == (way == "crash",) * 2
+
+
+SHARED_WITH_CHILDREN = """
+import fcntl, multiprocessing, socket, subprocess, time
+held = open('lock', 'w'); fcntl.flock(held, fcntl.LOCK_EX)
+server = socket.create_server(('127.0.0.1', 0))
+multiprocessing.get_context('fork').Process(target=time.sleep, args=[600], daemon=True).start()
+output = open('output', 'w'); log = open('log', 'a'); log.write('buffered ');
+job = subprocess.Popen('cat', stdin=subprocess.PIPE, stdout=output)
+"""
+
+
+def test_what_is_shared_with_another_process_goes_on_after_a_crash(kernel):
+    kernel.run(SHARED_WITH_CHILDREN)
+    after = recover(kernel, "crash", "subprocess.run('printf other >> log', shell=True)")
+    assert "Not kept" not in after.report
+    kernel.run("job.communicate(b'child '); output.write('kernel'); output.close(); log.close()")
+    kernel.run("with socket.create_connection(server.getsockname()): server.accept()")
+    assert (kernel.folder / "output").read_text() == "child kernel"
+    assert (kernel.folder / "log").read_text() == "otherbuffered "
+    assert not kernel.value("held.closed")
 
 
 @needs("filelock")

@@ -24,6 +24,24 @@ def test_closing_a_pipe_is_seen_at_its_other_end(shared):
     assert shared.value("echo") == b"EOF arrived"
 
 
+def test_closing_one_end_of_a_pair_is_seen_at_once(shared):
+    shared.run("import os; reader, writer = os.pipe(); ours, theirs = socket.socketpair()")
+    look = "os.set_blocking(reader, False); theirs.setblocking(False)"
+    beside_a_snapshot(shared, f"{look}; os.close(writer); pipe = os.read(reader, 1)")
+    beside_a_snapshot(shared, "ours.close(); pair = theirs.recv(1)")
+    assert shared.value("pipe, pair") == (b"", b"")
+
+
+def test_the_functions_of_os_that_are_replaced_neither_bind_nor_fail_to_pickle(shared):
+    shared.run("import os, pickle; ends = os.pipe()")
+    shared.run("class Holder: close, waitpid = os.close, os.waitpid\nHolder().close(ends[0])")
+    assert shared.attempt("Holder().waitpid(1, 0)").ename == "ChildProcessError"
+    assert (
+        shared.value("[pickle.loads(pickle.dumps(f)) is f for f in (os.close, os.waitpid)]")
+        == [True] * 2
+    )
+
+
 def test_closing_a_server_frees_its_port(shared):
     shared.run("server = socket.create_server(('127.0.0.1', 0)); address = server.getsockname()")
     beside_a_snapshot(shared, "server.close(); socket.create_server(address).close()")

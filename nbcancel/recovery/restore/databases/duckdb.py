@@ -37,7 +37,8 @@ _SETTINGS = "select name, value from duckdb_settings() where value is not null"
 _SESSIONS_OWN = """select view_name from duckdb_views() where temporary and not internal
 union select function_name from duckdb_functions() where database_name in ('temp', 'system')"""
 _EXTENSIONS = "select extension_name from duckdb_extensions() where loaded"
-_TEMPORARY_TABLES = "select table_name from duckdb_tables() where temporary"
+_TEMPORARY_TABLES = "select table_name, sql from duckdb_tables() where temporary order by table_oid"
+_VARIABLES = "select name, value, type from duckdb_variables()"
 # They follow from the database, or from what has been done with it.
 _NOT_SETTINGS = ("access_mode", "temp_directory", "schema", "search_path", "allowed_")
 _COPY, _MARKER = "nbcancel_copy", "nbcancel_marker"
@@ -80,6 +81,8 @@ class DuckDBConnections(Participant):
                 return _closed, ()
             if _is_in_transaction(connection):
                 raise pickle.PicklingError("it has a transaction that is not committed")
+            if recovery.from_snapshot and not (recovery.is_forecast or recovery.kernel_lives):
+                _renew_threads(connection)
             instance = next((i for c, i in instances if _share_instance(c, connection)), None)
             if instance is None:
                 instances.append((connection, instance := _Instance.of(connection, recovery)))
@@ -97,8 +100,14 @@ class DuckDBConnections(Participant):
         return {}
 
     def after_recovery(self, recovery: Recovery) -> None:
-        if recovery.restarts or not (stale := _cut(recovery)):
+        if recovery.restarts:
             return
+        if stale := _cut(recovery):
+            self._connect_again(stale, recovery)
+        for connection in _connections():
+            _unless_stuck(_renew_threads, connection)
+
+    def _connect_again(self, stale: list[Any], recovery: Recovery) -> None:
         paths, default = {path for each in stale for path in _paths(each)}, _default()
         files = [each for each in recovery.cut.values() if each.main_file in paths]
         recipes = []
@@ -190,19 +199,26 @@ class _Session:
 
     settings: dict[str, str]
     place: str
-    tables: list[str]
+    #: Each temporary table's name, and the statement that makes it.
+    tables: dict[str, str]
     contents: bytes
     extensions: list[Any]
+    variables: list[Any]
 
     @staticmethod
     def of(connection: Any, recovery: Recovery) -> _Session:
-        tables = [_quoted(name) for (name,) in _ask(connection, _TEMPORARY_TABLES)]
+        tables = {_quoted(name): sql for name, sql in _ask(connection, _TEMPORARY_TABLES)}
         copies = [f"create table {_COPY}.{table} as from temp.main.{table}" for table in tables]
         contents = _saved(connection, copies, recovery) if tables else b""
         (place,) = _ask(connection, "select current_database(), current_schema()")
         settings = dict(_ask(connection, _SETTINGS))
         return _Session(
-            settings, ".".join(map(_quoted, place)), tables, contents, _ask(connection, _EXTENSIONS)
+            settings,
+            ".".join(map(_quoted, place)),
+            tables,
+            contents,
+            _ask(connection, _EXTENSIONS),
+            _ask(connection, _VARIABLES),
         )
 
 
@@ -210,14 +226,25 @@ def _connect(instance: _Instance, session: _Session) -> Any:
     made = instance.connect()
     _load_extensions(made, session.extensions)
     made.execute(f"use {session.place}")
-    copies = [f"create temp table {table} as from {_COPY}.{table}" for table in session.tables]
-    _load(made, session.contents, copies)
+    copies = [f"insert into temp.main.{table} from {_COPY}.{table}" for table in session.tables]
+    _load(made, session.contents, [*session.tables.values(), *copies])
+    for name, value, kind in session.variables:
+        made.execute(f"set variable {_quoted(name)} = cast(? as {kind})", [value])
     for name, value in session.settings.items() - set(_ask(made, _SETTINGS)):
         if not name.startswith(_NOT_SETTINGS):
             with suppress_and_log():  # it may belong to an extension that is not loaded
                 made.execute(f"set {_quoted(name)} = {_literal(value)}")
     _drop_result(made)
     return made
+
+
+def _renew_threads(connection: Any) -> None:
+    """Reading a file would wait for the lost ones for ever. A new number of them replaces all."""
+    with contextlib.closing(connection.cursor()) as cursor:
+        settings = dict(_ask(cursor, _SETTINGS))
+        for name in sorted(settings.keys() & {"threads", "async_threads"}):
+            for count in (1 if name == "threads" else 0, settings[name]):
+                cursor.execute(f"set {name} = {int(count)}; select 1")
 
 
 def _drop_result(connection: Any) -> None:

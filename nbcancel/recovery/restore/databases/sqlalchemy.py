@@ -6,6 +6,7 @@ import inspect
 import pickle
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from nbcancel._util import Loss, Participant, Recovery, Stage, suppress_and_log
@@ -58,6 +59,8 @@ def _answers(connection: Any) -> bool:
 
 
 def _reduce(engine: Any) -> Any:
+    if type(given := engine.pool._creator) is _GivenConnection:
+        return _engine, (engine.url, given.options, given.connection)
     pool, made = engine.pool, inspect.getclosurevars(engine.pool._creator).nonlocals
     events = [*engine.dispatch._event_descriptors, *pool.dispatch._event_descriptors]
     homes = {str(getattr(listener, "__module__", "")) for event in events for listener in event}
@@ -83,7 +86,18 @@ def _reduce(engine: Any) -> Any:
     return _engine, (engine.url, options, in_memory)
 
 
+@dataclass
+class _GivenConnection:
+    """The creator of an engine whose database in memory has come through a restart."""
+
+    options: dict[str, Any]
+    connection: Any
+
+    def __call__(self) -> Any:
+        return self.connection
+
+
 def _engine(url: Any, options: dict[str, Any], in_memory: Any) -> Any:
     __import__("sqlalchemy")
-    first = {"creator": lambda: in_memory} if in_memory is not None else {}
+    first = {"creator": _GivenConnection(options, in_memory)} if in_memory is not None else {}
     return sys.modules["sqlalchemy"].create_engine(url, **options, **first)

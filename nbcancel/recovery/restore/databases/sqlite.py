@@ -66,6 +66,10 @@ class SqliteConnections(Participant):
         }
         return {kind: table[name] for name in table for kind in imported(name)}
 
+    def unnamed_values(self, recovery: Recovery) -> dict[str, object]:
+        registered = _Registered() if imported(_CONNECTION) else None
+        return {"sqlite3's converters and adapters": registered} if registered else {}
+
     def after_recovery(self, recovery: Recovery) -> None:
         if recovery.restarts:
             return
@@ -153,6 +157,8 @@ class _Recipe:
                     if kind == "table" and (rows := _rows(connection, table)):
                         marks = ", ".join("?" * len(rows[0]))
                         setup.append((f"insert into {table} values ({marks})", rows))
+        if _ask(connection, "select 'a' like 'A'") == [(0,)]:
+            setup.append(("pragma case_sensitive_like = on", []))
         for pragma in _PRAGMAS.split():
             setup += [
                 (f"pragma {pragma} = {v}", []) for (v,) in _ask(connection, f"pragma {pragma}")
@@ -181,6 +187,31 @@ class _Recipe:
         for name, value in self.attributes.items():
             setattr(connection, name, value)
         return connection
+
+
+class _Registered:
+    """Pickles as the calls that register the converters and adapters which sqlite3 has not."""
+
+    def __init__(self) -> None:
+        tables = sys.modules["sqlite3"].converters, sys.modules["sqlite3"].adapters
+        self._own = [
+            {key: f for key, f in each.items() if getattr(f, "__module__", "") != "sqlite3.dbapi2"}
+            for each in tables
+        ]
+
+    def __bool__(self) -> bool:
+        return any(self._own)
+
+    def __reduce__(self) -> Any:
+        return _register, tuple(self._own)
+
+
+def _register(converters: dict[str, Any], adapters: dict[Any, Any]) -> None:
+    sqlite3 = __import__("sqlite3")
+    for name, converter in converters.items():
+        sqlite3.register_converter(name, converter)
+    for (kind, _), adapter in adapters.items():
+        sqlite3.register_adapter(kind, adapter)
 
 
 class _Fields(ctypes.Structure):
@@ -313,10 +344,15 @@ def _not_carried(connection: Any) -> list[Loss]:
     losses = []
     with suppress_and_log(), contextlib.closing(sys.modules["sqlite3"].connect(":memory:")) as new:
         for pragma, column in (("function_list", 0), ("collation_list", 1)):
+            # A function's row tells one that overrides a built-in. A collation's has its rank.
             had, has = (
-                {row[column] for row in _ask(c, f"pragma {pragma}")} for c in (connection, new)
+                {row[column:] for row in _ask(c, f"pragma {pragma}")} for c in (connection, new)
             )
-            if own := had - has - {"regexp"}:  # which SQLAlchemy adds again
+            if own := {row[0] for row in had - has} - {
+                "regexp",
+                "floor",
+                "like",
+            }:  # which come back
                 what = f"its own {pragma.removesuffix('_list')}s {', '.join(sorted(own))}"
                 losses.append(Loss(what, "Create them again.", connection))
         if connection.in_transaction and not any(_files(connection).values()):
