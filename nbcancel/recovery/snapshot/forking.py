@@ -92,7 +92,7 @@ class Forker(Participant):
         gc.disable()
         try:
             with self._around_fork():
-                must_wait = self._must_wait(kept)
+                must_wait = self._must_wait({*kept, ours.fileno(), theirs.fileno()})
                 child = fork_unnoticed()
             must_wait |= bool(native_threads.in_doubt)
             why = _why_no_rollback(runtimes)

@@ -215,8 +215,10 @@ class UserDescriptors(Participant):
             number = fd if type(fd) is int else -1
             with contextlib.suppress(OSError, AttributeError):
                 number = fd.fileno()
+            target = self._channels.get(number) if self.snapshot else None
+            is_held = target and descriptors.target_of(os.getpid(), number) == target
             stock(fd)
-            if self.snapshot and number in self._channels:
+            if is_held:
                 self._wait_for_close(number, self.snapshot)
 
         return close

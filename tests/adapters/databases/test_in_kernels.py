@@ -16,6 +16,7 @@ DUCKDB_QUERY = "select sum(a.range * b.range % 7) from range(10000000) a, range(
 pytestmark = pytest.mark.skipif(not find_spec("duckdb"), reason="needs DuckDB")
 
 CELL = """
+{name} = True
 import sqlite3, duckdb
 from tests.adapters.ways import announce_when_stuck
 db = {library}.connect(':memory:')
@@ -53,14 +54,16 @@ def shared_kernel(tmp_path_factory):
     ],
 )
 def test_a_query_stops_and_its_clean_up_runs(shared_kernel, library, magic, how):
-    shared_kernel.wait_until(lambda: not shared_kernel.buttons("Cancel"), "earlier buttons to go")
-    cell = shared_kernel.start(magic + CELL.format(library=library, query=QUERIES[library]))
+    name = f"{library}_by_{how}"  # the button of the cell before may be drawn late
+    cell = shared_kernel.start(
+        magic + CELL.format(name=name, library=library, query=QUERIES[library])
+    )
     if how != "deadline":
         cell.wait_for("querying")
     if how == "stop":
         shared_kernel.stop()
     elif how == "button":
-        shared_kernel.click("Cancel")
+        shared_kernel.click("Cancel", of=name)
     assert cell.wait().ename == ("DeadlineExceeded" if how == "deadline" else "Cancelled")
     assert cell.stdout.replace("querying", "").strip() == "cleaned up [(7,)]"
     assert "interrupted" not in cell.traceback.lower()

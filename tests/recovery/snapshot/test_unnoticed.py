@@ -32,6 +32,11 @@ def test_closing_one_end_of_a_pair_is_seen_at_once(shared):
     assert shared.value("pipe, pair") == (b"", b"")
 
 
+def test_without_a_pipe_or_a_connection_of_the_users_no_close_is_hooked(each_kernel):
+    each_kernel.run("import os, subprocess; subprocess.run('true');")
+    assert each_kernel.value("type(os.close).__name__") == "builtin_function_or_method"
+
+
 def test_the_functions_of_os_that_are_replaced_neither_bind_nor_fail_to_pickle(shared):
     shared.run("import os, pickle; ends = os.pipe()")
     shared.run("class Holder: close, waitpid = os.close, os.waitpid\nHolder().close(ends[0])")
