@@ -44,6 +44,7 @@ from .live_objects import disable, find, imported
 _NEWS_SECONDS = 2.0
 _LOOK_SECONDS = 0.005
 _SEMAPHORE = "multiprocessing.synchronize:Semaphore"
+_PIDFD_OPEN = 434
 _AGAIN = "Make it again."
 
 
@@ -278,9 +279,9 @@ def _process(name: str, daemon: bool, pid: int, code: int | None) -> Any:
 
     process: Any = multiprocessing.Process(name=name, daemon=daemon)
     child: Any = Popen.__new__(Popen)
-    try:
-        sentinel = os.pidfd_open(pid) if code is None else os.eventfd(1)
-    except ProcessLookupError:
+    # By its number, as some builds of Python lack ``os.pidfd_open``.
+    sentinel = ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0) if code is None else -1
+    if sentinel < 0:
         sentinel = os.eventfd(1)  # which is as ready as that of a process that has ended
     closer = Finalize(child, os.close, (sentinel,))
     vars(child).update(pid=pid, returncode=code, sentinel=sentinel, finalizer=closer)
