@@ -29,6 +29,7 @@ from nbcancel._util import (
 )
 from nbcancel.cancel import DeviceLost, frames, interrupts, transparent, unowned
 from nbcancel.recovery.snapshot.forking import users_threads
+from nbcancel.variables import origins
 
 from . import event_loops, servers
 from .live_objects import disable, find, reach
@@ -180,7 +181,7 @@ class UserThreads(Participant):
     def _without_helpers(self, recovery: Recovery) -> list[Loss]:
         """A library's objects that hold one of its lost threads, and would wait for it."""
         helpers = {id(thread): _package(_target(thread)) for thread in self._lost(recovery)}
-        libraries = {*helpers.values()} - {"__main__", *sys.stdlib_module_names}
+        libraries = set(filter(origins.is_library, helpers.values())) - sys.stdlib_module_names
         found = find(recovery, *_DASKS_CLIENTS) if _DASK in libraries else []
         for value in list(self._namespace.values()):
             package = _package(type(value))

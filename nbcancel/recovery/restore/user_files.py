@@ -47,7 +47,7 @@ class UserFiles(Participant):
     def judge(self, recovery: Recovery, *, after_flush: bool = False) -> set[str]:
         """Add to ``recovery.cut``, and return the files in it. Only ``after_flush`` alters more.
 
-        A flush of the old kernel's also writes what was buffered before the cell. That is no use.
+        The old kernel's flush also writes what was buffered before the cell, which does not count.
         """
         going = [each for each in self._held.all.values() if each.number not in recovery.cut]
         if not going:

@@ -33,6 +33,8 @@ _PARQUET, _EXCEL = "pyarrow.parquet:ParquetWriter", "pandas:ExcelWriter"
 _ARROW = ("pyarrow.ipc:RecordBatchFileWriter", "pyarrow.ipc:RecordBatchStreamWriter")
 _ZIP_MEMBER_WRITER = "zipfile:_ZipWriteFile"
 _FINAL = "it is closed properly, but cannot be added to: begin a new file"
+_USED = "the abandoned cell may have used it: open it again"
+_HDF5_SECONDS = 1.0
 # Each may write through one that comes later.
 _OUTERMOST_FIRST = (_EXCEL, _PARQUET, _HDF5, _ZIP, _TAR, *COMPRESSORS)
 _ZIP_MAGIC = b"PK\3\4"
@@ -45,15 +47,15 @@ class Writers(Participant):
     stage = Stage.OBJECTS
 
     def losses(self, recovery: Recovery) -> list[Loss]:
+        if recovery.restarts:
+            return []
         losses = []
-        for writer, file in [] if recovery.restarts else _cut(recovery):
+        for writer, file in _cut(recovery):
             recovery.explained.add(file.number)
             what = f"its file {shortest(file.target)} has changed since the cell began"
             is_final = isinstance(writer, (*imported(_PARQUET),))
             remedy = "Write the rest to a new file." if is_final else "Open it again, to append."
             losses.append(Loss(what, remedy, writer, is_always_told=True))
-        if recovery.restarts:
-            return []
         what, remedy = "its file has changed since the cell began", "Write the rest to a new file."
         has_cut_files = any(each.before for each in recovery.cut.values())
         opaque = _opaque(recovery, recovery.used_by_cell) if has_cut_files else []
@@ -66,7 +68,7 @@ class Writers(Participant):
                 file = recovery.cut.get(number) or recovery.files.get(number)
                 path = file.target if file else descriptors.target_of(os.getpid(), number)
                 if number in recovery.cut:
-                    raise pickle.PicklingError("the abandoned cell may have used it: open it again")
+                    raise pickle.PicklingError(_USED)
                 return (
                     reduce(writer, path)
                     if path and os.path.isfile(path)
@@ -75,12 +77,18 @@ class Writers(Participant):
 
             return reduce_open
 
-        # Each ``item.file`` is a new object, and opening a file twice would take two closes.
-        first = {file.id.fileno: file for file in reversed(find(recovery, _HDF5)) if file.id.valid}
-
         def reduce_in_hdf5(item: Any) -> Any:
-            file = item.id.valid and item.name and first.get(item.id.fileno)
-            return (operator.getitem, (file, item.name)) if file else NotImplemented
+            """Each ``item.file`` is a new object, and a file opened twice takes two closes."""
+            if not (item.id.valid and item.name):
+                return NotImplemented
+            files = (each for each in find(recovery, _HDF5) if each.id.valid)
+            file = next((each for each in files if each.id.fileno == item.id.fileno), None)
+            return operator.getitem, (item.file if file is None else file, item.name)
+
+        def reduce_shelf(index: Any) -> Any:
+            if recovery.kernel_lives or any(it.thing is index for it in _stale_shelves(recovery)):
+                raise pickle.PicklingError(_USED)
+            return NotImplemented
 
         table = {_ZIP: _reduce_zip, _TAR: _reduce_tar, _HDF5: _reduce_hdf5, _EXCEL: _reduce_excel}
         table |= {_PARQUET: _refuse_parquet} | dict.fromkeys(COMPRESSORS, _reduce_compressor)
@@ -93,6 +101,7 @@ class Writers(Participant):
         found |= {
             k: partial(_refuse, why) for name, why in refusals.items() for k in imported(name)
         }
+        found |= dict.fromkeys(imported("dbm.dumb:_Database"), reduce_shelf)
         return found | dict.fromkeys(imported("h5py:Group", "h5py:Dataset"), reduce_in_hdf5)
 
     def before_recovery(self, recovery: Recovery) -> None:
@@ -166,8 +175,8 @@ def _number(writer: Any, recovery: Recovery) -> int:
     """The descriptor that it writes to or reads from, or -1."""
     state = vars(writer)
     with contextlib.suppress(Exception):
-        if "_id" in state:
-            return int(writer.id.get_vfd_handle()) if writer.id.valid else -1
+        if "_id" in state:  # a stuck thread may hold h5py's one lock
+            return int(run_with_timeout(_HDF5_SECONDS, lambda: writer.id.get_vfd_handle()))
         if "is_open" in state:
             return _number_of_parquet(writer, recovery) if writer.is_open else -1
         if "_handles" in state:

@@ -183,6 +183,12 @@ def test_a_file_that_the_cell_overwrote_in_place_is_not_written_again(kernel, wa
     assert (kernel.folder / "out").read_bytes() == b"new"
 
 
+def test_a_shelf_that_the_cell_changed_does_not_come_through_a_restart(kernel):
+    kernel.run("import dbm.dumb, shelve; shelf = shelve.Shelf(dbm.dumb.open('shelf'))")
+    assert "open it again" in recover(kernel, "move", "shelf['during'] = 1").says_of("shelf")
+    assert kernel.value("list(dbm.dumb.open('shelf'))") == [b"during"]
+
+
 @pytest.mark.parametrize("way", ROLLBACKS)
 def test_a_process_that_waits_for_a_lock_gets_it_only_in_a_crash(kernel, way):
     kernel.run("import fcntl; held = open('lock', 'w'); fcntl.flock(held, fcntl.LOCK_EX)")

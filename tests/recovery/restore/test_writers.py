@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness.recoveries import RESTARTS, ROLLBACKS, needs, recover, recovered
+from tests.harness.stuck import FREES_THE_GIL, force
 
 pytestmark = needs("h5py", "openpyxl", "pyarrow", "xlsxwriter")
 
@@ -107,3 +108,8 @@ def test_a_zip_with_a_member_half_written_keeps_the_others(kernel, way, members)
     after = recover(kernel, way, "member = archive.open('b', 'w'); member.write(b'x' * 10**5)")
     kernel.run("archive.close()" if way == "deep" else "pass")
     assert after.outside("import zipfile; print(zipfile.ZipFile('a.zip').namelist())") == members
+
+
+def test_a_cell_that_is_stuck_with_h5pys_lock_can_be_forced_without_a_snapshot(kernel):
+    kernel.run("%config NbCancel.snapshot = 'off'\nimport h5py; file = h5py.File('a.h5', 'w')")
+    assert "file (" in force(kernel, "h5py._objects.phil.acquire()", FREES_THE_GIL).stderr
