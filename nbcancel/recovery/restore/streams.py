@@ -43,7 +43,7 @@ def take_buffered(recovery: Recovery, number: int, offset: int) -> bytes:
     with at_scratch(number):
         os.lseek(number, offset, os.SEEK_SET)
         if not flush(recovery, {number}):
-            empty_buffers(recovery, {number})  # a lost thread holds the lock of one
+            raise TimeoutError("a lost thread holds the lock of one")
         return os.pread(number, max(os.fstat(number).st_size - offset, 0), offset)
 
 

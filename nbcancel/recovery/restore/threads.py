@@ -79,6 +79,10 @@ class UserThreads(Participant):
                 self._runs_notebook.add(thread)
         return set()
 
+    @property
+    def were_running(self) -> bool:
+        return bool(self._at_fork)
+
     def in_use(self, recovery: Recovery) -> dict[int, Any]:
         """By id, what the lost threads and the running tasks of thread pools had in their hands."""
         items = find(recovery, "concurrent.futures.thread:_WorkItem")

@@ -83,8 +83,18 @@ class UserFiles(Participant):
         self.judge(recovery, after_flush=True)
         self._held.stop_watching()
         going = [d for d in self._held.all.values() if d.number not in recovery.cut and not d.watch]
-        unwritten = {each.number: _unwritten(each, recovery) for each in going if _has_grown(each)}
-        opened = [d for d in going if d.reopen(originals.get(d.number) if d.locks else None)]
+        grown = list(filter(_has_grown, going))
+        if grown and self._threads.were_running:
+            # One may hold a buffer's lock for good. It has gone on to write what that held.
+            logs = (vars(each).get("stream") for each in find(recovery, logging.FileHandler))
+            theirs = {*map(number_of, logs), *self._threads.descriptors_in_use(recovery)}
+            streams.empty_buffers(recovery, theirs & {each.number for each in grown})
+        unwritten = {}
+        for each in grown:
+            with contextlib.suppress(TimeoutError):
+                unwritten[each.number] = _unwritten(each, recovery)
+        ready = (each for each in going if each not in grown or each.number in unwritten)
+        opened = [d for d in ready if d.reopen(originals.get(d.number) if d.locks else None)]
         for original in originals.values():
             os.close(original)
         for each in opened:

@@ -77,7 +77,9 @@ class UserDescriptors(Participant):
             time.clock_gettime(_CLOCK_REALTIME_COARSE),
         )
         self._kept, self._parent = kept, os.getppid()
-        self._channels = {n: target for n, target in users.items() if _is_channel(n, target)}
+        # Once more, as ZeroMQ may have connected a socket of the kernel's since.
+        channels = (each for each in users.items() if _is_channel(*each))
+        self._channels = dict(each for each in channels if not self._is_plumbing(*each))
         if self._channels and self.closings is None:
             self._start_following()
         return bool(users)
@@ -232,7 +234,12 @@ class UserDescriptors(Participant):
 
 
 def _is_channel(number: int, target: str) -> bool:
+    """Whether it has another end, or listens for one."""
     with contextlib.suppress(OSError):
+        if target.startswith("socket:"):
+            with borrowed(number) as each:
+                listens = each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                return bool(listens) or each.getpeername() is not None
         return target.startswith(_CHANNELS) or stat.S_ISFIFO(os.fstat(number).st_mode)
     return False
 
