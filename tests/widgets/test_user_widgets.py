@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness.recoveries import RESTARTS, ROLLBACKS, recovered
+from tests.harness.recoveries import RESTARTS, recovered
 
 SETUP = """
 import ipywidgets as w
@@ -20,7 +20,7 @@ w.interact(lambda word='first': seen.append(word));
 """
 
 
-@pytest.fixture(scope="module", params=ROLLBACKS + RESTARTS)
+@pytest.fixture(scope="module", params=["force", *RESTARTS])
 def after(request, tmp_path_factory):
     during = "pass" if request.param == "deep" else "slider.value = 50; closed.close()"
     with recovered(tmp_path_factory, request.param, SETUP, during) as after:

@@ -114,8 +114,10 @@ class _Packing:
         except Exception as error:
             debug("%s cannot be archived: %s", loggable(names), describe_error(error))
             for name in names:
-                was = f"was {show(self._values[name])}, now as after a fresh import: "
-                self._archive.lost[str(name)] = was * isinstance(name, Place) + why_not(error)
+                why = why_not(error)
+                if isinstance(name, Place):  # a variable's repr may hang as its pickling did
+                    why = f"was {show(self._values[name])}, now as after a fresh import: {why}"
+                self._archive.lost[str(name)] = why
 
     def _pack_alone(self, name: Name) -> Packer:
         if type(value := self._values[name]) is handle.Handle:

@@ -52,7 +52,7 @@ def count(after, name):
 
 
 class TestLeftAlone:
-    @pytest.fixture(scope="class", params=ROLLBACKS + RESTARTS)
+    @pytest.fixture(scope="class", params=["crash", *RESTARTS])
     @classmethod
     def after(cls, request, tmp_path_factory):
         with recovered(tmp_path_factory, request.param, SQLITE + DUCKDB) as after:

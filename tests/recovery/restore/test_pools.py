@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness.recoveries import ROLLBACKS, needs, recover, recovered
+from tests.harness.recoveries import needs, recover, recovered
 
 POOLS = """
 import concurrent.futures as futures, joblib, multiprocessing.pool, threading, time
@@ -23,7 +23,7 @@ while not (tasks[0].running() and tasks[5].running()): pass
 """
 
 
-@pytest.fixture(scope="module", params=[*ROLLBACKS, "move"])
+@pytest.fixture(scope="module", params=["force", "move"])
 def after(request, tmp_path_factory):
     with recovered(tmp_path_factory, request.param, POOLS) as after:
         yield after

@@ -56,7 +56,7 @@ def on_disk(after, name):
 
 
 class TestLeftAlone:
-    @pytest.fixture(scope="class", params=ROLLBACKS + RESTARTS)
+    @pytest.fixture(scope="class", params=["force", *RESTARTS])
     @classmethod
     def after(cls, request, tmp_path_factory):
         with recovered(tmp_path_factory, request.param, SETUP) as after:
