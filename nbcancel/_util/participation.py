@@ -90,8 +90,8 @@ class Recovery:
     is_forecast: bool = False
     #: What ``after_recovery`` has failed to mend, against expectation.
     failures: list[Loss] = field(default_factory=list)
-    #: All objects by type, once somebody has searched for some.
-    objects: dict[type, list[Any]] = field(default_factory=dict)
+    #: All objects, once somebody has searched: by a class's id, a list for each of its subclasses.
+    objects: dict[int, list[list[Any]]] = field(default_factory=dict)
     #: On a rollback, where to put the old process's sockets, which must never be collected.
     retired: list[object] = field(default_factory=list)
     #: What to tell the user, if there is no cell to show it under.

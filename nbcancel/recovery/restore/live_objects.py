@@ -49,9 +49,11 @@ def find(recovery: Recovery, *kinds: Any) -> list[Any]:
         by_type = collections.defaultdict(list)
         for each in gc.get_objects():
             by_type[type(each)].append(each)
-        recovery.objects.update(by_type)
-    lists = (found for kind, found in recovery.objects.items() if _derives(kind, wanted))
-    return [each for found in lists for each in found]
+        for kind, found in by_type.items():
+            for base in type.mro(kind):
+                recovery.objects.setdefault(id(base), []).append(found)
+    lists = {id(found): found for base in wanted for found in recovery.objects.get(id(base), ())}
+    return [each for found in lists.values() for each in found]
 
 
 def _derives(kind: type, bases: tuple[type, ...]) -> bool:
