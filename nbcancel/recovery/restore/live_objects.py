@@ -7,6 +7,7 @@ import contextlib
 import gc
 import inspect
 import itertools
+import pickle
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -156,6 +157,15 @@ def disable(loss: Loss) -> None:
     with contextlib.suppress(TypeError):  # a native class, which has to be closed instead
         before_next_use(loss.thing, refuse)
         setattr(type(loss.thing), "__reduce_ex__", refuse)  # noqa: B010
+
+
+def refusing(why: str) -> Callable[..., Any]:
+    """A reducer that loses each value, for this reason."""
+
+    def refuse(*args: object) -> Any:
+        raise pickle.PicklingError(why)
+
+    return refuse
 
 
 def reduce_to_blank(thing: object, what: str) -> Any:

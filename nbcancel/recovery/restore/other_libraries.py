@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import pickle
 import sys
 import weakref
 from collections.abc import Callable
@@ -13,7 +11,7 @@ from typing import Any
 from nbcancel._util import Loss, Participant, Recovery, Stage, on_main_thread, suppress_and_log
 from nbcancel.cancel import DeviceLost
 
-from .live_objects import disable, imported, reach_from
+from .live_objects import disable, imported, reach_from, refusing
 
 
 class FileLocks(Participant):
@@ -92,7 +90,7 @@ class Clients(Participant):
 
     def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
         kinds = imported("ray:ObjectRef", "ray:ObjectRefGenerator", "ray.actor:ActorHandle")
-        return dict.fromkeys(kinds, functools.partial(_refuse, "it belongs to a session of Ray"))
+        return dict.fromkeys(kinds, refusing("it belongs to a session of Ray"))
 
     def after_recovery(self, recovery: Recovery) -> None:
         for loss in [] if recovery.restarts else self._sockets(recovery):
@@ -102,7 +100,3 @@ class Clients(Participant):
         """The kernel has some of its own, to which no variable leads."""
         users = reach_from(self._namespace, "zmq:Socket", "zmq:Context")
         return [Loss("a ZeroMQ socket or context", "Make it again.", each) for each in users]
-
-
-def _refuse(why: str, value: object) -> Any:
-    raise pickle.PicklingError(why)

@@ -32,7 +32,7 @@ from nbcancel.recovery.snapshot.forking import users_threads
 from nbcancel.variables import origins
 
 from . import event_loops, servers
-from .live_objects import disable, find, reach
+from .live_objects import disable, find, reach, refusing
 from .streams import number_of
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
@@ -134,14 +134,11 @@ class UserThreads(Participant):
                 raise pickle.PicklingError("a thread was using it")
             return threading.Condition, (vars(lock)["_lock"],)
 
-        def refuse(thread: threading.Thread) -> Any:
-            raise pickle.PicklingError("it is a thread")
-
         return {
             _LOCK: reduce,
             _RLOCK: reduce,
             threading.Condition: reduce,
-            threading.Thread: refuse,
+            threading.Thread: refusing("it is a thread"),
         }
 
     def after_recovery(self, recovery: Recovery) -> None:
@@ -227,7 +224,7 @@ def _target(thread: threading.Thread) -> Any:
 
 
 def _package(code: object) -> str:
-    return str(getattr(code, "__module__", "")).partition(".")[0]
+    return origins.package_of(getattr(code, "__module__", ""))
 
 
 def _is_missed(thread: threading.Thread) -> bool:

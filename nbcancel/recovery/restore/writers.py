@@ -14,7 +14,6 @@ import pickle
 import struct
 import sys
 from collections.abc import Callable, Container
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ from nbcancel.recovery.snapshot.descriptors import Descriptor
 from nbcancel.recovery.time_limit import run_with_timeout
 
 from . import streams
-from .live_objects import disable, find, imported, reduce_to_blank
+from .live_objects import disable, find, imported, reduce_to_blank, refusing
 from .streams import COMPRESSORS, number_of
 from .user_files import shortest
 
@@ -91,16 +90,14 @@ class Writers(Participant):
             return NotImplemented
 
         table = {_ZIP: _reduce_zip, _TAR: _reduce_tar, _HDF5: _reduce_hdf5, _EXCEL: _reduce_excel}
-        table |= {_PARQUET: _refuse_parquet} | dict.fromkeys(COMPRESSORS, _reduce_compressor)
+        table |= {_PARQUET: refusing(_FINAL)} | dict.fromkeys(COMPRESSORS, _reduce_compressor)
         found = {kind: unless_cut(table[name]) for name in table for kind in imported(name)}
         refusals = {
             **dict.fromkeys(_ARROW, _FINAL),
             _ZIP_MEMBER_WRITER: "it is closed, with what had been written to it",
             "h5py:AttributeManager": "take it from its file again",
         }
-        found |= {
-            k: partial(_refuse, why) for name, why in refusals.items() for k in imported(name)
-        }
+        found |= {k: refusing(why) for name, why in refusals.items() for k in imported(name)}
         found |= dict.fromkeys(imported("dbm.dumb:_Database"), reduce_shelf)
         return found | dict.fromkeys(imported("h5py:Group", "h5py:Dataset"), reduce_in_hdf5)
 
@@ -158,10 +155,6 @@ def _opaque(recovery: Recovery, used: Container[int] | None) -> list[Any]:
     """Arrow's writers whose files cannot be told."""
     parquet = [w for w in find(recovery, _PARQUET) if w.is_open and _number(w, recovery) < 0]
     return [w for w in (*parquet, *find(recovery, *_ARROW)) if used is None or id(w) in used]
-
-
-def _refuse(why: str, writer: Any) -> Any:
-    raise pickle.PicklingError(why)
 
 
 def _call_each(method: str, objects: list[Any]) -> None:
@@ -317,10 +310,6 @@ def _compressor(kind: Any, path: str, position: int | None) -> Any:
     if position:
         file.seek(position)
     return file
-
-
-def _refuse_parquet(writer: Any, path: str) -> Any:
-    raise pickle.PicklingError(_FINAL)
 
 
 def _reduce_excel(writer: Any, path: str) -> Any:

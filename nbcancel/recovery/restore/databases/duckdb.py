@@ -30,6 +30,8 @@ from nbcancel._util import (
 from nbcancel.recovery.restore.live_objects import imported, reach_from
 from nbcancel.recovery.time_limit import run_with_timeout
 
+from .sql import quoted
+
 _CONNECTION = "duckdb:DuckDBPyConnection"
 _ANSWER_SECONDS = 2.0
 _DATABASES = "select database_name, path, readonly from duckdb_databases() where not internal"
@@ -171,7 +173,7 @@ class _Instance:
             [
                 (name, os.path.abspath(path), is_read_only)
                 if path
-                else (name, _saved(connection, [copy.format(_quoted(name))], recovery), False)
+                else (name, _saved(connection, [copy.format(quoted(name))], recovery), False)
                 for name, path, is_read_only in rows
             ]
         )
@@ -186,9 +188,9 @@ class _Instance:
         for name, source, is_read_only in self.databases:
             if name not in there:
                 where = _literal(source if isinstance(source, str) else ":memory:")
-                made.execute(f"attach {where} as {_quoted(name)}" + " (read_only)" * is_read_only)
+                made.execute(f"attach {where} as {quoted(name)}" + " (read_only)" * is_read_only)
             if isinstance(source, bytes):
-                _load(made, source, [f"copy from database {_COPY} to {_quoted(name)}"])
+                _load(made, source, [f"copy from database {_COPY} to {quoted(name)}"])
         self.connection = made
         return made
 
@@ -207,14 +209,14 @@ class _Session:
 
     @staticmethod
     def of(connection: Any, recovery: Recovery) -> _Session:
-        tables = {_quoted(name): sql for name, sql in _ask(connection, _TEMPORARY_TABLES)}
+        tables = {quoted(name): sql for name, sql in _ask(connection, _TEMPORARY_TABLES)}
         copies = [f"create table {_COPY}.{table} as from temp.main.{table}" for table in tables]
         contents = _saved(connection, copies, recovery) if tables else b""
         (place,) = _ask(connection, "select current_database(), current_schema()")
         settings = dict(_ask(connection, _SETTINGS))
         return _Session(
             settings,
-            ".".join(map(_quoted, place)),
+            ".".join(map(quoted, place)),
             tables,
             contents,
             _ask(connection, _EXTENSIONS),
@@ -229,11 +231,11 @@ def _connect(instance: _Instance, session: _Session) -> Any:
     copies = [f"insert into temp.main.{table} from {_COPY}.{table}" for table in session.tables]
     _load(made, session.contents, [*session.tables.values(), *copies])
     for name, value, kind in session.variables:
-        made.execute(f"set variable {_quoted(name)} = cast(? as {kind})", [value])
+        made.execute(f"set variable {quoted(name)} = cast(? as {kind})", [value])
     for name, value in session.settings.items() - set(_ask(made, _SETTINGS)):
         if not name.startswith(_NOT_SETTINGS):
             with suppress_and_log():  # it may belong to an extension that is not loaded
-                made.execute(f"set {_quoted(name)} = {_literal(value)}")
+                made.execute(f"set {quoted(name)} = {_literal(value)}")
     _drop_result(made)
     return made
 
@@ -287,10 +289,6 @@ def _closed() -> Any:
 
 def _ask(connection: Any, query: str) -> list[Any]:
     return list(connection.execute(query).fetchall())
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
 
 
 def _literal(text: str) -> str:

@@ -31,6 +31,8 @@ from nbcancel._util import (
 from nbcancel.recovery.restore.live_objects import find, imported, reach_from
 from nbcancel.recovery.snapshot import descriptors
 
+from .sql import quoted
+
 _CONNECTION, _CURSOR = "sqlite3:Connection", "sqlite3:Cursor"
 _PRAGMAS = "foreign_keys busy_timeout recursive_triggers query_only trusted_schema"
 
@@ -52,7 +54,7 @@ class SqliteConnections(Participant):
         losses = []
         for connection, files in self._cut(recovery):
             recovery.explained |= {each.number for each in files}
-            if _is_busy(connection, files, recovery):
+            if _is_busy(connection, recovery):
                 what = "its transaction or query, as the database has changed since the cell began"
                 losses.append(Loss(what, "Connect again to use it.", connection))
             elif any(each.size_now() is None for each in files):
@@ -79,7 +81,7 @@ class SqliteConnections(Participant):
             each.main_file
             for connection, files in found
             for each in files
-            if each.size_now() is None or _is_busy(connection, files, recovery)
+            if each.size_now() is None or _is_busy(connection, recovery)
         }
         safe = {d.number: d for _, files in found for d in files if d.main_file not in unsafe}
         opened = [each for each in safe.values() if each.reopen()]
@@ -92,7 +94,7 @@ class SqliteConnections(Participant):
         again = []
         for connection, files in stale:
             with suppress_and_log(), _on_any_thread(connection):
-                if not _is_busy(connection, files, recovery):
+                if not _is_busy(connection, recovery):
                     again.append((connection, files, _Recipe.of(connection, recovery)))
         _close([connection for connection, _ in stale], recovery)
         for _, files in found:
@@ -153,7 +155,7 @@ class _Recipe:
             ):
                 if sql and not name.startswith("sqlite_"):
                     setup.append((sql if kind == "index" else sql.replace(" ", " TEMP ", 1), []))
-                    table = f"temp.{_quoted(name)}"
+                    table = f"temp.{quoted(name)}"
                     if kind == "table" and (rows := _rows(connection, table)):
                         marks = ", ".join("?" * len(rows[0]))
                         setup.append((f"insert into {table} values ({marks})", rows))
@@ -175,7 +177,7 @@ class _Recipe:
         for schema, source in self.databases.items():
             if schema != "main":
                 attached = source if isinstance(source, str) else ":memory:"
-                connection.execute(f"attach ? as {_quoted(schema)}", [attached])
+                connection.execute(f"attach ? as {quoted(schema)}", [attached])
                 if isinstance(source, bytes) and source:
                     connection.deserialize(source, name=schema)
             elif isinstance(source, bytes) and source:
@@ -265,9 +267,7 @@ def _ask(connection: Any, statement: str) -> list[Any]:
 def _rows(connection: Any, table: str) -> list[Any]:
     """An expression has no declared type, so no converter touches it."""
     columns = _ask(connection, f"pragma temp.table_info({table.removeprefix('temp.')})")
-    return _ask(
-        connection, f"select {', '.join(f'+{_quoted(c[1])}' for c in columns)} from {table}"
-    )
+    return _ask(connection, f"select {', '.join(f'+{quoted(c[1])}' for c in columns)} from {table}")
 
 
 def _files(connection: Any) -> dict[str, str]:
@@ -278,10 +278,6 @@ def _files(connection: Any) -> dict[str, str]:
         rows = _ask(connection, "pragma database_list")
         return {schema: path and os.path.realpath(path) for _, schema, path in rows}
     return {}
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
 
 
 def _call_c(name: str, pointer: int | None, *args: object) -> int:
@@ -307,7 +303,7 @@ def _uri(connection: Any, schema: str, path: str) -> str:
 
 
 def _contents(connection: Any, schema: str, recovery: Recovery) -> bytes:
-    is_empty = recovery.is_forecast or _ask(connection, f"pragma {_quoted(schema)}.page_count") == [
+    is_empty = recovery.is_forecast or _ask(connection, f"pragma {quoted(schema)}.page_count") == [
         (0,)
     ]
     return b"" if is_empty else connection.serialize(name=schema)
@@ -333,7 +329,7 @@ def _is_reading(cursor: Any) -> bool:
     return any(type(each).__name__ == "Statement" for each in gc.get_referents(cursor))
 
 
-def _is_busy(connection: Any, files: list[Any], recovery: Recovery) -> bool:
+def _is_busy(connection: Any, recovery: Recovery) -> bool:
     cursors = (each for each in find(recovery, _CURSOR) if each.connection is connection)
     is_exclusive = _ask(connection, "pragma locking_mode") == [("exclusive",)]
     return bool(connection.in_transaction) or is_exclusive or any(map(_is_reading, cursors))

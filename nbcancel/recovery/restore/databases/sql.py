@@ -1,0 +1,5 @@
+"""Names in SQL statements."""
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
