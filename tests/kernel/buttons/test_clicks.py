@@ -68,8 +68,7 @@ def test_a_click_is_read_with_a_short_switch_interval_which_is_put_back(each_ker
         "    return real(*args)\n"
         "ClickRouter._handler_for = noting"
     )
-    cell = each_kernel.start("while True: pass")
-    each_kernel.wait_until(lambda: each_kernel.buttons("Cancel", of="while True"))
+    cell = each_kernel.start_stuck("while True: pass")  # its button is shown before it runs
     each_kernel.click("Cancel all")  # the cell's own button is the supervisor's
     cell.wait()
     assert each_kernel.value("min(seen) < usual")
