@@ -16,7 +16,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple, NoReturn
 
-from nbcancel._util import Recovery, debug, describe_error, hash_seed, memory, participants
+from nbcancel._util import Loss, Recovery, debug, describe_error, hash_seed, memory, participants
 from nbcancel._util.files import file_in_memory, file_on_disk
 from nbcancel.cancel import Cancelled, DeadlineExceeded, Expired, summarize
 from nbcancel.kernel.application import KernelApp
@@ -24,7 +24,7 @@ from nbcancel.kernel.hidden_references import is_ipythons_own
 from nbcancel.recovery import reports
 from nbcancel.recovery.link import Contact, Link
 from nbcancel.recovery.reports import CannotRestart
-from nbcancel.recovery.restore.loss_names import describe
+from nbcancel.recovery.restore.loss_names import line_for, with_names
 from nbcancel.recovery.running_cell import RunningCell
 from nbcancel.recovery.time_limit import run_with_timeout
 from nbcancel.supervisor.protocol import Order
@@ -128,7 +128,7 @@ class Restart:
         self._app, self._link, self._files = app, link, contextlib.ExitStack()
         self.recovery = recovery
         # First, as a step may finish in between.
-        self.ended = describe(participants.losses(recovery), app.shell)
+        self.ended = with_names(participants.losses(recovery), app.shell)
         if not recovery.is_forecast:
             self._bring_in_results(is_forced=runtimes_go != "as data")
         # What the trial failed to load, and what there was no memory to try.
@@ -162,8 +162,7 @@ class Restart:
     def losses(self) -> str:
         """What it would cost, for the question beforehand."""
         lost = reports.with_causes(self.lost | self._doubts)
-        ended = (line.removeprefix("Not kept: ").partition(". ")[0] for line in self.ended)
-        return "; ".join(filter(None, [lost, *(each.removesuffix(".") for each in ended)]))
+        return "; ".join(filter(None, [lost, *(loss.what for loss in self.ended)]))
 
     def report_lines(self) -> list[str]:
         """What it has cost, for the report afterwards."""
@@ -172,7 +171,8 @@ class Restart:
             "Lost": reports.with_causes(self.lost),
             "Now in the version that is on disk": self._new_versions,
         }
-        return [f"{heading}: {what}." for heading, what in parts.items() if what] + self.ended
+        lines = [f"{heading}: {what}." for heading, what in parts.items() if what]
+        return [*lines, *map(line_for, self.ended)]
 
     def abandon_cell(self, cell: RunningCell, why: str) -> None:
         """Make ready for ``BootState.conclude``. There is no rollback, for the reason ``why``."""
@@ -212,7 +212,7 @@ class Restart:
         try:
             run_with_timeout(lambda: 0, participants.before_archive)
         except TimeoutError:
-            self.ended.append("Not kept: the results of the background steps that had finished.")
+            self.ended.append(Loss("the results of the background steps that had finished"))
 
     def _write(self, runtimes_go: RuntimesGo, in_cell: bool) -> _Doubtful:
         app, shell, history = self._app, self._app.shell, self._app.shell.history_manager

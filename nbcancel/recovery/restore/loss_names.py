@@ -12,6 +12,15 @@ from .live_objects import reach
 
 def describe(losses: list[Loss], shell: Any) -> list[str]:
     """A line for each kind of loss."""
+    return list(map(line_for, with_names(losses, shell)))
+
+
+def line_for(loss: Loss) -> str:
+    return f"Not kept: {loss.what}. {loss.remedy}".strip()
+
+
+def with_names(losses: list[Loss], shell: Any) -> list[Loss]:
+    """One loss of each kind, whose ``what`` begins with the variables that it concerns."""
     holders: dict[int, list[str]] = {
         id(loss.thing): [] for loss in losses if loss.thing is not None
     }
@@ -21,16 +30,12 @@ def describe(losses: list[Loss], shell: Any) -> list[str]:
             parts = {id(value)} if id(value) in holders else reach([value]).keys()
             for key in holders.keys() & parts:
                 holders[key].append(name)
-    lines: dict[tuple[str, str], dict[str, None]] = {}
+    kinds: dict[tuple[str, str], dict[str, None]] = {}
     for loss in losses:
         names = holders.get(id(loss.thing), [])
         if names or loss.thing is None or loss.is_always_told:
-            lines.setdefault((loss.what, loss.remedy), {}).update(dict.fromkeys(names))
+            kinds.setdefault((loss.what, loss.remedy), {}).update(dict.fromkeys(names))
     return [
-        f"Not kept: {f'{_joined(names)} ({what})' if names else what}. {remedy}".strip()
-        for (what, remedy), names in lines.items()
+        Loss(f"{', '.join(names)} ({what})" if names else what, remedy)
+        for (what, remedy), names in kinds.items()
     ]
-
-
-def _joined(names: dict[str, None]) -> str:
-    return ", ".join(names)
