@@ -115,6 +115,21 @@ def _held_by(value: Any, follows_code: bool) -> list[object]:
     return [each for each in held if type(each) not in (str, int, float, bytes, type(None))]
 
 
+def replace(namespace: dict[str, Any], old: object, new: object) -> None:
+    """In the variables, and in the lists, dicts and notebook's objects that they lead to."""
+    for holder in map(contents_of, [namespace, *reach_from(namespace)]):
+        pairs = holder.items() if type(holder) is dict else enumerate(holder or ())
+        for key in [key for key, value in pairs if value is old]:
+            holder[key] = new
+
+
+def contents_of(holder: Any) -> Any:
+    """The dict or list in which ``replace`` would act, if it has one."""
+    if type(holder).__module__ == "__main__":
+        return getattr(holder, "__dict__", None)
+    return holder if type(holder) in (dict, list) else None
+
+
 def before_next_use(thing: Any, action: Callable[[], object]) -> None:
     """Have ``action()`` called before the object is next used, and again until it succeeds."""
     kind: Any = type(thing)

@@ -32,7 +32,7 @@ from nbcancel.recovery.snapshot.forking import users_threads
 from nbcancel.variables import origins
 
 from . import event_loops, servers
-from .live_objects import disable, find, reach, refusing
+from .live_objects import disable, find, reach, refusing, replace
 from .streams import number_of
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
@@ -55,6 +55,7 @@ _DASKS_CLIENTS = ("distributed:Client", "distributed:Future", "distributed.deplo
 _PLAIN_HOLDERS = ("builtins", "__main__", "collections", "functools", "queue", "threading", "types")
 # For a task that has just been submitted.
 _START_SECONDS = 0.2
+_IN_VAIN = "this waits for a thread that did not survive. Start that again."
 _started_again = weakref.WeakSet[threading.Thread]()
 
 
@@ -117,7 +118,7 @@ class UserThreads(Participant):
         served = (
             each
             for each in self.in_use(recovery).values()
-            if type(each) in (threading.Condition, SimpleQueue)
+            if type(each) in (threading.Condition, SimpleQueue, _UnservedQueue)
         )
         losses += [Loss("the thread that served it", "Start that again.", c) for c in served]
         return losses + self._without_helpers(recovery)
@@ -217,6 +218,8 @@ class UserThreads(Participant):
             vars(condition).get("_waiters", []).clear()  # or a lost thread would take a notice
             if id(condition) in in_use:
                 _raise_if_left_alone(condition)
+        for queue in (each for each in in_use.values() if type(each) is SimpleQueue):
+            replace(self._namespace, queue, _UnservedQueue(queue))
 
 
 def _target(thread: threading.Thread) -> Any:
@@ -242,16 +245,35 @@ def _start_again(thread: Any, loop: Any) -> None:
 
 
 def _raise_if_left_alone(condition: threading.Condition) -> None:
-    """It behaves as ever once the user has started a thread, which may be the replacement."""
     stock = functools.partial(threading.Condition.wait, condition)
 
     @transparent
     def wait(timeout: float | None = None) -> bool:
-        if timeout is None and on_main_thread() and _is_alone() and _is_alone(_START_SECONDS):
-            raise DeviceLost("this waits for a thread that did not survive. Start that again.")
+        if timeout is None and _would_wait_in_vain():
+            raise DeviceLost(_IN_VAIN)
         return stock(timeout)
 
     vars(condition)["wait"] = wait
+
+
+class _UnservedQueue(SimpleQueue[Any]):
+    """Stands for a ``SimpleQueue``, which cannot be changed. The items stay in that one."""
+
+    def __init__(self, queue: SimpleQueue[Any]) -> None:
+        self._get = queue.get
+        for name in ("put", "put_nowait", "get_nowait", "empty", "qsize"):
+            vars(self)[name] = getattr(queue, name)
+
+    @transparent
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        if block and timeout is None and self.empty() and _would_wait_in_vain() and self.empty():
+            raise DeviceLost(_IN_VAIN)
+        return self._get(block, timeout)
+
+
+def _would_wait_in_vain() -> bool:
+    """Not once the user has started a thread, which may be the replacement."""
+    return on_main_thread() and _is_alone() and _is_alone(_START_SECONDS)
 
 
 def _is_alone(after_seconds: float = 0.0) -> bool:

@@ -35,6 +35,13 @@ web = http.server.HTTPServer(('127.0.0.1', 0), http.server.SimpleHTTPRequestHand
 web.RequestHandlerClass.log_message = lambda *args: None; start(web.serve_forever)
 pushing = zmq.Context().socket(zmq.PUSH)
 """
+SIMPLE_QUEUES = """
+import queue, threading
+asked, answers = queue.SimpleQueue(), queue.SimpleQueue(); ask = asked.put
+def answer():
+    while True: answers.put(-asked.get())
+def start(): threading.Thread(target=answer, daemon=True).start()
+"""
 
 
 @pytest.fixture(scope="module", params=ROLLBACKS)
@@ -68,6 +75,17 @@ def test_waiting_for_it_raises_until_it_has_been_started_again(after, kernel):
     assert kernel.attempt("jobs.put(2); jobs.join()").ename == "DeviceLost"
     kernel.run("start(serve); jobs.join(); jobs.put(3); jobs.join()")
     assert kernel.value("done") == [1, 2, 3]
+
+
+def test_a_simple_queue_gives_what_it_has_and_then_raises(start_kernel):
+    kernel = start_kernel()
+    kernel.run(SIMPLE_QUEUES)
+    for way in ROLLBACKS:
+        kernel.run("start(); ask(1); ask(2); answers.get()\nwhile answers.empty(): pass")
+        assert "Start that again" in recover(kernel, way).says_of("answers")
+        assert kernel.value("answers.get(), isinstance(answers, queue.SimpleQueue)") == (-2, True)
+        assert kernel.attempt("answers.get()").ename == "DeviceLost"
+    assert kernel.value("start(), ask(3), answers.get()")[2] == -3
 
 
 def test_a_future_that_it_was_to_complete_fails(after):

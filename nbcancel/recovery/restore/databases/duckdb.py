@@ -27,7 +27,7 @@ from nbcancel._util import (
     describe_error,
     suppress_and_log,
 )
-from nbcancel.recovery.restore.live_objects import imported, reach_from
+from nbcancel.recovery.restore.live_objects import contents_of, imported, reach_from, replace
 from nbcancel.recovery.time_limit import run_with_timeout
 
 from .sql import quoted
@@ -71,7 +71,7 @@ class DuckDBConnections(Participant):
                 losses.append(Loss(what, "Register them again.", connection))
         stale = set() if recovery.restarts else set(map(id, found))
         for each in reach_from(self._namespace) if stale else ():
-            if _contents_of(each) is None and stale & set(map(id, gc.get_referents(each))):
+            if contents_of(each) is None and stale & set(map(id, gc.get_referents(each))):
                 losses.append(Loss("its DuckDB file has changed", "Make it again.", each))
         return losses
 
@@ -135,26 +135,13 @@ class DuckDBConnections(Participant):
                 if not is_gone:
                     raise OSError("the old instance is still open")
                 instance = shared.setdefault(frozenset(instance.databases), instance)
-                self._replace(old, new := _connect(instance, session))
+                replace(self._namespace, old, new := _connect(instance, session))
                 if old is default:
                     _set_default(new)
             except Exception as error:
                 debug("cannot connect again: %s", describe_error(error))
                 loss = Loss("its file has changed", "Connect again to use it.", old)
                 recovery.failures.append(loss)
-
-    def _replace(self, old: Any, new: Any) -> None:
-        for holder in map(_contents_of, [self._namespace, *reach_from(self._namespace)]):
-            pairs = holder.items() if type(holder) is dict else enumerate(holder or ())
-            for key in [key for key, value in pairs if value is old]:
-                holder[key] = new
-
-
-def _contents_of(holder: Any) -> Any:
-    """The dict or list in which a connection can be replaced, if it has one."""
-    if type(holder).__module__ == "__main__":
-        return getattr(holder, "__dict__", None)
-    return holder if type(holder) in (dict, list) else None
 
 
 @dataclass(eq=False)
