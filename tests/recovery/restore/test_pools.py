@@ -60,6 +60,10 @@ def test_a_finished_task_has_its_result(after):
     assert after.kernel.value("done.result()") == 7
 
 
+def test_a_librarys_own_pool_is_not_named(after):
+    assert "_executor" not in after.report
+
+
 def test_pools_that_are_not_used_in_between_come_through_several_recoveries(kernel):
     kernel.run(
         "import multiprocessing; from concurrent.futures import ProcessPoolExecutor as Executor\n"

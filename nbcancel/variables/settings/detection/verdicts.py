@@ -94,6 +94,7 @@ def _stores_of(function: _Function) -> Iterator[tuple[str, Verdict]]:
     tests = [node.test for node in nodes if isinstance(node, ast.If | ast.While)]
     # A test that involves a caller's value only checks whether the setting is already so.
     awaited = {name for test in tests if not given & _names_in(test) for name in _names_in(test)}
+    awaited |= shared & set(_filled_when_missing(nodes))
     makes_calls = any(isinstance(node, ast.Call) for node in nodes)
     for node in nodes:
         if not isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) or not node.value:
@@ -110,6 +111,16 @@ def _stores_of(function: _Function) -> Iterator[tuple[str, Verdict]]:
                 yield name, Verdict.UNCLEAR if makes_calls else Verdict.SETTING
             else:
                 yield name, Verdict.INTERNAL
+
+
+def _filled_when_missing(nodes: list[ast.AST]) -> Iterator[str]:
+    """``_pool``, for ``pool = _pool`` and then ``if pool is None: _pool = pool = Pool(size)``."""
+    copies = {(_name_of(n.targets[0]), _name_of(n.value)) for n in nodes if type(n) is ast.Assign}
+    for node in nodes:
+        match node:
+            case ast.If(ast.Compare(ast.Name(local), [ast.Is()], [ast.Constant(None)]), body):
+                stored = (_name_of(t) for n in body if type(n) is ast.Assign for t in _targets(n))
+                yield from (name for name in stored if (local, name) in copies)
 
 
 def _targets(statement: ast.Assign | ast.AnnAssign | ast.AugAssign) -> Iterator[ast.expr]:
