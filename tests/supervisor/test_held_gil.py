@@ -1,9 +1,11 @@
 """What the supervisor does for a kernel whose GIL is held."""
 
+import contextlib
 import os
 import signal
 import time
 
+import psutil
 import pytest
 
 from nbcancel.kernel.application import BUTTON_PREFIX
@@ -223,7 +225,8 @@ def test_a_force_while_the_cells_own_error_is_formatted_hides_nothing(kernel):
 
 def to_each_descendant(kernel):
     for process in kernel.processes():
-        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(psutil.NoSuchProcess):  # a snapshot ends with its cell
+            process.send_signal(signal.SIGINT)
 
 
 WAYS = {
