@@ -180,5 +180,9 @@ def test_a_block_and_a_cancelable_function_own_their_work_without_a_session():
     with pytest.raises(nbcancel.Cancelled):
         manager.get_cancelable_function(work)(manager)
     assert [thread.is_alive() for thread in threads] == [False, False]
-    gc.collect()
-    assert threading.Thread.start is stock
+
+    def is_released():  # by whichever thread lets go of the function last
+        gc.collect()
+        return threading.Thread.start is stock
+
+    wait_until(is_released, "the hooks to go with the function")
