@@ -26,6 +26,10 @@ class ForkSafeLock(Participant):
         self.lock = threading.RLock()
 
 
+#: Held by a helper that has a file open for a moment, which a snapshot would take for the user's.
+between_snapshots = ForkSafeLock()
+
+
 class _SwitchInterval:
     """Python's switch interval, kept short while anybody is between ``begin`` and ``end``.
 

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import psutil
 
+from nbcancel._util.threads import between_snapshots
+
 
 def resident_bytes(pids: Iterable[int]) -> int:
     """What these processes hold. It is quick, but a page that they share counts for each."""
     total = 0
     for pid in pids:
-        with contextlib.suppress(psutil.Error):
+        with between_snapshots.lock, contextlib.suppress(psutil.Error):
             total += psutil.Process(pid).memory_info().rss
     return total
 

@@ -69,3 +69,21 @@ def test_a_rollback_keeps_nothing_of_a_background_step(kernel):
     assert "Not kept" not in force(kernel).stderr
     kernel.run("open('go', 'w').close()\n%wait")
     kernel.wait_until(lambda: vitals.measure(kernel).resident_mib < before.resident_mib + 50)
+
+
+def test_a_rollback_keeps_no_file_that_the_panel_was_reading(kernel):
+    measures_all_the_time = """
+        import os, time
+        from nbcancel._util import spawn
+        from nbcancel.devices.resources import resident_bytes
+        def measure():
+            while resident_bytes([os.getpid()] * 50):
+                time.sleep(0.0001)
+        spawn('panel', measure);
+    """
+    roll_back(kernel)
+    before = vitals.measure(kernel).descriptors
+    for _ in range(5):
+        kernel.run(measures_all_the_time)
+        roll_back(kernel)
+    kernel.wait_until(lambda: vitals.measure(kernel).descriptors <= before, "a flat count")

@@ -133,11 +133,12 @@ class UserFiles(Participant):
         for each in find(recovery, io.FileIO, socket.socket, Connection, *_DATABASE_CLIENTS):
             if descriptor := cut.get(number_of(each)):
                 has_object.add(descriptor.number)
-                losses.append(Loss(*self._describe(descriptor), each, descriptor.is_on_disk))
+                losses.append(Loss(*self._describe(descriptor), each, _is_data(descriptor)))
         maps = _shared_maps()
         for number, each in cut.items():
             is_plain = each.is_file and not (each.is_nameless_file or each.target in maps)
-            if number not in has_object and (is_plain or (each.is_network and not each.listening)):
+            is_connection = each.is_network and not each.listening
+            if number not in has_object and ((is_plain and _is_data(each)) or is_connection):
                 losses.append(Loss(*self._describe(each)))
         return losses
 
@@ -180,6 +181,11 @@ def shortest(path: str) -> str:
     with contextlib.suppress(OSError, ValueError):
         return min(path, os.path.relpath(path), key=len)
     return path
+
+
+def _is_data(each: Descriptor) -> bool:
+    """Whether its loss matters even if no variable holds it. Monitors read /proc all the time."""
+    return each.is_on_disk and not each.target.startswith("/proc/")
 
 
 def _is_part(each: Descriptor, others: list[Descriptor]) -> bool:

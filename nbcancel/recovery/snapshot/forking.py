@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from nbcancel._util import HelperThread, Participant, clock, debug, memory, participants, procfs
+from nbcancel._util.threads import between_snapshots
 from nbcancel.adapters.imports import abandon_unfinished_imports, unfinished_imports
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import unowned
@@ -91,7 +92,7 @@ class Forker(Participant):
         collecting = gc.isenabled()
         gc.disable()
         try:
-            with self._around_fork():
+            with self._around_fork(), between_snapshots.lock:
                 must_wait = self._must_wait({*kept, ours.fileno(), theirs.fileno()})
                 child = fork_unnoticed()
             must_wait |= bool(native_threads.in_doubt)

@@ -258,3 +258,19 @@ sys.stdout = Tee(sys.stdout, open('tee', 'w'))"""
     )
     assert "replacement of sys.stdout" in roll_back(kernel, "print('during', flush=True)").stderr
     assert kernel.run("print('seen')").stdout == "seen\n"
+
+
+def test_a_file_of_proc_that_a_monitor_had_open_is_not_reported(kernel):
+    kernel.run(
+        """import threading
+is_open = threading.Event()
+def monitor():
+    with open('/proc/self/stat', 'rb'):
+        is_open.set()
+        threading.Event().wait()
+threading.Thread(target=monitor, name='monitor', daemon=True).start()
+is_open.wait();"""
+    )
+    report = roll_back(kernel).stderr
+    assert "monitor" in report
+    assert "/proc" not in report
