@@ -13,6 +13,7 @@ import time
 import weakref
 
 import pytest
+import zmq
 
 import nbcancel
 from nbcancel import Cancelled, DeadlineExceeded, Session
@@ -207,6 +208,27 @@ def test_a_cancel_never_makes_a_live_thread_look_dead(run):
         assert bystander.is_alive()
     finally:
         done.set()
+
+
+def test_a_first_cancel_reaches_a_loop_that_catches_a_cython_librarys_errors(run):
+    """From Python 3.12, pyzmq is built for the stable ABI, where Cython drops a cancel."""
+    was_forced = []
+
+    def work():
+        with zmq.Context() as sockets, sockets.socket(zmq.PULL) as silent:
+            try:
+                clock.call_later(0.005, nbcancel.context().start_cancel)
+                while True:
+                    with contextlib.suppress(zmq.Again):
+                        silent.recv(zmq.NOBLOCK)
+            except Cancelled:
+                spin_for(0.06)  # a second delivery would come within this time
+                was_forced.append(nbcancel.context().is_forced)
+
+    for _ in range(20):
+        with pytest.raises(nbcancel.StepCancelled):
+            run(work, timeout=PATIENCE)
+    assert was_forced == [False] * 20
 
 
 def test_a_timeout_block_ends_only_itself(run):

@@ -142,6 +142,14 @@ def swallows_interrupts(frame: FrameType) -> bool:
     return name_of(frame) in _SWALLOWERS
 
 
+def drops_errors(frame: FrameType) -> bool:
+    """Whether Cython is running this to make a traceback's entry, as it does for the stable ABI.
+
+    It discards an exception from there, and tells nobody.
+    """
+    return frame.f_code.co_names == ("_getframe",) and "__name__" not in frame.f_globals
+
+
 def is_asking_after_a_thread(frame: FrameType) -> bool:
     """Before Python 3.13, an exception there leaves the thread looking dead for good.
 

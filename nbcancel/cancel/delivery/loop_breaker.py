@@ -6,7 +6,7 @@ would start the loop's next round. A signal may raise at those jumps too, so no 
 loses its exit, and a handler that is still dealing with the error is left to finish.
 
 The same gets a first cancel into a loop that lets go of the GIL only inside nbcancel's own code:
-every signal finds it there, where nothing may be raised.
+every signal finds it there, where nothing may be raised. So too where Cython drops the error.
 """
 
 from __future__ import annotations

@@ -251,10 +251,14 @@ class Scope:
     def prepare(self, stack: Iterable[FrameType]) -> None:
         """On the scope's own thread: ``Cancelled`` is about to be raised in ``stack``."""
         stack = list(stack)
-        self._mark_delivered(stack)
-        if self.manager.is_forced and self.is_open:
+        work = frames.of_the_work(stack)
+        is_dropped = bool(work) and frames.drops_errors(work[0])
+        if not is_dropped:
+            self._mark_delivered(stack)
+        # After a long native call, every attempt would land in the same place.
+        if (is_dropped or self.manager.is_forced) and self.is_open:
             self._breaker = self._breaker or LoopBreaker(self._error_at_jump)
-            self._breaker.trace(frames.of_the_work(stack))
+            self._breaker.trace(work)
             return
         self._stop_tracing()
         if eaters := [frame for frame in stack if frames.swallows_interrupts(frame)]:
