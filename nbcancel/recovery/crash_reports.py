@@ -47,12 +47,13 @@ class CrashReports(Participant):
     def _install(self) -> None:
         pipe = self._link.contact.ends.crashes
         _signal_at_exit()
-        faulthandler.register(_EXIT_SIGNAL, pipe, all_threads=True)
+        # Other threads run on meanwhile, and reading their frames can crash.
+        faulthandler.register(_EXIT_SIGNAL, pipe, all_threads=False)
         # Somebody else's come first: a Java runtime, for one, needs SIGSEGV to work.
         if not any(map(_handler_of, _CRASHES)):
             if self._link.is_first_pid:
                 _pause_on_crashes()
-            faulthandler.enable(pipe, all_threads=True)
+            faulthandler.enable(pipe, all_threads=False)
             self._ours = _handler_of(signal.SIGSEGV)
 
 

@@ -66,7 +66,7 @@ class CrashReport:
 
     def frames(self) -> list[Frame]:
         """Those of the failing thread, innermost first."""
-        _, found, rest = self._text.rpartition("Current thread 0x")
+        _, found, rest = self._text.rpartition("Stack (most recent call first):")
         return _FRAME.findall(rest.partition("\n\n")[0]) if found else []
 
 

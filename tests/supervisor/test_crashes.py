@@ -15,6 +15,10 @@ def segfault(): ctypes.string_at(0)
 def on_a_thread(fn): thread = threading.Thread(target=fn); thread.start(); thread.join()
 def on_a_native_thread():
     libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.strlen, None); libc.sleep(600)
+def recurse(n): return n and recurse(n - 1)
+def descend(n): yield from descend(n - 1) if n else [0]
+def recurse_for_ever():
+    while True: recurse(900), list(descend(30))
 def overflow():
     nested = iter(int, 1)
     for _ in range(1_000_000): nested = map(abs, nested)
@@ -58,6 +62,22 @@ def test_the_error_names_it_and_the_variables_are_as_before(kernel, line):
 @pytest.mark.parametrize("line", ["segfault()", "libc.exit(3)"])
 def test_the_line_inside_a_loop_is_found(kernel, line):
     assert f"at line 3: {line}" in crash(kernel, f"for _ in range(2):\n  pass\n  {line}").evalue
+
+
+@pytest.mark.parametrize(
+    ("call", "how"),
+    [("strlen(None)", "SIGSEGV"), ("abort()", "SIGABRT"), ("exit(3)", "exit status 3")],
+)
+def test_threads_that_run_during_the_crash_change_neither_its_cause_nor_its_line(kernel, call, how):
+    line = f"libc.{call}"  # which frees the GIL
+    code = f"for _ in range(2):\n  threading.Thread(target=recurse_for_ever).start()\n  {line}"
+    for _ in range(8):  # reading the frames of such a thread crashes about every other time
+        assert f"crashed ({how}) at line 3: {line}" in crash(kernel, code).evalue
+
+
+def test_the_line_is_found_among_more_threads_than_faulthandler_lists(kernel):
+    start = "for _ in range(120): threading.Thread(target=threading.Event().wait).start()"
+    assert "at line 3: segfault()" in crash(kernel, f"{start}\nif True:\n  segfault()").evalue
 
 
 @pytest.mark.parametrize(
