@@ -38,9 +38,10 @@ def is_auto_panel(output):
 class Cell:
     """An execute request, and every message that it caused."""
 
-    def __init__(self, kernel, code):
+    def __init__(self, kernel, code, stops_on_error=False):
         self.kernel = kernel
         self.code = code
+        self.stops_on_error = stops_on_error
         self.replies = []
         self.messages = []
         #: Also those of the panel, which any cell gets if the machine is slow enough.
@@ -130,6 +131,7 @@ class Kernel:
         self.strays = Cell(self, "(no cell)")
         self._cells = {}
         self._last_stop = 0.0
+        self._may_be_aborting = False
         self._claim, numbers = ports.reserve()
         options = {"ip": "127.0.0.1", "cache_ports": False, **numbers, **manager_options}
         self.manager = KernelManager(**options)
@@ -180,9 +182,26 @@ class Kernel:
         self.close()
 
     def start(self, code, **options):
-        cell = Cell(self, code)
+        if self._may_be_aborting:
+            self._wait_until_aborting_ends()
+        cell = Cell(self, code, options.get("stop_on_error", True))
         self._cells[self.client.execute(code, **options)] = cell
         return cell
+
+    def _wait_until_aborting_ends(self):
+        """After an error, ipykernel aborts new cells too, until its event loop has turned.
+
+        That has happened once a later cell runs, or two requests in turn have been answered.
+        """
+        self._may_be_aborting = False
+
+        def has_turned():
+            running = (c.outputs("execute_input") and not c.replies for c in self._cells.values())
+            return request.outputs("is_complete_reply") or any(running)
+
+        for _ in range(2):  # not kernel_info, whose banner draws a random number
+            request = self._cells[self.client.is_complete("")] = Cell(self, "(is complete)")
+            self.wait_until(has_turned, "the kernel to stop aborting")
 
     def ask(self, kind, **content):
         """Send a request on the control channel, and return what its reply says."""
@@ -336,6 +355,7 @@ class Kernel:
         cell = self._cells.get(message["parent_header"].get("msg_id"), self.strays)
         if kind == "execute_reply":
             cell.replies.append(content)
+            self._may_be_aborting |= cell.stops_on_error and content["status"] == "error"
         elif kind == "input_request":
             self.prompts.append(content["prompt"])
             if self.answers:
