@@ -13,8 +13,11 @@ import psutil
 from tests.benchmarks.stopping import TWO_GB, kernel_of, report, time_cell, time_stop
 from tests.harness.stuck import FREES_THE_GIL, HOLDS_THE_GIL, SEGFAULTS
 
-DEADLOCK = """import ctypes; held = ctypes.PyDLL(None); mutex = ctypes.create_string_buffer(64)
-held.pthread_mutex_lock(mutex); open('began', 'w').close(); held.pthread_mutex_lock(mutex)"""
+# No Python runs between the marker and the second lock, or the first Stop could land there.
+DEADLOCK = """import ctypes, functools, operator
+held = ctypes.PyDLL(None); mutex = ctypes.create_string_buffer(64)
+lock = functools.partial(held.pthread_mutex_lock, mutex)
+list(map(operator.call, [lock, functools.partial(held.mkfifo, b'began', 0o600), lock]))"""
 IMAGES = """import base64, os
 image = {'image/png': base64.b64encode(os.urandom(750_000)).decode()}"""
 
@@ -24,7 +27,6 @@ def time_crash(kernel):
     kernel.wait_until(lambda: cell.replies)
     seconds = time.time() - float((kernel.folder / "at").read_text())
     assert cell.wait().ename == "KernelCrashed"
-    kernel.listen_for(0.2)  # or the next cell would be aborted with the queue
     return seconds
 
 
