@@ -96,12 +96,12 @@ class WorkerCells(Participant):
             raise UsageError(f"--setup and --background cannot be combined: {why}")
         if target.name == "kernel" and (setup or background):
             raise UsageError("--setup and --background need a worker, such as --device cpu")
+        cell.name, cell.is_named = name or cell.name, bool(name)
         if background:
             seconds = session.default_timeout if timeout is None else timeout
-            started = self._submit(target, body, name or cell.name, seconds)
-            cell.name = f"start {started.title}"  # or the panel would list the work as done
+            self._submit(target, body, cell, seconds)
             return None
-        cell.name, cell.device = name or cell.name, target.name
+        cell.device = target.name
         cell.notify()
         if timeout is not None:
             cell.choose_deadline(timeout or None)
@@ -190,13 +190,14 @@ class WorkerCells(Participant):
             raise error
         return cell_job
 
-    def _submit(self, device: Device, body: str, name: str, seconds: float | None) -> Step:
+    def _submit(self, device: Device, body: str, cell: Step, seconds: float | None) -> None:
         session = self._notebook.session()
         cell_job = CellJob(self._shell, body, device.name, background=True)
-        step = session.open_step(Step, name, device.name, seconds or None, foreground=False)
+        step = session.open_step(Step, cell.name, device.name, seconds or None, foreground=False)
+        step.cell_number, step.is_named = cell.cell_number, cell.is_named
+        cell.is_users_work = False  # or the panel would list the work as done
         print(f"{step.title} is running in the background on {device.name}.")
         device.start_or_fail(self._background_job(cell_job, step, None))
-        return step
 
     def _background_job(self, cell_job: CellJob, step: Step, setup: _Setup | None) -> Job:
         def conclude() -> None:

@@ -199,7 +199,7 @@ class CellSteps:
         waits = bool(default and _SETS_THE_DEADLINE.search(raw_cell))
         name, seconds = _name(raw_cell), None if waits else default
         step = session.open_step(Step, name, "kernel", seconds, foreground=True, is_query=query)
-        step.is_cell = True
+        step.is_cell, step.cell_number = True, number
         self._pace.renew()
         step.outlet = outlet = CellOutlet(self._shell)
         step.force_advice = lambda: self.force_advice

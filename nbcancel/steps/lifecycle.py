@@ -23,7 +23,7 @@ from nbcancel.cancel.presses import OnlyPress, advice_for_vs_code
 from .activity import Activity, of_scope
 from .countdown import Countdown
 from .front_end import front_end
-from .outlet import Outlet
+from .outlet import Outlet, Stream
 
 State = Literal[
     "pending", "running", "cancelling", "done", "failed", "cancelled", "timed_out", "lost"
@@ -39,6 +39,11 @@ class StepLifecycle(concurrent.futures.Future[Any]):
 
     is_background = False
     is_cell = False
+    #: The number that the notebook shows beside its cell, and whether ``--name`` has named that.
+    cell_number: int | None = None
+    is_named = False
+    #: False for what only serves other steps, such as a worker's start. It is listed if it fails.
+    is_users_work = True
     #: Whether it is, or works for, a front end's own query. That is not listed, and says nothing.
     is_query = False
     #: Whether it is a cell that can be forced out of native code in the kernel.
@@ -121,8 +126,12 @@ class StepLifecycle(concurrent.futures.Future[Any]):
 
     @property
     def title(self) -> str:
-        """What messages call it."""
-        return "a query of the front end" if self.is_query else f'step {self.id} ("{self.name}")'
+        """What messages call it. Only a call made through a session goes by its id."""
+        if self.is_query:
+            return "a query of the front end"
+        if self.cell_number is None:
+            return f'step {self.id} ("{self.name}")'
+        return f"cell [{self.cell_number}]" + f' ("{self.name}")' * self.is_named
 
     @property
     def is_shielded(self) -> bool:
@@ -205,16 +214,16 @@ class StepLifecycle(concurrent.futures.Future[Any]):
             elif deadline is not self.deadline:
                 self.set_deadline(deadline.when - time.monotonic(), deadline.reason)
 
-    def note(self, text: str) -> None:
-        """Tell the user something, in the step's cell and in the panel."""
+    def note(self, text: str, stream: Stream = "stderr") -> None:
+        """Tell the user something, in its cell and in the panel. Good news goes to stdout."""
         self.notes.append(text)
-        self._tell(f"nbcancel: {text}\n")
+        self._tell(f"nbcancel: {text}\n", stream)
         self.notify()
 
-    def _tell(self, text: str) -> None:
+    def _tell(self, text: str, stream: Stream = "stderr") -> None:
         waiters = self.manager.is_cancelled and self.waiters_outlet
         if not self.is_query:  # whose notes wait for the user's next cell
-            (waiters or self.outlet).write("stderr", text)
+            (waiters or self.outlet).say(text, stream)
 
     def how_to_take(self, values: str) -> str:
         """A line to paste, which must work although ``%load_ext`` has imported nothing."""

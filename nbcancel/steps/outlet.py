@@ -17,3 +17,11 @@ class Outlet:
         if file is not None:
             file.write(text)
             file.flush()
+
+    def say(self, text: str, stream: Stream = "stderr") -> None:
+        """Write words of nbcancel's own. A script's stdout is left to the script."""
+        self.write("stderr", text)
+
+    def mention(self, text: str) -> None:
+        """Show a line of harmless news, apart from what the work itself prints."""
+        self.say(f"{text}\n")

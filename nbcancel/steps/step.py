@@ -159,6 +159,8 @@ class Step(StepLifecycle):
         for name in ("progress", "notes", "salvaged", "_started", "_ended", "_outcome", "summary"):
             setattr(record, name, getattr(self, name))
         record.is_background, record.was_read = self.is_background, self.was_read
+        record.cell_number, record.is_named = self.cell_number, self.is_named
+        record.is_users_work = self.is_users_work
         record.withheld = self.withheld  # they arrive later, and are nowhere else
         record._original = weakref.ref(self)
         if self._outcome == "cancelled":

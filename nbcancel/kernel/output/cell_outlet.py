@@ -34,6 +34,19 @@ class CellOutlet(Outlet):
         else:
             self._send("stream", {"name": stream, "text": text})
 
+    def say(self, text: str, stream: Stream = "stderr") -> None:
+        """``%%capture`` is for the cell's own output, and must not hide a warning of ours."""
+        if self._header:
+            self._send("stream", {"name": stream, "text": text})
+        else:
+            self.write(stream, text)
+
+    def mention(self, text: str) -> None:
+        if self._header:
+            self.display({"text/plain": text})
+        else:
+            super().mention(text)
+
     def display(
         self,
         data: dict[str, Any],
