@@ -1,9 +1,8 @@
-"""The one counter of presses of Stop, and the words for a front end that sends only one."""
+"""The one counter of presses of Stop, and what the user is told when one is not enough."""
 
 from __future__ import annotations
 
 import math
-import re
 import time
 from collections.abc import Callable
 
@@ -12,7 +11,8 @@ from .state import Level
 #: A press this soon after one that counted does not, so this is also when to ask for a second.
 PRESS_SECONDS = 0.5
 
-_ANOTHER_PRESS = re.compile(r"(?:(Press )Stop again|A third Stop)(?:, or Force stop,)?")
+#: The ways to force, as the advice puts them.
+AGAIN, BUTTON = "press Stop again, or Force stop,", "press Force stop"
 
 
 class Presses:
@@ -39,14 +39,23 @@ class OnlyPress(str):
     force_at = math.inf
 
 
-def advice_for_vs_code(advice: str, seconds_to_force: float | None) -> str:
-    """Reword advice that counts on another press. ``None`` means that no force is coming."""
-    advice = _ANOTHER_PRESS.sub(r"\1Force stop", advice)
-    if seconds_to_force is None:
-        return f"{advice} If VS Code offers a restart, decline: that would lose your variables."
-    seconds = max(1, math.ceil(seconds_to_force))
-    coming = f"so it will be forced in {seconds} s unless it responds"
-    return f"VS Code sends only one Stop, {coming}. {advice}"
+def advice(title: str, way: str, cost: str, *, is_shielded: bool) -> str:
+    """For work that has outlasted a Stop. It may be saved with the notebook, and is true then too.
+
+    ``way`` is how to force it, if there is one, and ``cost`` is what that would do.
+    """
+    fact = f"{title} did not stop at once."
+    if is_shielded:
+        way = way.replace("Stop again", "Stop a third time")
+        breaks = f" While it runs, {way} to break the shield." if way else ""
+        return f"{fact} It stops at the end of its shield() block.{breaks}"
+    return f"{fact} While it runs, {way} to force it. {cost}".strip() if way else f"{fact} {cost}"
+
+
+def advice_for_vs_code(words: str, *, will_be_forced: bool) -> str:
+    coming = "VS Code sends only one Stop, so it will be forced unless it responds."
+    decline = "If VS Code offers a restart, decline: that would lose your variables."
+    return " ".join(filter(None, [words, coming * will_be_forced, decline]))
 
 
 class CountdownLine:
@@ -57,15 +66,13 @@ class CountdownLine:
 
     def show(self, seconds: float) -> None:
         if seconds <= 0:
-            self.end("forcing it now. If VS Code offers a restart meanwhile, decline.")
+            self.end()
         elif (text := f"nbcancel: forcing it in {math.ceil(seconds)} s") != self._shown:
             self._shown = text
             self._write(f"{text}\r")
 
-    def end(self, words: str = "") -> None:
-        """Replace the line, if it is shown."""
+    def end(self) -> None:
+        """Blank the line, if it is shown."""
         shown, self._shown = self._shown, ""
-        if shown and words:
-            self._write(f"nbcancel: {words}".ljust(len(shown)) + "\n")
-        elif shown:
+        if shown:
             self._write(" " * len(shown) + "\r")

@@ -17,7 +17,7 @@ from nbcancel._util import Patches, debug, on_main_thread, participants, platfor
 from nbcancel.adapters import runtimes
 from nbcancel.adapters.processes import child_process_group
 from nbcancel.devices.session import Session
-from nbcancel.kernel import host, versions
+from nbcancel.kernel import host, unanswered_input, versions
 from nbcancel.kernel.buttons.clicks import ClickRouter
 from nbcancel.kernel.private_names import Unsupported
 from nbcancel.kernel.shell_state import ShellState
@@ -69,6 +69,7 @@ class _Extension:
         if kernel:
             origins.count_as_installed(host.code_places(kernel))
             _start_views(kernel, notebook, router, undo)
+            unanswered_input.install(kernel, undo)
         notebook.session()
         undo.callback(lambda: notebook.latest_session().close())
         inputs = shell.history_manager.input_hist_raw if shell.history_manager else ()

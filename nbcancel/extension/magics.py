@@ -9,7 +9,6 @@ from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
-from IPython.display import display
 
 from nbcancel._util import format_duration
 from nbcancel.cancel import PRESS_SECONDS, context
@@ -66,7 +65,7 @@ class NbCancelMagics(Magics):
         steps = [step for step in (*running, *ended) if step is not current_step()]
         text = tables.as_text(tables.STEP_HEADINGS, map(tables.step_row, steps))
         if views := self._notebook.views:
-            display({**views.open_panel(), "text/plain": text}, raw=True)
+            views.show_panel(f"When %steps ran:\n{text}")
         else:
             print(text)
 

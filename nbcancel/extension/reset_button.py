@@ -139,7 +139,8 @@ class _Reset:
         had_outputs = hidden_references.has_outputs(notebook.shell)
 
         def reset_devices() -> Any:
-            current_step().outlet = transcript  # type: ignore[union-attr]
+            step: Any = current_step()
+            step.outlet, step.name, step.is_users_work = transcript, "Reset devices", False
             return self._session.reset_devices(*self._names)
 
         self._dialog.tell("Resetting…")
@@ -184,7 +185,10 @@ class _Reset:
 class _Transcript(Outlet):
     """What a reset prints."""
 
-    text = ""
+    text, has_buttons = "", True
 
     def write(self, stream: Stream, text: str) -> None:
         self.text += text
+
+    def advise(self, key: object, text: str) -> None:
+        """The step's row in the panel shows that, for as long as it applies."""

@@ -22,6 +22,7 @@ from typing import Any, Protocol, TypeVar
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from nbcancel._util import Patches, on_main_thread
+from nbcancel._util.cell_source import magics_body
 from nbcancel.cancel import BlockScope, Cancelled, describe_reason, frames, tasks
 from nbcancel.steps import FORCE_ADVICE, BaseSession, Step, current_step, front_end, is_query
 
@@ -37,7 +38,9 @@ _RUNS_IN_A_WORKER = re.compile(r"\s*+(#.*\s*+)*+%%step(?!.*kernel)")
 _SETS_THE_DEADLINE = re.compile(
     r"%%timeout|%%step.*--timeout|%config\s+NbCancel|%(un|re)load_ext\s+nbcancel"
 )
-_IMPORTS = re.compile(r"^(from \S+ )?import (\([^)]*\)|[\w., *]+)( *#.*)?$", re.MULTILINE)
+_IMPORTS = re.compile(
+    r"^(%load_ext|(from \S+ )?import) (\([^)]*\)|[\w., *]+)( *#.*)?$", re.MULTILINE
+)
 
 #: Each is called with a statement that is about to run, its globals, and whether it is a front
 #: end's own query. They outlast a reload of the extension.
@@ -52,8 +55,8 @@ class Guard(Protocol):
     ) -> AbstractContextManager[None]:
         """A block around the whole cell."""
 
-    def note_statement(self, code: CodeType | None) -> None:
-        """The cell is in this top-level statement, or in none."""
+    def note_statement(self, code: CodeType | None, in_body: bool = False) -> None:
+        """The cell, or its magic's body, is in this top-level statement, or in none."""
 
     def note_error(self, is_showing: bool) -> None:
         """IPython begins or ends to format the cell's own error."""
@@ -167,6 +170,7 @@ class CellSteps:
         """Do work of ours on the main thread, as a step that Stop and a deadline can reach."""
         session = self._session()
         step = session.open_step(Step, name, "kernel", seconds, foreground=True)
+        step.is_users_work = False
         step.skip_advice()  # a second Stop would do no more than the first
         step.mark_started()
         scope = BlockScope(step.manager, step)
@@ -286,6 +290,8 @@ class CellSteps:
         guard, has_failed = cell.guard if outer_code is None else None, False
         if guard:
             guard.note_statement(code)
+        elif cell.guard and outer_code and magics_body(outer_code) and not magics_body(code):
+            cell.guard.note_statement(code, in_body=True)
         frames.add_boundary(code)
         try:
             running = self._run_code(code, result, async_=async_)
@@ -391,7 +397,7 @@ def _sets_the_deadline(statement: CodeType) -> bool:
 def _name(raw_cell: str) -> str:
     """Its first line that says something: many cells begin with the same imports."""
     lines = [line.strip() for line in raw_cell[:2000].splitlines()]
-    code = [line for line in lines if line and not line.startswith(("#", "%%step", "%%timeout"))]
+    code = [line for line in lines if line and not line.startswith(("#", "%%"))]
     telling = _IMPORTS.sub("", "\n".join(code)).split("\n")
     name = next(filter(None, (*telling, *code, *lines)), "cell")
     return name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…"

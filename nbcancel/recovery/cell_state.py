@@ -26,7 +26,7 @@ def describe(shared: SharedState, step: Step) -> None:
     by_hand = step.manager.is_cancelled and not isinstance(step.manager.reason, Expired)
     shared.cancelled_at = min(shared.cancelled_at, time.monotonic()) if by_hand else math.inf
     shared.level = step.manager.level if by_hand else Level.NONE
-    shared.was_advised = by_hand and bool(step.notes)
+    shared.was_advised = by_hand and bool(step.advice)
     shared.has_responded = bool(step.has_responded)
     shared.is_shielded = any(open_scope.shields for open_scope in list(deliveries.main_scopes))
     first = main_thread_deadlines.first()
@@ -35,11 +35,12 @@ def describe(shared: SharedState, step: Step) -> None:
     shared.break_shield_at = first.when + first.grace_periods.shield_limit if first else math.inf
 
 
-def locate(shared: SharedState, statement: CodeType | None) -> None:
+def locate(shared: SharedState, statement: CodeType | None, in_body: bool = False) -> None:
     """A line inside the statement would have to be kept up to date, which would slow the cell."""
     lines = [line for _, _, line in statement.co_lines() if line] if statement else []
     shared.first_line, shared.last_line = min(lines, default=0), max(lines, default=0)
-    if statement:
+    shared.is_in_body = in_body
+    if statement and not in_body:
         shared.filename = os.fsencode(statement.co_filename)[: _room_for("filename")]
 
 

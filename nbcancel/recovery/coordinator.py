@@ -76,8 +76,8 @@ class Coordinator(Participant, abc.ABC):
     def refresh(self) -> None:
         """The cell's state or deadline may have changed. Any thread may call this."""
 
-    def note_statement(self, code: CodeType | None) -> None:
-        """The cell is in this top-level statement, or in none."""
+    def note_statement(self, code: CodeType | None, in_body: bool = False) -> None:
+        """The cell, or its magic's body, is in this top-level statement, or in none."""
 
     def note_error(self, is_showing: bool) -> None:
         """IPython begins or ends to format the cell's own error."""
@@ -169,6 +169,7 @@ class Coordinator(Participant, abc.ABC):
             if self._cell is cell:
                 self.drop_snapshot()  # first, as the supervisor has no more patience now
                 stuck_at = reports.whereabouts(step)
+                step.skip_advice()
                 cell.scope.kill_processes()
                 restart.abandon_cell(cell, why)
                 restart.state.conclude(Order(reason), stuck_at)

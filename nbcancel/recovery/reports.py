@@ -41,32 +41,31 @@ def with_causes(lost: dict[str, str]) -> str:
 
 def advice(why: str | None, runtimes: list[str]) -> str:
     """What a force would do: restart, if there is a reason ``why``, and otherwise roll back."""
+    stuck = "If it is stuck in native code, your variables then"
     if not why:
         return (
-            "Press Stop again, or Force stop, to force it. If it is in native code, the cell is "
-            "then abandoned: variables go back to how they were before it. Threads do not "
-            "survive, nor do the connections and writable files that the cell has used."
+            f"{stuck} go back to how they were before it. Threads do not survive that, nor do the "
+            "connections and writable files that the cell has used."
         )
     may_use_gpu = set(runtimes) - {"Polars"}
-    gpu = " GPU values that can no longer be read are lost too." if may_use_gpu else ""
+    gpu = " So are GPU values that can no longer be read." if may_use_gpu else ""
     return (
-        "Press Stop again, or Force stop, to force it. If it is in native code, the variables then "
-        f"move to a fresh interpreter ({why}). Those that cannot be pickled are lost, and so are "
-        f"threads and workers.{gpu}"
+        f"{stuck} are saved, and come back in a restarted Python ({why}). Those that cannot be "
+        f"saved are lost, with all threads and workers.{gpu}"
     )
 
 
 def forecast(losses: list[str], why_restart: str = "") -> str:
     """``losses`` are the lines that the report would have."""
-    way = why_restart and f"move the variables to a fresh interpreter ({why_restart}), and "
+    way = why_restart and f"restart Python with your variables ({why_restart}), and "
     cost = "cost this:" if losses else "lose nothing from before the cell."
-    return "\n".join([f"As things stand, a force would {way}{cost}", *losses])
+    return "\n".join([f"Forcing it now would {way}{cost}", *losses])
 
 
 def advice_with_gil_held(why: str | None, runtimes: list[str], *, has_snapshot: bool) -> str:
     if has_snapshot:
         return advice(why, runtimes)
-    return f"Its native call holds the GIL and must return first: {why}."
+    return f"It cannot be forced until its native call returns: {why}."
 
 
 def loaded_late(why: str, is_unavoidable: bool) -> str:
@@ -97,8 +96,8 @@ def no_supervisor(cause: str) -> str:
 
 def without_recovery(why: str) -> str:
     return (
-        "Press Stop again, or Force stop, to interrupt its clean-up code too. Native code must "
-        f"return first, as it cannot be forced with {why}; under %%step it always can."
+        "That interrupts its clean-up code too. Native code must return first, as it cannot be "
+        f"forced with {why}; under %%step it always can."
     )
 
 

@@ -102,9 +102,9 @@ class SupervisedCoordinator(Coordinator):
         if cell := self._cell:
             cell_state.describe(self._shared, cell.step)
 
-    def note_statement(self, code: CodeType | None) -> None:
+    def note_statement(self, code: CodeType | None, in_body: bool = False) -> None:
         if self._cell:
-            cell_state.locate(self._shared, code)
+            cell_state.locate(self._shared, code, in_body)
 
     def note_error(self, is_showing: bool) -> None:
         if self._cell:

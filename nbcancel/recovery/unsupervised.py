@@ -71,4 +71,4 @@ class UnsupervisedCoordinator(Coordinator):
             return
         if time.monotonic() - cell.first_owed > PRESS_SECONDS and not cell.step.is_shielded:
             self._has_forecast = True
-            self._forecast.start(cell.step.note, self._forecast_here)
+            self._forecast.start(cell.step.set_forecast, self._forecast_here)

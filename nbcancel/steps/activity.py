@@ -5,10 +5,13 @@ from __future__ import annotations
 import linecache
 import os
 import re
+import sys
 import time
 from collections.abc import Callable
+from types import CodeType, FrameType
 from typing import NamedTuple
 
+from nbcancel._util.cell_source import CellSource, magics_body
 from nbcancel.cancel import Scope, describe_children, frames, interrupts, tasks
 
 _SILENCE_SECONDS = 1.5
@@ -38,19 +41,53 @@ class Activity(NamedTuple):
 
 
 def of_scope(scope: Scope, with_children: bool) -> Activity:
-    filename, line, function, library = _position(scope)
+    if scope.task and not tasks.is_executing(scope.task):
+        stack = list(tasks.suspended_frames(scope.task.get_coro()))[::-1]
+    else:
+        stack = list(frames.outwards(interrupts.top_frame(scope.thread_id)))
+    calls, library = _position(stack)
+    del stack  # or its frames would keep their variables alive meanwhile
     children = tuple(describe_children(scope)) if with_children else ()
-    return at(filename, line, function)._replace(library=library, children=children)
+    return _at(calls)._replace(library=library, children=children)
 
 
-def at(filename: str, line: int, function: str = "<module>") -> Activity:
-    """The activity of being at that line."""
-    if not line:
-        return Activity()
+def before(statement: CodeType) -> Activity:
+    """That of this thread as it begins the statement."""
+    first_line = min((line for *_, line in statement.co_lines() if line), default=0)
+    calls, _ = _position(list(frames.outwards(sys._getframe(1))))
+    return _at([*calls, (statement, first_line)])
+
+
+def _at(calls: list[tuple[CodeType, int]]) -> Activity:
+    """The activity of being at the last of these lines, each of which has called the next.
+
+    A cell magic compiles its body apart, so the lines of that are counted on from the magic's.
+    """
+    seen, body, body_file, above = Activity(), None, None, 0
+    for code, line in calls:
+        file = code.co_filename
+        function = code.co_qualname.rpartition(".")[2]  # IPython 7 changes a cell's co_name
+        source = linecache.getline(file, line)
+        if body and body_file is None and function == "<module>":
+            body_file = file
+        # What %%time has defined has the same file name as in any other cell.
+        if body and file == body_file and (function == "<module>" or source):
+            below, source = body.line(line)
+            line = above + below
+        elif file.startswith("<") and not source:  # the line that has called it says more
+            continue
+        if line:
+            seen = _describe(file, line, function, source)
+        if text := magics_body(code):
+            body, body_file, above = CellSource(text), None, line
+    return seen
+
+
+def _describe(file: str, line: int, function: str, source: str) -> Activity:
     place = f"line {line}" if function == "<module>" else f"line {line} in {function}"
-    if os.path.isfile(filename) and "ipykernel_" not in filename:
-        place = f"{os.path.basename(filename)}, {place}"
-    source = linecache.getline(filename, line).strip()[:_LONGEST_SOURCE]
+    if os.path.isfile(file) and "ipykernel_" not in file:
+        place = f"{os.path.basename(file)}, {place}"
+    source = source.strip()[:_LONGEST_SOURCE]
     for translated, typed in _MAGICS.items():
         source = re.sub(rf"get_ipython\(\)\.{translated}", typed, source)
     return Activity(place, source)
@@ -92,18 +129,15 @@ class Inquiry:
         self.latest, self._asked_at = answer, 0.0
 
 
-def _position(scope: Scope) -> tuple[str, int, str, str]:
-    """File, line, function and library call. No frame, which would keep its variables alive."""
-    if scope.task and not tasks.is_executing(scope.task):
-        stack = list(tasks.suspended_frames(scope.task.get_coro()))[::-1]
-    else:
-        stack = list(frames.outwards(interrupts.top_frame(scope.thread_id)))
-    library = ""
+def _position(stack: list[FrameType]) -> tuple[list[tuple[CodeType, int]], str]:
+    """The user's lines, outermost first, and the library function that the last has called."""
+    library, calls = "", []
     for frame in frames.of_the_work(stack):
         code = frame.f_code
         if not (frames.is_library_file(code.co_filename) or code.co_filename == "<string>"):
-            function = code.co_qualname.rpartition(".")[2]  # IPython 7 changes a cell's co_name
-            return code.co_filename, frame.f_lineno or 0, function, library
+            calls.append((code, frame.f_lineno or 0))
+        if calls:
+            continue
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package == "importlib":
             library = "an import"
@@ -111,4 +145,4 @@ def _position(scope: Scope) -> tuple[str, int, str, str]:
             library = ""
         elif "<" not in code.co_qualname and not code.co_name.startswith("_"):  # no wrapper
             library = f"{package}.{code.co_qualname}"
-    return "", 0, "", library
+    return calls[::-1], library

@@ -333,9 +333,11 @@ class BaseSession(Participant):
             self._history.pop(step.id, None)
 
     def latest_steps(self, most_ended: int) -> tuple[list[Step], list[Step]]:
-        """The unfinished steps, oldest first, and those that ended last, newest first."""
+        """The unfinished steps, oldest first, and the user's that ended last, newest first."""
         with self._lock:
-            ended = itertools.islice(reversed(self._history.values()), most_ended)
+            history = reversed(self._history.values())
+            listed = (step for step in history if step.is_users_work or step.state != "done")
+            ended = itertools.islice(listed, most_ended)
             return [step for step in self._active.values() if not step.is_query], list(ended)
 
     def notify(self) -> None:

@@ -14,8 +14,8 @@ from nbcancel.cancel import BLOCKED_SECONDS, BlockScope, tasks, track, transpare
 from .device import Device, DeviceStatus, Job
 
 FORCE_ADVICE = (
-    "Press Stop again, or Force stop, to interrupt its clean-up code too. Native code in the "
-    "kernel cannot be forced and must return first; under %%step it can."
+    "That interrupts its clean-up code too. Native code (C, C++, CUDA) must return first: "
+    "only in a worker, as under %%step, can it be forced."
 )
 
 

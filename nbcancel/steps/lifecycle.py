@@ -17,8 +17,15 @@ from typing import Any, Literal, cast
 
 from nbcancel import cancel
 from nbcancel._util import clock, debug
-from nbcancel.cancel import CancellationManager, Deadline, Expired, GracePeriods, Level, Scope
-from nbcancel.cancel.presses import OnlyPress, advice_for_vs_code
+from nbcancel.cancel import (
+    CancellationManager,
+    Deadline,
+    Expired,
+    GracePeriods,
+    Level,
+    Scope,
+    presses,
+)
 
 from .activity import Activity, of_scope
 from .countdown import Countdown
@@ -30,8 +37,8 @@ State = Literal[
 ]
 
 
-def _plain_advice() -> str:
-    return "Press Stop again to force it."
+class Advice(str):
+    """A note that held only while its step was being stopped."""
 
 
 class StepLifecycle(concurrent.futures.Future[Any]):
@@ -52,8 +59,10 @@ class StepLifecycle(concurrent.futures.Future[Any]):
     has_responded: bool | None = None
     #: How many steps it is waiting for. Those give their own advice after a Stop.
     callees = 0
-    #: That of the cell that waits for it, which gets its notes after a Stop.
-    waiters_outlet: Outlet | None = None
+    #: The step that waits for it, whose cell gets its notes after a Stop.
+    waiter: StepLifecycle | None = None
+    #: What the user is advised to do about it just now.
+    advice = ""
     #: Where its output goes.
     outlet = Outlet()
     #: While it runs: its scope in this process, or how to ask the worker that has it.
@@ -71,7 +80,9 @@ class StepLifecycle(concurrent.futures.Future[Any]):
     _started: float | None = None
     _ended: float | None = None
     _outcome: State | None = None
-    _stop_noticed = _skips_advice = False
+    _stop_noticed = _skips_advice = _is_overdue = False
+    _forecast = ""
+    _advised_in: Outlet | None = None
     _countdown: Countdown | None = None
     _last_inquire: Callable[[bool], Activity] | None = None
     _on_change: Callable[[], None] | None = None
@@ -91,6 +102,7 @@ class StepLifecycle(concurrent.futures.Future[Any]):
         self.name = name
         self.device = device
         self.manager = manager
+        self.opened_at = time.monotonic()
         #: Items done and their total, from ``track`` or a tqdm bar.
         self.progress: tuple[float, float | None] | None = None
         #: What nbcancel has told the user about this step.
@@ -102,8 +114,8 @@ class StepLifecycle(concurrent.futures.Future[Any]):
         self.grace_periods = grace_periods
         #: The step that is blocked in `run` or `map` on this one; None for a background step.
         self.caller = caller
-        #: What to tell the user if a first Stop has not been enough.
-        self.force_advice: Callable[[], str] = _plain_advice
+        #: What a force would do, for the advice after a first Stop.
+        self.force_advice: Callable[[], str] = str
         self._guard = threading.RLock()
         self._shields: set[object] = set()
         self._wakeups: set[queue.SimpleQueue[None]] = set()
@@ -129,9 +141,12 @@ class StepLifecycle(concurrent.futures.Future[Any]):
         """What messages call it. Only a call made through a session goes by its id."""
         if self.is_query:
             return "a query of the front end"
-        if self.cell_number is None:
-            return f'step {self.id} ("{self.name}")'
-        return f"cell [{self.cell_number}]" + f' ("{self.name}")' * self.is_named
+        has_name = self.is_named or self.cell_number is None
+        return f'{self.label} ("{self.name}")' if has_name else self.label
+
+    @property
+    def label(self) -> str:
+        return f"step {self.id}" if self.cell_number is None else f"cell [{self.cell_number}]"
 
     @property
     def is_shielded(self) -> bool:
@@ -173,12 +188,14 @@ class StepLifecycle(concurrent.futures.Future[Any]):
             self._shields.add(key)
         else:
             self._shields.discard(key)
+        self._advise_anew()
         self.notify()
 
     def set_responded(self, has_responded: bool) -> None:
         """Say at once whether the work is Python's again, as it may take the GIL for good next."""
         self.has_responded = has_responded
         self.announce(Activity(has_responded=has_responded))
+        self._advise_anew()
         self.notify()
 
     def set_deadline(self, seconds: float | None, reason: str = "") -> None:
@@ -221,9 +238,11 @@ class StepLifecycle(concurrent.futures.Future[Any]):
         self.notify()
 
     def _tell(self, text: str, stream: Stream = "stderr") -> None:
-        waiters = self.manager.is_cancelled and self.waiters_outlet
         if not self.is_query:  # whose notes wait for the user's next cell
-            (waiters or self.outlet).say(text, stream)
+            self._outlet_now().say(text, stream)
+
+    def _outlet_now(self) -> Outlet:
+        return ((self.manager.is_cancelled and self.waiter) or self).outlet
 
     def how_to_take(self, values: str) -> str:
         """A line to paste, which must work although ``%load_ext`` has imported nothing."""
@@ -258,6 +277,12 @@ class StepLifecycle(concurrent.futures.Future[Any]):
     def skip_advice(self) -> None:
         """Do not tell the user, after a cancel, what a second Stop would do."""
         self._skips_advice = True
+        self._advise()
+
+    def set_forecast(self, text: str) -> None:
+        """Add to the advice what a force would lose."""
+        self._forecast = text
+        self._advise_anew()
 
     def is_shielded_by(self, key: object) -> bool:
         return key in self._shields
@@ -269,30 +294,62 @@ class StepLifecycle(concurrent.futures.Future[Any]):
 
     def _notice_stop(self) -> None:
         if not self._stop_noticed and not isinstance(self.manager.reason, Expired):
-            clock.call_later(cancel.PRESS_SECONDS, self._advise)
+            clock.call_later(cancel.PRESS_SECONDS, self._begin_advising)
         self._stop_noticed = True
+        self._advise_anew()
         self._count_down(self.manager.reason)
         debug("step %d is asked to stop: %s", self.id, self.manager.level.name)
         self.notify()
 
+    def _begin_advising(self) -> None:
+        self._is_overdue = True
+        self._advise()
+
+    def _advise_anew(self) -> None:
+        if self._is_overdue:
+            clock.call_later(0, self._advise)
+
     def _advise(self) -> None:
-        if self._outcome or self.callees or self.manager.level is Level.BREAK_SHIELD:
+        """Show the advice that applies now, in place of the last."""
+        if not self._is_overdue:
             return
-        if self._skips_advice or self.is_query:
-            return
-        if self.is_shielded:
-            state = "is inside shield() and stops when that block ends"
-            advice = "A third Stop, or Force stop, breaks the shield."
-        elif not self.manager.is_forced:
-            state, advice = "has not stopped yet", self.force_advice()
-        else:
-            return
+        with self._guard:
+            if (text := self._advice_now()) == self.advice:
+                return
+            before, self._advised_in, self.advice = self._advised_in, self._outlet_now(), text
+            if before not in (None, self._advised_in):
+                before.advise(self.id, "")
+            if text and text not in self.notes:
+                self.notes.append(Advice(text))
+            self._advised_in.advise(self.id, text)
+        self.notify()
+
+    def _advice_now(self) -> str:
+        if self._outcome or self.callees or self._skips_advice or self.is_query:
+            return ""
+        words = ""
+        if self.is_shielded or not self.manager.is_forced:
+            way, cost = self._way_to_force(), self.force_advice()
+            words = presses.advice(self.title, way, cost, is_shielded=self.is_shielded)
         if front_end.is_vs_code:
-            advice = advice_for_vs_code(advice, self.seconds_to_force)
-        self.note(f"{self.title} {state}. {advice}")
+            is_coming = self.seconds_to_force is not None
+            words = presses.advice_for_vs_code(words, will_be_forced=is_coming)
+        return "\n".join(filter(None, [words, self._forecast * (not self.manager.is_forced)]))
+
+    def _way_to_force(self) -> str:
+        """Stop reaches only the main thread's cell, and what that waits for."""
+        *_, first = self.lineage()
+        if (waiter := first.waiter) and waiter.manager.is_cancelled:
+            return waiter._way_to_force()
+        if not self.outlet.has_buttons:
+            return "call its cancel(force=True)" if first.is_background else "press Ctrl-C again"
+        if first is not cancel.deliveries.stoppable_step:
+            word = first.id if first.cell_number is None else f"[{first.cell_number}]"
+            return f"run %cancel {word} --force, or press Force stop in %steps,"
+        return presses.BUTTON if front_end.is_vs_code else presses.AGAIN
 
     def _count_down(self, reason: object) -> None:
-        if isinstance(reason, OnlyPress) and not (self._countdown or self._outcome):
+        if isinstance(reason, presses.OnlyPress) and not (self._countdown or self._outcome):
             self._last_inquire = self.inquire
             force = functools.partial(self.request_stop, Level.FORCE, reason)
             self._countdown = Countdown(reason.force_at, self._needs_force, force, self._tell)
@@ -323,6 +380,7 @@ class StepLifecycle(concurrent.futures.Future[Any]):
                 self.deadline.lift()
         if self._countdown:
             self._countdown.end()
+        self._advise()
         self.manager.unwatch(self._notice_stop)
         self.manager.detach()
         if outcome not in ("done", "failed"):
@@ -332,7 +390,7 @@ class StepLifecycle(concurrent.futures.Future[Any]):
         self.notify()
         self._on_change = self.caller = self.scope = self.inquire = None
         self._countdown = self._last_inquire = None
-        self.force_advice = _plain_advice
+        self.force_advice = str
         if outcome == "cancelled":
             self.work_error = public_error
             super().cancel()

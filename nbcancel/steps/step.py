@@ -137,7 +137,7 @@ class Step(StepLifecycle):
         waiter = current_step()
         if waiter:
             waiter.callees += 1
-            self.waiters_outlet = waiter.outlet
+            self.waiter = waiter
         if owner:
             owner.watch(pass_on)
         try:
@@ -147,7 +147,7 @@ class Step(StepLifecycle):
                 owner.unwatch(pass_on)
             if waiter:
                 waiter.callees -= 1
-                self.waiters_outlet = None
+                self.waiter = None
 
     def original(self) -> Step:
         """The step that this is a record of, if that is still alive."""
@@ -160,7 +160,7 @@ class Step(StepLifecycle):
             setattr(record, name, getattr(self, name))
         record.is_background, record.was_read = self.is_background, self.was_read
         record.cell_number, record.is_named = self.cell_number, self.is_named
-        record.is_users_work = self.is_users_work
+        record.is_users_work, record.opened_at = self.is_users_work, self.opened_at
         record.withheld = self.withheld  # they arrive later, and are nowhere else
         record._original = weakref.ref(self)
         if self._outcome == "cancelled":

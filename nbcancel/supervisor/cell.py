@@ -9,18 +9,17 @@ import time
 from collections.abc import Callable
 
 from nbcancel._util import debug, format_duration, memory, procfs
+from nbcancel._util.cell_source import CellSource
 from nbcancel._util.libc import libc
-from nbcancel.cancel import PRESS_SECONDS, Expired, Level, Presses
-from nbcancel.cancel.presses import CountdownLine, advice_for_vs_code
+from nbcancel.cancel import PRESS_SECONDS, Expired, Level, Presses, presses
 
 from . import line
 from .memory_watch import MemoryWatch
 from .messages import Message
-from .output_area import LINE_SECONDS
+from .output_area import LINE_SECONDS, ShownAdvice
 from .protocol import CellStart, Look, Order, SharedState
 from .relay import Relay
 from .silence import Silence
-from .source import CellSource
 
 _LOOK_SECONDS = 0.1
 _FORCED_LOOK_SECONDS = 0.01
@@ -54,8 +53,9 @@ class WatchedCell:
         # The second leaves out clicks and the kernel's cancel, which may be this very press.
         self._presses, self._presses_alone = Presses(), Presses()
         self._was_advised = self._has_wished = False
-        self._countdown = CountdownLine(self._write)
-        #: What a force would lose, from when that is known until it has been said.
+        self._countdown = presses.CountdownLine(self._write)
+        self._advice = ShownAdvice(request.header, "supervisor")
+        #: What a force would lose, once that is known.
         self.forecast = ""
 
     @property
@@ -105,9 +105,7 @@ class WatchedCell:
         """Say what the kernel cannot. Returns an order if the cell must be abandoned."""
         now, reason = time.monotonic(), self._reason_to_force()
         cancelled_for = now - min(self._cancelled_at, self._shared.cancelled_at)
-        if self.forecast and (self._was_advised or self._shared.was_advised) and not reason:
-            self._say(self.forecast)
-            self.forecast = ""
+        self._show_advice(is_forced=bool(reason))
         is_new = now - self._began < _FIRST_LOOK_SECONDS and cancelled_for < 0 and not reason
         if is_new or not self._silence.look():
             return None
@@ -118,7 +116,7 @@ class WatchedCell:
         if look and self.start.shows_line and now - self._began >= LINE_SECONDS:
             self._paint(look, cancelled_for)
         if cancelled_for >= PRESS_SECONDS and not reason:
-            self._advise()
+            self._begin_advising()
         if cancelled_for >= PRESS_SECONDS and (left := self._seconds_to_force()) is not None:
             self._countdown.show(left)
         if reason and self._shared.snapshot and not self._is_busy_packing(now):
@@ -129,6 +127,9 @@ class WatchedCell:
         if self.memory.is_paused:
             self.memory.resume()
         self._countdown.end()
+        self._advice.show("", self._send)
+        if kernel_is_lost:
+            ShownAdvice(self.request.header, "kernel").empty(self._send)
         self.line.end(kernel_is_lost=kernel_is_lost)
 
     @functools.cached_property
@@ -137,7 +138,8 @@ class WatchedCell:
 
     def place(self) -> str:
         """Where the cell is: somewhere in its running statement."""
-        return self.source.place(self._shared.first_line, self._shared.last_line)
+        shared = self._shared
+        return self.source.place(shared.first_line, shared.last_line, in_body=shared.is_in_body)
 
     def _interrupt_native_code(self) -> None:
         """A solver that holds the GIL may have a SIGINT handler, and the kernel cannot look."""
@@ -193,21 +195,30 @@ class WatchedCell:
         state, label = ("running", line.CANCEL) if cancelled_for < 0 else ("cancelling", label)
         self.line.paint(look, state, [*filter(None, parts)], label)
 
-    def _advise(self) -> None:
-        if self._was_advised or self._shared.was_advised:
-            return
-        self._was_advised = True
-        advice = self.start.advice
-        if self._shared.is_shielded:
-            advice = "It is inside shield(). A third Stop, or Force stop, breaks the shield."
-        if self._shared.force_after < math.inf:
-            advice = advice_for_vs_code(advice, self._seconds_to_force())
-        self._tell("advised", self.start.step_id)
-        self._say(f"nbcancel: cell [{self.start.number}] has not stopped yet. {advice}")
+    def _begin_advising(self) -> None:
+        if not (self._was_advised or self._shared.was_advised):
+            self._was_advised = True
+            self._tell("advised", self.start.step_id)
+            self._show_advice(is_forced=False)
 
-    def _say(self, text: str) -> None:
-        self._write(f"{text}\n")
+    def _show_advice(self, *, is_forced: bool) -> None:
+        """The forecast comes from here also when the kernel has given the advice itself."""
+        shared, words = self._shared, ""
+        has_one_stop = shared.force_after < math.inf
+        if self._was_advised and not is_forced:
+            way = (presses.BUTTON if has_one_stop else presses.AGAIN) if shared.snapshot else ""
+            title, cost = f"cell [{self.start.number}]", self.start.advice
+            words = presses.advice(title, way, cost, is_shielded=shared.is_shielded)
+        if self._was_advised and has_one_stop:
+            is_coming = not is_forced and self._seconds_to_force() is not None
+            words = presses.advice_for_vs_code(words, will_be_forced=is_coming)
+        has_advice = (self._was_advised or shared.was_advised) and not is_forced
+        lines = [words and f"nbcancel: {words}", self.forecast * has_advice]
+        self._advice.show("\n".join(filter(None, lines)), self._send)
 
     def _write(self, text: str) -> None:
+        self._send("stream", {"name": "stderr", "text": text})
+
+    def _send(self, kind: str, content: object) -> None:
         if not self._shared.is_query:
-            self._relay.publish("stream", {"name": "stderr", "text": text}, self.request.header)
+            self._relay.publish(kind, content, self.request.header)

@@ -97,7 +97,7 @@ class Line:
         sheet = self._open(look, "HTML", "nbcancel-style", value=look.style_sheet)
         self._text, self._markup = self._open(look, "HTML", "nbcancel-text"), ""
         traits = {"description": CANCEL, "tooltip": "Stop this cell", "disabled": False}
-        button = self._open(look, "Button", "", **traits)
+        button = self._open(look, "Button", "nbcancel-id-supervisor", **traits)
         self.add_button(button)
         children = [f"IPY_MODEL_{child}" for child in (sheet, self._text, button)]
         box = self._open(look, "Box", "nbcancel-rows nbcancel-auto", children=children)

@@ -57,6 +57,10 @@ class Message:
         return self._part(1)
 
     @property
+    def metadata(self) -> dict[str, Any]:
+        return self._part(2)
+
+    @property
     def content(self) -> dict[str, Any]:
         return self._part(3)
 

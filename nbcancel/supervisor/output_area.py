@@ -6,22 +6,56 @@ of them follows the cell's messages with one of these.
 
 from __future__ import annotations
 
+import html
 import time
 from collections.abc import Callable
 from typing import Any
+
+from . import stand_in
 
 #: When a running cell gets its line.
 LINE_SECONDS = 1.0
 _OUTPUTS = {"stream", "display_data", "execute_result", "error"}
 _LONGEST_BAR = 2000
+_ADVICE_STYLE = "border-left:3px solid #f57c00;padding:4px 10px;max-width:62em;white-space:pre-wrap"
+# An output cannot be removed, and nbconvert warns of one that has no data.
+_BLANK = {"text/plain": ""}
+
+Send = Callable[[str, Any], object]
+
+
+def _content(data: dict[str, Any], display_id: str, **transient: str) -> dict[str, Any]:
+    return {"data": data, "metadata": {}, "transient": {**transient, "display_id": display_id}}
+
+
+class ShownAdvice:
+    """What one ``speaker`` advises under a cell. It is a display, as a print cannot be undone."""
+
+    def __init__(self, header: dict[str, Any], speaker: str) -> None:
+        self._display_id = f"nbcancel-advice-{speaker}-{header.get('msg_id')}"
+        self._text: str | None = None
+
+    def show(self, text: str, send: Send) -> None:
+        if text == (self._text or ""):
+            return
+        kind = "display_data" if self._text is None else "update_display_data"
+        self._text = text
+        markup = f'<div class="nbcancel-advice" style="{_ADVICE_STYLE}">{html.escape(text)}</div>'
+        data = {"text/plain": text, "text/html": markup} if text else _BLANK
+        send(kind, _content(data, self._display_id))
+
+    def empty(self, send: Send) -> None:
+        """Blank it, whichever process has shown it."""
+        send("update_display_data", _content(_BLANK, self._display_id))
 
 
 class OutputArea:
     """The output area of the request with this header. ``send(kind, content)`` adds to it."""
 
-    def __init__(self, header: dict[str, Any], send: Callable[[str, Any], object]) -> None:
+    def __init__(self, header: dict[str, Any], send: Send) -> None:
         self.header = header
         self.display_id = f"nbcancel-{header.get('msg_id')}"
+        self._stand_in_id = f"nbcancel-stand-in-{header.get('msg_id')}"
         #: When the cell last cleared its output.
         self.cleared_at = 0.0
         self._send = send
@@ -40,16 +74,17 @@ class OutputArea:
         if is_bar := "\r" in line:
             width = max(map(len, line.split("\r")))
             self._send("stream", {"name": name, "text": "\r" + " " * width + "\b" * width})
-        self._send("display_data", self._content(data, transient))
+        self._send("display_data", _content(stand_in.FOR_LINE, self._stand_in_id))
+        self._send("display_data", _content(data, self.display_id, **transient))
         if is_bar:
             self._send("stream", {"name": name, "text": "\r" + line})
 
     def update(self, data: dict[str, Any]) -> None:
-        self._send("update_display_data", self._content(data, {}))
+        self._send("update_display_data", _content(data, self.display_id))
 
     def empty(self) -> None:
-        """Blank it: an output cannot be removed, and nbconvert warns of one that has no data."""
-        self.update({"text/plain": ""})
+        for display_id in (self._stand_in_id, self.display_id):
+            self._send("update_display_data", _content(_BLANK, display_id))
 
     def note(self, kind: str, content: dict[str, Any], parent: dict[str, Any]) -> None:
         if kind == "comm_msg":
@@ -71,7 +106,3 @@ class OutputArea:
         if isinstance(state, dict) and "msg_id" in state:
             is_mine = state["msg_id"] == self.header.get("msg_id")
             (self._capturing.add if is_mine else self._capturing.discard)(content["comm_id"])
-
-    def _content(self, data: dict[str, Any], transient: dict[str, str]) -> dict[str, Any]:
-        transient = {**transient, "display_id": self.display_id}
-        return {"data": data, "metadata": {}, "transient": transient}

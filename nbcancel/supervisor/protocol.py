@@ -65,6 +65,8 @@ class SharedState(ctypes.Structure):
         # The cell's top-level statement that is running.
         ("first_line", ctypes.c_int),
         ("last_line", ctypes.c_int),
+        # Those count from below the cell's magics.
+        ("is_in_body", ctypes.c_bool),
         ("filename", ctypes.c_char * 1024),
     )
 
@@ -136,7 +138,7 @@ class CellStart:
     step_id: int
     request_id: str
     number: int
-    #: What to say after a first Stop, if the kernel cannot.
+    #: What a force would do, for the advice after a first Stop.
     advice: str
     shows_line: bool
 

@@ -19,7 +19,7 @@ from . import connections
 from .backlog import Backlog
 from .messages import Message, Signer
 from .protocol import ROUTED, ROUTING_ID, Inheritance, Setup
-from .requests import Request, Requests
+from .requests import Request, Requests, input_guard_release
 from .sockets import BATCH, Poller, Socket
 
 _LINGER_MILLISECONDS = 1000
@@ -38,6 +38,8 @@ class Relay:
         self.takes_output: Callable[[Message], bool] = lambda message: False
         self.requests, self._signer = Requests(), Signer(setup)
         self._subshells, self._welcomes = setup.subshells, setup.welcomes_subscribers
+        # The request whose input() waits for its answer.
+        self._asking = ""
         self._context = zmq.Context()
         self._outer = {name: self._outer_socket(name, setup) for name in setup.listeners}
         self._inner = {name: self._inner_socket(name) for name in setup.inner_listeners}
@@ -101,6 +103,9 @@ class Relay:
 
         No request runs twice: one that the old kernel may have begun is answered with an error.
         """
+        asking = self.requests.by_id.get(self._asking)
+        if asking and (release := input_guard_release(asking.message.metadata)):
+            self.publish(*release, asking.message.header)
         self._kernel.clear()
         self._waiting.clear()
         self._waiting["control"] = [each.message.frames for each in self.requests.on("control")]
@@ -162,7 +167,9 @@ class Relay:
             if message := self._signer.verified(frames):
                 if self.takes_request(name, message):
                     continue
-                if name != "stdin":
+                if name == "stdin":
+                    self._asking = ""
+                else:
                     self.requests.add(name, message, is_sent=name in self._kernel)
                 if message.kind == "delete_subshell_request":
                     self._subshells.discard(str(message.content.get("subshell_id")))
@@ -181,7 +188,9 @@ class Relay:
                     self._send(self._inner[name], [kernel.bytes, *waiting])
                 continue
             self._send(self._outer[name], frames)
-            if (answer := Message.of(frames)) and answer.kind.endswith("_reply"):
+            if (answer := Message.of(frames)) and answer.kind == "input_request":
+                self._asking = str(answer.parent.get("msg_id"))
+            elif answer and answer.kind.endswith("_reply"):
                 self.requests.note_answer(answer)
                 if answer.kind == "create_subshell_reply" and "subshell_id" in answer.content:
                     self._subshells.add(answer.content["subshell_id"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 from .messages import Message
 
@@ -84,3 +85,13 @@ class Requests:
         for other in self.before(cell):
             if not other.is_cell:
                 del self.by_id[other.message.id]
+
+
+def input_guard_release(metadata: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
+    """What to publish when the request with this metadata no longer waits for its ``input()``.
+
+    JupyterLab runs no cell from a prompt until its answer, its own Stop, or a ``shutdown_reply``
+    on IOPub, which it takes for nothing else. Consoles do, and only JupyterLab lists deleted cells.
+    """
+    is_lab = "deletedCells" in metadata
+    return ("shutdown_reply", {"status": "ok", "restart": True}) if is_lab else None

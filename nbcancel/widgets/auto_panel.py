@@ -1,7 +1,8 @@
 """The one line under a cell that has run for a second.
 
 Invariant: it is displayed only while its cell runs, and is emptied before that cell's reply, so a
-notebook that is saved afterwards holds no widget of ours.
+notebook that is saved afterwards holds no widget of ours. One that is saved meanwhile shows the
+words of ``supervisor/stand_in.py``.
 """
 
 from __future__ import annotations

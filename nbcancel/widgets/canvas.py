@@ -7,6 +7,7 @@ whichever process goes on after a force can close what the abandoned one had dra
 from __future__ import annotations
 
 import contextlib
+import html
 import itertools
 import mmap
 import threading
@@ -69,12 +70,12 @@ class Canvas:
         box.send_state()
         return box
 
-    def button(self, label: str, action: Callable[[], object], *classes: str, **traits: str) -> Any:
+    def button(self, label: str, action: Callable[[], object], **traits: str) -> Any:
         style = self._once("button", lambda: self._make(ipywidgets.ButtonStyle))
         comm_id = BUTTON_PREFIX + uuid.uuid4().hex
         self.router.add(comm_id, action)
         traits.update(description=label, style=style, model_id=comm_id)
-        button = self._visible(ipywidgets.Button, classes, **traits)
+        button = self._visible(ipywidgets.Button, [id_class(comm_id)], **traits)
         button.on_click(lambda _: action())  # for a kernel whose clicks cannot be routed
         return button
 
@@ -149,7 +150,15 @@ class Canvas:
 
 
 def style_sheet() -> str:
-    return f"<style>{resources.files(__package__).joinpath('panel.css').read_text('utf-8')}</style>"
+    """With the script: HTML that is put into a page runs no ``<script>``, but does run handlers."""
+    folder = resources.files(__package__)
+    css, script = (folder.joinpath(f"panel.{kind}").read_text("utf-8") for kind in ("css", "js"))
+    return f'<style>{css}</style><style onload="{html.escape(script)}"></style>'
+
+
+def id_class(comm_id: str) -> str:
+    """The CSS class that only the button with this comm has."""
+    return f"nbcancel-id-{comm_id[-12:]}"
 
 
 def sendable(words: str) -> str:

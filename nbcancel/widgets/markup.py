@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import math
+import re
 import time
 from collections.abc import Iterable, Sequence
 
@@ -12,6 +13,7 @@ from nbcancel.steps import Activity, DeviceStatus, Step
 
 from .canvas import sendable
 from .shown_steps import ShownStep
+from .tables import FRAMEWORKS, ONLY_THERE, facts
 
 # Each state has a shape and a word, so that colour is never the only sign.
 _SHAPES = {
@@ -57,7 +59,7 @@ def running_step(step: Step, shown: ShownStep, activity: Activity) -> str:
         _joined([*_progress(step, shown), *_deadline(step)]),
         _joined(_whereabouts(activity)),
         text(_some(activity.children), "clipped") if activity.children else "",
-        *(text(note.replace(step.title, "It"), "note") for note in step.notes[-2:]),
+        *(text(_about(step, note), "note") for note in (*facts(step)[-2:], step.advice) if note),
     ]
     return _step_line(step, _elapsed(step)) + _details(details)
 
@@ -70,7 +72,7 @@ def compact_step(step: Step, shown: ShownStep, activity: Activity, counted: Step
 
 
 def ended_step(step: Step) -> str:
-    causes = [cause.replace(step.title, "it") for cause in (step.summary, *step.notes[-1:])]
+    causes = [_about(step, cause) for cause in (step.summary, *facts(step)[-1:])]
     details = _details(text(cause, "clipped") for cause in causes if cause)
     return _step_line(step, format_duration(step.elapsed)) + details
 
@@ -84,13 +86,19 @@ def device(status: DeviceStatus, memory_history: Sequence[int]) -> str:
         _plot(memory_history) if used is not None else "<span></span>",
         text("" if used is None else format_bytes(used), "time"),
     ]
-    held = {"Live runtimes": status.runtimes, "Residents": status.residents}
+    held = {FRAMEWORKS: status.runtimes, ONLY_THERE: status.residents}
     details = [text(f"{what}: {_some(names)}", "clipped") for what, names in held.items() if names]
     return f'<div class="nbcancel-line">{"".join(cells)}</div>{_details(details)}'
 
 
+def _about(step: Step, words: str) -> str:
+    """Its row has said which step is meant."""
+    title = re.compile(re.escape(step.title), re.IGNORECASE)
+    return title.sub(lambda found: "it" if found.start() else "It", words)
+
+
 def _step_line(step: Step, times: str) -> str:
-    name = f"<span>{text(str(step.id), 'id')} {text(step.name, 'name', 'clipped')}</span>"
+    name = f"<span>{text(step.label, 'id')} {text(step.name, 'name', 'clipped')}</span>"
     cells = [_state(step.state), name, text(step.device, "quiet", "clipped"), text(times, "time")]
     return f'<div class="nbcancel-line">{"".join(cells)}</div>'
 

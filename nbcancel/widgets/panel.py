@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from nbcancel._util import clock
 from nbcancel.steps import DeviceStatus, Step
 
 from . import markup
 from .canvas import Canvas
 from .resets import CONFIRM, Notice, ResetDialog, ResetTarget
-from .rows import Row, RowButton, Rows
+from .rows import Row, Rows
 from .shown_steps import RunningSteps
 
 _MOST_RUNNING = 10
@@ -21,6 +22,9 @@ _MOST_ENDED = 6
 _MOST_NEW_BUTTONS = 4
 _MEMORY_SAMPLES = 60
 _SAMPLE_SECONDS = 1.0
+_READING_SECONDS = 5.0
+_NO_NOTICE = Notice()
+_NOTHING_TO_CANCEL = "Nothing is running, so nothing was cancelled."
 
 
 class Panel:
@@ -33,13 +37,13 @@ class Panel:
         self.kernel_runtimes: list[str] = []
         self._canvas, self._target, self._refresh = canvas, target, refresh
         self._dialog: ResetDialog | None = None
-        self.notice = self._shown_notice = Notice()
+        self.notice = self._shown_notice = _NO_NOTICE
         self._is_new = True
         self._memory: dict[str, collections.deque[int]] = {}
         self._sampled_at = 0.0
         # The first look imports and finds the devices, which must not go on beside a fork.
         self._sample_memory(target.session_to_show().statuses([]))
-        self._device_buttons: dict[str, RowButton] = {}
+        self._device_buttons: dict[str, Any] = {}
         cancel_all = canvas.button("Cancel all", self._cancel_all)
         self._reset_all = canvas.button("Reset devices", self._reset)
         title = canvas.html(markup.heading("nbcancel"))
@@ -57,14 +61,17 @@ class Panel:
     def say(self, notice: Notice) -> None:
         self.notice = notice
         self._refresh()
+        if notice.words and not notice.buttons:
+            clock.call_later(_READING_SECONDS, self._refresh)
 
     def paint(self, running: RunningSteps) -> None:
         session = self._target.session_to_show()
-        self._paint_notice()
-        self._steps.paint(self._step_rows(session.latest_steps(0)[0], running))
+        unfinished, ended = session.latest_steps(_MOST_ENDED)
+        self._paint_notice(self._current_notice([*unfinished, *ended]))
+        self._steps.paint(self._step_rows(unfinished, running))
         self._paint_devices(session.statuses(self.kernel_runtimes))
-        ended = [Row(markup.ended_step(step)) for step in session.latest_steps(_MOST_ENDED)[1]]
-        self._recent.paint([Row(markup.heading("Recent")), *ended] if ended else [])
+        recent = [Row(markup.ended_step(step)) for step in ended]
+        self._recent.paint([Row(markup.heading("Recent")), *recent] if recent else [])
         self._is_new = False
 
     def drop_reset(self) -> None:
@@ -86,7 +93,7 @@ class Panel:
         session = self._target.session_to_show()
         if not session.unfinished_steps() and not self._is_resetting:
             self.drop_reset()
-            self.say(Notice("No step is running."))
+            self.say(Notice(_NOTHING_TO_CANCEL))
         session.cancel_all()
 
     def _step_rows(self, unfinished: list[Step], running: RunningSteps) -> list[Row]:
@@ -100,7 +107,7 @@ class Panel:
             state, doing = running.show(step), step.activity(with_children=True)
             rows.append(Row(markup.running_step(step, state, doing), state.button))
         if more := len(unfinished) - len(shown):
-            words = f"and {more:,} more, which %cancel ID and Cancel all reach too"
+            words = f"and {more:,} more, which Cancel all stops too"
             rows.append(Row(markup.text(words, "quiet")))
         return rows
 
@@ -124,12 +131,12 @@ class Panel:
             if name != "kernel" and status.state != "not started":
                 button = before.pop(name) if name in before else self._reset_button(name)
                 self._device_buttons[name] = button
-                self._canvas.change(button.widget, disabled=self._is_resetting)
+                self._canvas.change(button, disabled=self._is_resetting)
             line = markup.device(status, self._memory[name])
             rows.append(Row(line, self._device_buttons.get(name)))
         self._devices.paint(rows)
         for button in before.values():
-            self._canvas.close(button.widget)
+            self._canvas.close(button)
 
     def _sample_memory(self, statuses: list[DeviceStatus]) -> None:
         now, before, self._memory = time.monotonic(), self._memory, {}
@@ -142,12 +149,22 @@ class Panel:
                 history.append(0)
             history[-1] = status.memory_bytes or 0
 
-    def _reset_button(self, name: str) -> RowButton:
+    def _reset_button(self, name: str) -> Any:
         reset = functools.partial(self._reset, name)
-        return RowButton(self._canvas, f"Reset {name}", reset, f"Start {name} afresh")
+        return self._canvas.button(f"Reset {name}", reset, tooltip=f"Start {name} afresh")
 
-    def _paint_notice(self) -> None:
-        canvas, notice = self._canvas, self.notice
+    def _current_notice(self, steps: list[Step]) -> Notice:
+        """A report goes once the user has had time to read it, and has gone on to other work."""
+        notice = self.notice
+        if not notice.words or (self._dialog and not self._dialog.is_over):
+            return notice
+        has_gone_on = any(s.is_users_work and s.opened_at > notice.said_at for s in steps)
+        was_read = time.monotonic() - notice.said_at >= _READING_SECONDS
+        is_enough = any if notice.words == _NOTHING_TO_CANCEL else all
+        return _NO_NOTICE if is_enough([has_gone_on, was_read]) else notice
+
+    def _paint_notice(self, notice: Notice) -> None:
+        canvas = self._canvas
         canvas.change(self._reset_all, disabled=self._is_resetting)
         if notice is self._shown_notice:
             return

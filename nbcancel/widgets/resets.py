@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -43,6 +44,7 @@ class Notice:
     words: str = ""
     #: By label. Notices that share this very mapping share their widgets, so no click is lost.
     buttons: Mapping[str, Callable[[], object]] = field(default_factory=dict)
+    said_at: float = field(default_factory=time.monotonic)
     is_painted: threading.Event = field(default_factory=threading.Event)
 
 
@@ -90,7 +92,7 @@ class ResetDialog:
     def ask(self, sentences: list[str], on_confirm: Callable[[], object]) -> None:
         with self._lock:
             self._question, self._on_call_off = (question := object()), None
-            answers = {CONFIRM: on_confirm, "Keep": None}
+            answers = {CONFIRM: on_confirm, "Do not reset": None}
             buttons = {
                 label: functools.partial(self._answer, question, then)
                 for label, then in answers.items()

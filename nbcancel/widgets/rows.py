@@ -6,24 +6,15 @@ that text puts each button beside its row, so a button is never drawn beside ano
 
 from __future__ import annotations
 
-import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .canvas import Canvas, sendable
-
-
-class RowButton:
-    """A button, and the CSS class by which a row places it."""
-
-    def __init__(self, canvas: Canvas, label: str, action: Callable[[], Any], tooltip: str) -> None:
-        self.css_class = f"nbcancel-{uuid.uuid4().hex[:12]}"
-        self.widget = canvas.button(label, action, self.css_class, tooltip=sendable(tooltip))
+from .canvas import Canvas, id_class
 
 
 class Row(NamedTuple):
     markup: str
-    button: RowButton | None = None
+    button: Any = None
 
 
 class Rows:
@@ -51,7 +42,9 @@ class Rows:
         for place, (markup, button) in enumerate(rows, 1):
             parts.append(f'<div class="nbcancel-row" style="grid-row:{place}">{markup}</div>')
             if button:
-                selector = f".nbcancel-rows.{self._kind}>.{button.css_class}.jupyter-button"
+                selector = (
+                    f".nbcancel-rows.{self._kind}>.{id_class(button.model_id)}.jupyter-button"
+                )
                 rules.append(f"{selector}{{display:block;grid-row:{place}}}")
-                buttons.append(button.widget)
+                buttons.append(button)
         return f"<style>{''.join(rules)}</style>{''.join(parts)}", buttons

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 from nbcancel.cancel import PRESS_SECONDS
 from nbcancel.steps import Step
 
 from .canvas import Canvas, sendable
-from .rows import RowButton
 
 _FORCE = "Force stop"
 _FIRST_ESTIMATE_SECONDS = 0.9
@@ -18,7 +18,7 @@ class ShownStep:
     """One step's button and pace. All panels share them, so they cannot disagree."""
 
     def __init__(self, canvas: Canvas, step: Step) -> None:
-        self.button: RowButton | None = None
+        self.button: Any = None
         self._canvas = canvas
         self._step = step
         self._cancelling_since: float | None = None
@@ -26,26 +26,26 @@ class ShownStep:
         self._first: tuple[float, float, float | None] | None = None
         self._latest = 0.0, 0.0
 
-    def add_button(self) -> RowButton:
+    def add_button(self) -> Any:
         if self.button is None:
-            self.button = RowButton(self._canvas, "Cancel", self._on_click, self._tooltip())
+            self.button = self._canvas.button("Cancel", self._on_click, tooltip=self._tooltip())
             if self._step.is_cell:
-                self._canvas.on_step_button(self._step.id, self.button.widget.model_id)
+                self._canvas.on_step_button(self._step.id, self.button.model_id)
         return self.button
 
     def paint_button(self) -> None:
         if self.button is None or self._step.done():
             return
-        self._canvas.change(self.button.widget, tooltip=self._tooltip())  # --name renames a step
+        self._canvas.change(self.button, tooltip=self._tooltip())  # --name renames a step
         if not self._step.manager.is_cancelled:
             return
         now = time.monotonic()
         self._cancelling_since = self._cancelling_since or now
         # Not at once, or a double click would force. Disabling it would drop the focus.
         if now - self._cancelling_since < 0.8 * PRESS_SECONDS:
-            self._canvas.change(self.button.widget, description="Stopping…")
+            self._canvas.change(self.button, description="Stopping…")
         else:
-            self._canvas.change(self.button.widget, description=_FORCE, button_style="danger")
+            self._canvas.change(self.button, description=_FORCE, button_style="danger")
 
     def seconds_to_go(self, done: float, total: float | None) -> float | None:
         """At the average pace since this loop was first seen."""
@@ -61,11 +61,11 @@ class ShownStep:
         return (total - done) * each - min(each, now - self._latest[0])
 
     def _tooltip(self) -> str:
-        return sendable(f"Stop {self._step.title[:200]}")
+        return sendable(f"Stop {self._step.label}: {self._step.name[:200]}")
 
     def _on_click(self) -> None:
         button = self.button  # None if the click has overtaken its making
-        self._step.cancel(force=button is not None and button.widget.description == _FORCE)
+        self._step.cancel(force=button is not None and button.description == _FORCE)
 
 
 class RunningSteps:
@@ -92,4 +92,4 @@ class RunningSteps:
             del self.shown[step]
             if shown.button:
                 self._canvas.wait_for_turn()
-                self._canvas.close(shown.button.widget)
+                self._canvas.close(shown.button)

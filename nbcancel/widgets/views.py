@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import ipywidgets
+from IPython.display import display
 
 from nbcancel import _util
 from nbcancel._util import Participant, Patches, Recovery, Stage, clock, participants, spawn
@@ -21,6 +22,7 @@ from nbcancel.kernel.buttons.clicks import ClickRouter
 from nbcancel.kernel.buttons.page_reloads import retried
 from nbcancel.kernel.output.output_watch import OutputWatch, area_of
 from nbcancel.steps import Step
+from nbcancel.supervisor import stand_in
 from nbcancel.supervisor.output_area import LINE_SECONDS
 from nbcancel.supervisor.protocol import Look
 
@@ -93,8 +95,13 @@ class Views(Participant):
             auto.end()
             self.refresh()
 
-    def open_panel(self, shown_as: str | None = None) -> dict[str, Any]:
-        """What to display for the one ``%steps`` panel."""
+    def show_panel(self, text: str) -> None:
+        """Display the one ``%steps`` panel. A front end without widgets shows the text."""
+        view = self._open_panel()
+        display(stand_in.FOR_PANEL, raw=True, transient={"display_id": "nbcancel-stand-in"})
+        display({**view, "text/plain": text}, raw=True)
+
+    def _open_panel(self, shown_as: str | None = None) -> dict[str, Any]:
         if self._panel is None or not self._canvas.is_intact:
             with self._drawing:
                 self._drop_if_broken()
@@ -137,7 +144,7 @@ class Views(Participant):
         if cell and widgets:
             area_of(self._kernel, cell).empty()
         if panel:
-            self.open_panel(panel)
+            self._open_panel(panel)
         if self._panel:
             self._panel.say(Notice(report))
         with self._drawing:

@@ -37,6 +37,19 @@ class NotebookPage:
     def output(self, index):
         return self.cell(index).locator(".jp-OutputArea")
 
+    def set_cells(self, *sources):
+        """Replace all cells. The kernel stays."""
+        self.page.evaluate(
+            """sources => {
+                const cells = window.jupyterapp.shell.currentWidget.model.sharedModel;
+                const old = cells.cells.length;
+                cells.insertCells(0, sources.map(source => ({cell_type: "code", source})));
+                cells.deleteCellRange(sources.length, sources.length + old);
+            }""",
+            sources,
+        )
+        expect(self.page.locator(".jp-Notebook .jp-CodeCell")).to_have_count(len(sources))
+
     def start(self, index):
         self.cell(index).locator(".cm-content").click()
         self.page.keyboard.press("Control+Enter")
@@ -54,8 +67,25 @@ class NotebookPage:
     def stop(self):
         self.page.locator('[data-command="notebook:interrupt-kernel"]').first.click()
 
-    def button(self, label):
-        return self.page.get_by_role("button", name=label, exact=True)
+    def button(self, label, index=None):
+        """Anywhere, or in one cell's output."""
+        within = self.page if index is None else self.output(index)
+        return within.get_by_role("button", name=label, exact=True)
+
+    def expect_shown(self, index, words, *, is_shown=True):
+        """Of what can be seen, which leaves out text that a style hides."""
+        output = expect(self.output(index))
+        check = output.to_contain_text if is_shown else output.not_to_contain_text
+        check(words, use_inner_text=True)
+
+    def number(self, index):
+        return int(re.search(r"\d+", self.cell(index).locator(".jp-InputPrompt").inner_text())[0])
+
+    def restart_kernel(self):
+        self.page.evaluate(
+            "() => window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()"
+        )
+        self.wait_for_kernel()
 
     def use_dark_theme(self):
         command = "window.jupyterapp.commands.execute('apputils:change-theme', {theme: name})"

@@ -72,6 +72,26 @@ class Cell:
     def text(self):
         return self.stdout + self.stderr
 
+    def _advice(self):
+        for message in self.all_messages:
+            name = message["content"].get("transient", {}).get("display_id", "")
+            if name.startswith("nbcancel-advice"):
+                yield name, message["content"]["data"]["text/plain"]
+
+    @property
+    def advice(self):
+        """What is shown just now, after a Stop that was not enough."""
+        return "\n".join(filter(None, dict(self._advice()).values()))
+
+    @property
+    def all_advice(self):
+        """Also what has gone since."""
+        return "\n".join(text for _, text in self._advice() if text)
+
+    def wait_for_advice(self, text="did not stop at once"):
+        self.kernel.wait_until(lambda: text in self.all_advice, f"advice with {text!r} in {self}")
+        return self
+
     @property
     def result(self):
         results = self.outputs("execute_result")

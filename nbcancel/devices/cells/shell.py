@@ -104,8 +104,7 @@ class WorkerShell(InteractiveShell):
     ) -> bool:
         """Run a statement. Its error is kept for the kernel to show, or raised if it is nested."""
         if step := current_step():
-            first_line = min((line for *_, line in code_obj.co_lines() if line), default=0)
-            step.announce(activity.at(code_obj.co_filename, first_line))
+            step.announce(activity.before(code_obj))
         try:
             if async_:
                 self.loop.run_until_complete(self._await_statement(code_obj))

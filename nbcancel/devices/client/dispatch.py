@@ -235,6 +235,7 @@ class Dispatch:
         device, caller = self._device, self.job.step
         step = device.session.open_step(Step, "setup", device.name, None, foreground=False)
         step.is_background, step.caller, step.outlet = False, caller, caller.outlet
+        step.is_users_work = False
         step.manager.follow(caller.manager)
         caller.callees += 1
         finish, ending = step.conclude, Ending()

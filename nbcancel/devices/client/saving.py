@@ -150,7 +150,7 @@ class _Request:
     ) -> tuple[Contents | None, dict[int, str]]:
         device, outcomes = self._device, self._outcome
         step = device.session.open_step(Step, self._name, device.name, None, foreground=False)
-        step.is_background = False
+        step.is_background = step.is_users_work = False
         step.skip_advice()
 
         def finish(result: Any = None, error: BaseException | None = None, **_: bool) -> None:

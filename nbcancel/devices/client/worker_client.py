@@ -189,10 +189,10 @@ class Worker:
 
     def _force_advice(self) -> str:
         held = self.held()
-        cost = f" These live in the worker and would be lost: {list_names(held)}." if held else ""
+        but = f", except {list_names(held)}, which only the worker has" if held else ""
         return (
-            f"Press Stop again, or Force stop, to force it: if it is in native code, that ends "
-            f"the {self.device} worker. Your notebook's variables stay as they were.{cost}"
+            f"Your variables stay{but}. If it is stuck in native code, that ends the "
+            f"{self.device} worker."
         )
 
 

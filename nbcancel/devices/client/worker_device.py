@@ -158,6 +158,7 @@ class WorkerDevice(Device, Participant):
     ) -> Any:
         """Run one of nbcancel's own functions as a foreground step."""
         step = self.session.open_step(Step, name, self.name, None, foreground=True)
+        step.is_users_work = False
         job = Job(step, *call, step.conclude, True, needs_home=needs_home, raw=True, holder=worker)
         job.saved = saved
         return self.session.run_to_end(self, job)

@@ -11,6 +11,7 @@ from ipykernel.zmqshell import ZMQDisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 
 from nbcancel.steps import Outlet, Stream
+from nbcancel.supervisor.output_area import ShownAdvice
 
 
 def publish(kernel: Any, kind: str, content: object, parent: Any, buffers: Any = None) -> None:
@@ -27,6 +28,9 @@ class CellOutlet(Outlet):
         self._kernel: Any = getattr(shell, "kernel", None)
         request = self._kernel.get_parent("shell") if self._kernel else {}
         self._header = request.get("header")
+        self.has_buttons = bool(self._header)
+        self._advice: dict[object, str] = {}
+        self._shown_advice = ShownAdvice(self._header or {}, "kernel")
 
     def write(self, stream: Stream, text: str) -> None:
         if self._is_redirected(getattr(sys, stream), OutStream):
@@ -46,6 +50,14 @@ class CellOutlet(Outlet):
             self.display({"text/plain": text})
         else:
             super().mention(text)
+
+    def advise(self, key: object, text: str) -> None:
+        if not self._header:
+            return super().advise(key, text)
+        self._advice[key] = text and f"nbcancel: {text}"
+        if not text:
+            del self._advice[key]
+        self._shown_advice.show("\n".join(self._advice.values()), self._send)
 
     def display(
         self,
