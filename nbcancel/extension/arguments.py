@@ -10,9 +10,8 @@ from typing import NoReturn
 from IPython.core.error import UsageError
 
 from nbcancel._util import parse_timeout
-from nbcancel.steps import BaseSession, Step
 
-_MOST_IDS_LISTED = 20
+_NO_VALUE = re.compile(r"argument (\S+): expected (?:at least )?one argument")
 _QUOTED_OR_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#\s.*""")
 
 
@@ -35,6 +34,7 @@ class Parser(argparse.ArgumentParser):
             self.error(str(error).lower())
 
     def error(self, message: str) -> NoReturn:
+        message = _NO_VALUE.sub(r"\1 needs a value that does not look like a flag", message)
         raise UsageError(f"{message} (usage: {self._synopsis})")
 
 
@@ -43,24 +43,3 @@ def read_timeout(text: str) -> float | None:
         return parse_timeout(text.partition("#")[0].strip().strip("'\""))
     except ValueError as error:
         raise UsageError(str(error)) from None
-
-
-def find_steps(session: BaseSession, words: list[str], caller: Step | None) -> list[Step]:
-    """Each word is an id, or the name of a background step: the newest, if several have it."""
-    known = {str(step.id): step for step in session.steps if step is not caller}
-    steps = {step.name: step for step in known.values() if step.is_background} | known
-    if " ".join(words) in steps:  # --name needs no quotes either
-        words = [" ".join(words)]
-    keys = [key for w in words for key in ([w] if w in steps else w.replace(",", " ").split())]
-    for key in keys:
-        if key not in steps:
-            raise UsageError(f"there is no step {key!r}; {_describe_ids(known)}")
-    return [steps[key] for key in keys]
-
-
-def _describe_ids(known: dict[str, Step]) -> str:
-    def latest(done: bool) -> str:
-        ids = [key for key, step in known.items() if step.done() == done]
-        return ", ".join(ids[-_MOST_IDS_LISTED:]) or "none"
-
-    return f"unfinished steps: {latest(False)}; latest finished steps: {latest(True)}"

@@ -10,6 +10,7 @@ from IPython.core.error import StdinNotImplementedError
 from IPython.core.interactiveshell import InteractiveShell
 
 from nbcancel import variables
+from nbcancel._util import list_names
 from nbcancel.cancel import call_interruptibly
 from nbcancel.devices.cells import messages
 from nbcancel.kernel import versions
@@ -91,6 +92,11 @@ class CellJob:
             return error
         return failure
 
+    @property
+    def has_results(self) -> bool:
+        """Whether the worker has sent variables that are yet to be applied."""
+        return self._reply is not None and self._reply.variables is not None
+
     def apply(self) -> list[str]:
         """Change the notebook as the cell did. Returns what the user must be told."""
         outgoing, self._outgoing = self._outgoing, None
@@ -102,15 +108,20 @@ class CellJob:
         notes, self.bound, self.places = list(applied.notes), packed.bound, applied.places
         if applied.withheld:
             self.step.withheld.update(applied.withheld)
-            notes.append(
-                f"{self.step.title} keeps its own {', '.join(applied.withheld)}, which would "
-                "replace yours. " + self.step.how_to_take("withheld")
-            )
+            notes.insert(0, self._describe_withheld(list(applied.withheld)))
         if not self._background and applied.value is not None:
             self._shell.displayhook.check_for_underscore()
             self._shell.displayhook.update_user_ns(applied.value)
             self._shell.displayhook.fill_exec_result(applied.value)
         return notes
+
+    def _describe_withheld(self, names: list[str]) -> str:
+        were, they, values = ("were", "they", "values") if names[1:] else ("was", "it", "value")
+        return (
+            f"Your {list_names(sorted(names))} {were} not replaced: {they} changed while "
+            f"{self.step.title} was running, so that cell's {values} {were} set aside. "
+            + self.step.how_to_take("withheld")
+        )
 
     def _is_ipythons_own(self, name: str) -> bool:
         hidden, namespace = self._shell.user_ns_hidden, self._shell.user_ns
@@ -138,7 +149,7 @@ class CellJob:
 
     def _ask_user(self, prompt: str, secret: bool) -> object:
         if self._background:
-            return StdinNotImplementedError("input() does not work in a background step")
+            return StdinNotImplementedError("input() does not work in a background cell")
         try:
             return call_interruptibly(getpass.getpass if secret else input, prompt)
         except BaseException as error:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import re
 import sys
 import traceback
 from collections.abc import Iterable
@@ -18,19 +19,20 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from nbcancel._util import Participant, Recovery, debug, describe_error, on_main_thread
-from nbcancel.cancel import Cancelled, cancellation, checkpoint
+from nbcancel.cancel import Cancelled, Expired, cancellation, checkpoint, describe_reason
 from nbcancel.kernel.hidden_references import is_ipythons_own
 from nbcancel.recovery.restore.live_objects import reach
 from nbcancel.steps import Device, Holder, Job, Step
 from nbcancel.variables import Place, identify, notebook_settings, tracker
 from nbcancel.variables.handles.handle import Handle, target_of
 
-from . import transformers
+from . import ids, transformers
 from .arguments import Parser, read_timeout
 from .carried_handles import CarriedHandles
 from .cell_job import CellJob
 from .notebook import Notebook
 
+_FIRST_WORD_OF_LINE = re.compile(r"^[ \t]*([^#\s]\S*)", re.MULTILINE)
 _USAGE = "[--device NAME] [--timeout DURATION] [--background] [--name TEXT] [--setup]"
 _STEP = Parser("%%step", _USAGE)
 _STEP.add_argument("--device", default="cpu")
@@ -80,7 +82,8 @@ class WorkerCells(Participant):
     def run(self, line: str, body: str) -> Any:
         """Run a ``%%step`` cell."""
         given = _STEP.parse_line(line)
-        name, setup, background = " ".join(given.name or ()), given.setup, given.background
+        name = ids.read_name(given.name) if given.name else ""
+        setup, background = given.setup, given.background
         # 0 means never, and None the default.
         timeout = given.timeout and (read_timeout(" ".join(given.timeout)) or 0)
         cell, session = self._notebook.cell_step("%%step"), self._notebook.session()
@@ -92,7 +95,7 @@ class WorkerCells(Participant):
         if inner_timeout is not None:
             timeout = min(filter(None, (timeout, read_timeout(inner_timeout))), default=0)
         if setup and background:
-            why = "later steps need it done"
+            why = "later cells need the set-up to be finished"
             raise UsageError(f"--setup and --background cannot be combined: {why}")
         if target.name == "kernel" and (setup or background):
             raise UsageError("--setup and --background need a worker, such as --device cpu")
@@ -120,6 +123,8 @@ class WorkerCells(Participant):
     def before_cell(self, info: Any) -> None:
         tracker.note_cell(info.raw_cell)
         cells = self._notebook.cells
+        if cells.current_step and not cells.is_in_statement and self._only_manages(info.raw_cell):
+            cells.current_step.is_users_work = False
         # One cell may run another. What there is to say of the results is for the user to read.
         if not (cells.is_in_statement or cells.is_query(info.raw_cell)):
             self.bring_in_results()
@@ -169,13 +174,20 @@ class WorkerCells(Participant):
                 notes = self._apply_setup(job, setup) if setup else job.apply()
             except Exception as error:
                 debug("the results of step %d were lost: %s", job.step.id, describe_error(error))
-                notes = [f"the variables of {job.step.title} did not arrive: {error}"]
+                notes = [f"The variables of {job.step.title} did not arrive: {error}"]
             for note in notes:
                 job.step.notes.append(note)
                 print(f"nbcancel: {note}", file=sys.stderr)
 
-    def _run_in_foreground(self, device: Device, body: str, cell: Step) -> CellJob:
+    def _only_manages(self, raw_cell: str) -> bool:
+        """Whether a cell holds nothing but nbcancel's own line magics, and comments."""
+        magics = self._shell.magics_manager.magics["line"]
+        words = _FIRST_WORD_OF_LINE.findall(raw_cell)
+        used = (magics.get(word[1:]) if word.startswith("%") else None for word in words)
+        modules = (getattr(magic, "__module__", None) or "" for magic in used)
+        return bool(words) and all(module.startswith("nbcancel.") for module in modules)
 
+    def _run_in_foreground(self, device: Device, body: str, cell: Step) -> CellJob:
         checkpoint()
         cell_job = CellJob(self._shell, body, device.name, background=False)
         device.start(cell_job.job_for(cell))
@@ -196,18 +208,22 @@ class WorkerCells(Participant):
         step = session.open_step(Step, cell.name, device.name, seconds or None, foreground=False)
         step.cell_number, step.is_named = cell.cell_number, cell.is_named
         cell.is_users_work = False  # or the panel would list the work as done
-        print(f"{step.title} is running in the background on {device.name}.")
+        its_id = ids.name_or_id_of(step)
+        print(
+            f"{ids.subject(step)} was started in the background on {device.name}. "
+            f"%wait {its_id} waits for it, and %cancel {its_id} stops it."
+        )
         device.start_or_fail(self._background_job(cell_job, step, None))
 
     def _background_job(self, cell_job: CellJob, step: Step, setup: _Setup | None) -> Job:
         def conclude() -> None:
-            error = cell_job.error()
+            error, has_results = cell_job.error(), cell_job.has_results
             self._arrived.append((cell_job, setup))
             if error is not None and not isinstance(error, Cancelled):
                 shown = "".join(traceback.format_exception(error))
-                step.outlet.write("stderr", f"{step.title} failed:\n{shown}")
+                step.outlet.say(f"{ids.subject(step)} failed:\n{shown}")
             elif step.manager.is_cancelled:
-                step.outlet.write("stderr", f"{step.title} stopped: {step.manager.reason}\n")
+                _tell_of_stop(step, has_results)
             step.conclude(error=error)
 
         return cell_job.job_for(step, then=conclude)
@@ -261,3 +277,11 @@ class WorkerCells(Participant):
     def _note_reused(self) -> None:
         for setup in self._setups.values():
             setup.note_reused(self._shell.user_ns)
+
+
+def _tell_of_stop(step: Step, has_results: bool) -> None:
+    """Say what has become of a stopped background cell's work."""
+    fate = "What it had done so far is kept." if has_results else "It left no results."
+    text = f"{ids.subject(step)} has stopped ({describe_reason(step.manager)}). {fate}\n"
+    is_as_asked = has_results and not isinstance(step.manager.reason, Expired)
+    step.outlet.say(text, "stdout" if is_as_asked else "stderr")

@@ -245,9 +245,9 @@ class StepLifecycle(concurrent.futures.Future[Any]):
         return ((self.manager.is_cancelled and self.waiter) or self).outlet
 
     def how_to_take(self, values: str) -> str:
-        """A line to paste, which must work although ``%load_ext`` has imported nothing."""
-        mapping = f"nbcancel.get_session().step({self.id}).{values}"
-        return f"To take them, run:\n  import nbcancel; globals().update({mapping})"
+        """A sentence about its ``salvaged`` or ``withheld`` values. The magic in it only lists."""
+        which = "saved" if values == "salvaged" else "cell's"
+        return f"Run %take to see the {which} values and choose."
 
     def announce(self, activity: Activity) -> None:
         """In a worker, say what comes next: native code may leave no later chance."""

@@ -51,8 +51,8 @@ def test_cancel_says_when_a_step_has_ended(shared):
     assert "already ended: done" in shared.run("%cancel {step.id}").stdout
 
 
-def test_cancel_says_when_no_step_is_running(shared):
-    assert shared.run("%cancel all").stdout == "No step is running.\n"
+def test_cancel_says_when_nothing_is_running(shared):
+    assert shared.run("%cancel all").stdout == "Nothing is running.\n"
 
 
 def test_a_bare_wait_waits_for_every_step(three_steps):
@@ -92,6 +92,23 @@ def test_a_cell_is_named_after_its_first_line_that_is_no_import(kernel):
     kernel.run("import os")
     names = kernel.value("[step.name for step in nbcancel.get_session().steps[:2]]")
     assert names == ["x = sep", "import os"]
+
+
+@pytest.mark.parametrize(
+    ("code", "is_work"),
+    [
+        *((f"%{magic}", False) for magic in ("steps", "wait", "take", "devices", "reset_devices")),
+        ("# tidy up\n%cancel all\n\n%wait", False),
+        ("%wait\nx = 1", True),
+        ("%wait\n%pwd", True),
+        ("%%timeout 1m\nx = 1", True),
+        ("get_ipython().run_cell('%wait');", True),
+    ],
+)
+def test_a_cell_with_only_our_line_magics_is_not_the_users_work(shared, code, is_work):
+    number = shared.run(code).replies[0]["execution_count"]
+    found = f"[s.is_users_work for s in session.steps if s.cell_number == {number}]"
+    assert shared.value(found) == [is_work]
 
 
 def test_steps_go_by_name_too(kernel):
@@ -138,8 +155,10 @@ def test_stop_cancels_all_that_wait_is_waiting_for(kernel):
 def test_bad_input_gets_one_line_and_the_session_goes_on(kernel):
     kernel.run("import nbcancel; s = nbcancel.get_session().submit(nbcancel.Queue().get)")
     for code, cause in [
-        ("%cancel 99", "no step '99'; unfinished steps: 2; latest finished steps: 1"),
-        ("%wait two", "no step 'two'"),
+        ("%cancel 99", "cannot find '99'. Still running: step 2 "),
+        ("%wait two", "cannot find 'two'"),
+        ("%cancel ,", "cannot find ','"),
+        ("%take --from", "--from needs a value"),
         ("%cancel --hard", "unrecognized arguments: --hard"),
         ("%steps now", "unrecognized arguments: now"),
         ("%%timeout\nran = 1", "needs a duration"),
@@ -164,6 +183,7 @@ def test_help(shared):
         "%steps",
         "%cancel",
         "%wait",
+        "%take",
         "%%timeout",
         "%%step",
         "%devices",

@@ -21,7 +21,7 @@ from .messages import Clear, Display, Result
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _KERNEL_ONLY_MAGICS = {
-    "line": ("debug", "pdb", "gui", "steps", "cancel", "wait", "devices", "reset_devices"),
+    "line": ("debug", "pdb", "gui", "steps", "cancel", "wait", "take", "devices", "reset_devices"),
     "cell": ("debug", "step", "timeout"),
 }
 

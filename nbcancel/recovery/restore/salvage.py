@@ -6,6 +6,7 @@ nothing is loaded until it is asked for, as loading may import a library.
 
 from __future__ import annotations
 
+import io
 import pickle
 import sys
 import time
@@ -85,7 +86,8 @@ class CellBaseline:
 
     def unpack(self, packed: bytes) -> Any:
         receiver = Receiver(self.namespace, is_worker=False)
-        return Unpacker(pickle.loads(packed), receiver, self._classes).load()
+        pickled = pickle.loads(memoryview(packed)[packed.index(0) + 1 :])
+        return Unpacker(pickled, receiver, self._classes).load()
 
     def save(
         self, names: list[str], old_digest: Callable[[str], object], send: Callable[..., None]
@@ -106,7 +108,7 @@ class CellBaseline:
             if is_late or memory.would_be_fatal((_COPIES + 1) * size):
                 missed.append(name)
             else:
-                send(name, pickle.dumps(packed, 5))
+                send(name, _labelled(type(self.namespace.get(name)), packed))
         return missed
 
 
@@ -119,10 +121,12 @@ class Salvaged(Mapping[str, Any]):
     def __init__(self, packed: dict[str, bytes], baseline: CellBaseline) -> None:
         self._values: dict[str, Any] = packed
         self._unloaded, self._baseline = set(packed), baseline
+        #: The names whose values were given up to make room for a newer cell's.
+        self.dropped: list[str] = []
         self._size = sum(map(len, packed.values()))
         kept = [older for reference in self._all if (older := reference())]
         while sum(older._size for older in kept) > _OLDER_BYTES:
-            kept.pop(0)._values = {}
+            kept.pop(0)._drop()
         self._all[:] = map(weakref.ref, [*kept, self])
 
     def __getitem__(self, name: str) -> Any:
@@ -142,6 +146,25 @@ class Salvaged(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"<salvaged: {', '.join(self._values)}>"
+
+    def is_loaded(self, name: str) -> bool:
+        return name in self._values and name not in self._unloaded
+
+    def type_name(self, name: str) -> str:
+        """The name of a value's type, for which the value is not loaded."""
+        value = self._values[name]
+        return type(value).__name__ if self.is_loaded(name) else value[: value.index(0)].decode()
+
+    def _drop(self) -> None:
+        self.dropped, self._values = list(self._values), {}
+
+
+def _labelled(kind: type, pickled: Pickled) -> bytes:
+    """The name of the value's type, a zero byte, and the pickle."""
+    file = io.BytesIO()
+    file.write(kind.__name__.encode() + b"\0")
+    pickle.dump(pickled, file, 5)
+    return file.getvalue()
 
 
 def _measure(pickled: Any) -> tuple[bytes, int]:

@@ -91,7 +91,8 @@ def test_changes_to_different_parts_merge(
 )
 def test_changes_that_clash_are_told(notebook, race, step, meanwhile):
     before = "x = {'n': 0, 'k': [0], 'a': np.ones(1)}"
-    assert "keeps its own x" in race(before, step, f"{meanwhile}; mine = repr(x)").stderr
+    told = race(before, step, f"{meanwhile}; mine = repr(x)").stderr
+    assert told.startswith("nbcancel: Your x was not replaced") and "Run %take " in told
     assert notebook.value("repr(x) == mine")
 
 
