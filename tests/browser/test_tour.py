@@ -1,54 +1,58 @@
+"""The tour, cell by cell, with the presses that its text asks for."""
+
 import re
+import time
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
+from nbcancel.cancel import PRESS_SECONDS
 from tests.harness.browser import open_notebook
-from tests.harness.waiting import wait_until_gone
+from tests.harness.waiting import wait_until
 
 TOUR = Path(__file__).parents[2] / "notebooks" / "tour.ipynb"
-LOAD, DATA, PANEL, FIRST_STEP, DEVICES, STUCK, STILL_HERE, _, SAME_KERNEL = range(9)
+LOAD, FIT, STUCK, AFTER_STOP, CRASH, AFTER_CRASH, RESET, AFTER_RESET, PANEL = range(9)
 
 
-def worker_pid(lab):
-    listed = re.compile(r"cpu +ready +(\d+)")
-    expect(lab.output(DEVICES)).to_contain_text(listed)
-    return int(listed.search(lab.output(DEVICES).inner_text())[1])
+def stop_twice(lab):
+    lab.stop()
+    pressed = time.monotonic()
+    expect(lab.button("Force stop")).to_be_visible()
+    wait_until(lambda: time.monotonic() > pressed + 2 * PRESS_SECONDS, "no double click")
+    lab.stop()
 
 
 # The panels' test has the other two pairs.
 @pytest.mark.parametrize(("front_end", "ipykernel"), [("lab", 6), ("notebook", 7)])
 def test_the_tour(tmp_path, front_end, ipykernel):
     with open_notebook(tmp_path, TOUR, ipykernel, front_end) as lab:
-        for cell in (LOAD, DATA, PANEL, FIRST_STEP, DEVICES):
-            lab.run(cell)
-        panel = lab.output(PANEL)
-        expect(lab.output(FIRST_STEP)).to_contain_text("array([")
-        banner = re.search(r"cpu is ready \(.*\)", lab.output(FIRST_STEP).inner_text())[0]
-        worker = worker_pid(lab)
+        lab.run(LOAD)
+        lab.run(FIT)
+        expect(lab.output(FIT)).to_contain_text("array([")
+        predicted = re.search(r"array\(.*\)", lab.output(FIT).inner_text())[0]
 
         lab.start(STUCK)
-        expect(panel).to_contain_text(re.compile(r"running\d+ a very long sumcpu[1-9]\d* s"))
+        expect(lab.button("Cancel")).to_be_visible()
         if ipykernel == 7:
-            panel.get_by_role("button", name="Cancel", exact=True).click()
+            lab.button("Cancel").click()
+            lab.button("Force stop").click()
         else:
-            lab.stop()
-        expect(lab.output(STUCK)).to_contain_text("has not stopped yet")
-        panel.get_by_role("button", name="Force stop").click()
+            stop_twice(lab)
         expect(lab.output(STUCK)).to_contain_text("Cancelled")
-        wait_until_gone(worker)
+        lab.run(AFTER_STOP)
+        expect(lab.output(AFTER_STOP)).to_contain_text(predicted)
 
-        lab.run(STILL_HERE)
-        expect(lab.output(STILL_HERE)).to_contain_text("((2000, 500), (500,))")
-        lab.run(FIRST_STEP)
-        lab.run(DEVICES)
-        expect(lab.output(DEVICES)).not_to_contain_text(f" {worker} ")
-        replacement = worker_pid(lab)
+        lab.run(CRASH)
+        expect(lab.output(CRASH)).to_contain_text("KernelCrashed")
+        lab.run(AFTER_CRASH)
+        expect(lab.output(AFTER_CRASH)).to_contain_text(predicted)
+
+        lab.run(RESET)
+        lab.run(AFTER_RESET)
+        expect(lab.output(AFTER_RESET)).to_contain_text(predicted)
+
+        lab.run(PANEL)
         lab.button("Reset devices").click()
-        expect(panel).to_contain_text("A reset would lose: Out.")
         lab.button("Confirm reset").click()
-        expect(panel).to_contain_text(banner)
-        wait_until_gone(replacement)
-        lab.run(SAME_KERNEL)
-        expect(lab.output(SAME_KERNEL)).to_have_text(re.compile(r"\(2000, 500\)$"))
+        expect(lab.button("Confirm reset")).to_be_hidden()

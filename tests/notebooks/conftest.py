@@ -16,17 +16,17 @@ class Notebook:
         self.kernel = kernel
         cells = nbformat.read(FOLDER / f"{name}.ipynb", 4).cells
         self._sources = [cell.source for cell in cells if cell.cell_type == "code"]
-        # The tour leaves people time to press Stop, which here would only burn the CPU.
-        self._sources = [source.replace("2_000_000_000", "20_000_000") for source in self._sources]
         self._latest = {}
 
     def __getitem__(self, piece):
         """The latest run of a cell."""
         return self._latest[self._source(piece)]
 
-    def run_all(self):
-        """Queue every cell at once, as a front end does. None may show an error."""
-        self._latest = {source: self.kernel.start(source) for source in self._sources}
+    def run_all(self, but=()):
+        """Queue the cells at once, as a front end does. None may show an error."""
+        left_out = set(map(self._source, but))
+        sources = [source for source in self._sources if source not in left_out]
+        self._latest = {source: self.kernel.start(source) for source in sources}
         for cell in self._latest.values():
             cell.wait(SLOWEST_CELL)
             assert (cell.status, cell.traceback) == ("ok", ""), f"{cell}: {cell.text}"
@@ -49,12 +49,12 @@ class Notebook:
 
 @pytest.fixture
 def run_all(start_kernel):
-    def run_all(name, needs=()):
+    def run_all(name, needs=(), but=()):
         for module in needs:
             if not find_spec(module):
                 pytest.skip(f"needs {module}")
         notebook = Notebook(start_kernel(load=False), name)
-        notebook.run_all()
+        notebook.run_all(but)
         return notebook
 
     return run_all

@@ -33,13 +33,11 @@ def test_it_is_stored_clean_says_what_it_needs_and_has_a_test(path):
 
 
 def test_tour(run_all):
-    notebook = run_all("tour")
-    assert notebook["linalg.svd"].result.startswith("array([")
-    assert "cpu is ready" in notebook["linalg.svd"].stderr
-    worker = int(re.search(r"cpu +ready +(\d+)", notebook["%devices"].stdout)[1])
-    assert not is_alive(worker)
-    assert notebook["singular_values.shape"].result == "((2000, 500), (500,))"
-    assert notebook["assert os.getpid()"].result == "(2000, 500)"
+    """Two of its cells end Run All by design. The browser's test runs those too."""
+    notebook = run_all("tour", but=["pbkdf2_hmac", "string_at"])
+    assert notebook["array_equal"].result == notebook["Polynomial.fit"].result
+    assert notebook.start("string_at").wait().ename == "KernelCrashed"
+    notebook.run("array_equal")
 
 
 def test_timeouts(run_all):
