@@ -99,11 +99,11 @@ class WorkerCells(Participant):
             raise UsageError(f"--setup and --background cannot be combined: {why}")
         if target.name == "kernel" and (setup or background):
             raise UsageError("--setup and --background need a worker, such as --device cpu")
-        cell.name, cell.is_named = name or cell.name, bool(name)
         if background:
             seconds = session.default_timeout if timeout is None else timeout
-            self._submit(target, body, cell, seconds)
+            self._submit(target, body, cell, name, seconds)
             return None
+        cell.name, cell.is_named = name or cell.name, bool(name)
         cell.device = target.name
         cell.notify()
         if timeout is not None:
@@ -202,11 +202,15 @@ class WorkerCells(Participant):
             raise error
         return cell_job
 
-    def _submit(self, device: Device, body: str, cell: Step, seconds: float | None) -> None:
+    def _submit(
+        self, device: Device, body: str, cell: Step, name: str, seconds: float | None
+    ) -> None:
         session = self._notebook.session()
         cell_job = CellJob(self._shell, body, device.name, background=True)
-        step = session.open_step(Step, cell.name, device.name, seconds or None, foreground=False)
-        step.cell_number, step.is_named = cell.cell_number, cell.is_named
+        step = session.open_step(
+            Step, name or cell.name, device.name, seconds or None, foreground=False
+        )
+        step.cell_number, step.is_named = cell.cell_number, bool(name)
         cell.is_users_work = False  # or the panel would list the work as done
         its_id = ids.name_or_id_of(step)
         print(

@@ -107,6 +107,12 @@ def test_what_would_be_replaced_is_judged_when_it_lists(notebook):
     assert rows(notebook)[0][3] == ""
 
 
+def test_a_forced_cells_imports_can_be_taken(notebook):
+    force(notebook, "import xml.dom.minidom, wave as sound")
+    assert "copy" not in notebook.run("%take xml sound").stdout
+    assert notebook.value("xml.dom.minidom.__name__, sound.__name__") == ("xml.dom.minidom", "wave")
+
+
 def test_listing_loads_nothing(notebook):
     notebook.run(FRAGILE)
     force(notebook, "made = Fragile()")
