@@ -1,11 +1,7 @@
-import pytest
-
 from tests.devices.support import run_script
 from tests.harness.docs import examples
 
-EXAMPLES = examples("devices.md")
 
-
-@pytest.mark.parametrize("number", range(len(EXAMPLES)))
-def test_the_examples_of_the_devices_page_run(tmp_path, number):
-    assert run_script(tmp_path, f"{EXAMPLES[number]}\nprint('ran')").endswith("ran\n")
+def test_the_script_of_the_reference_runs(tmp_path):
+    (script,) = examples("reference.md")
+    assert run_script(tmp_path, script) == "[1, 2, 3]\n"
