@@ -6,6 +6,7 @@ In a notebook, where ``%steps?`` and the like tell more::
     %steps               the panel, whose buttons work while a cell runs
     %%timeout 30s        a cell with a deadline
     %%step               a cell in a worker process; with --background, see %wait and %cancel
+    %take                what a forced cell had made before it stuck
     %devices             the workers and what they hold
     %reset_devices       replace them; --deep also resets a framework in the kernel itself
 

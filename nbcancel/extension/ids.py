@@ -48,14 +48,9 @@ def split_list(words: list[str]) -> list[str]:
     return " ".join(words).replace(",", " ").split()
 
 
-def id_of(step: Step) -> str:
-    """The ID to suggest. Unlike a name, no later cell can take it over."""
-    return str(step.id) if step.cell_number is None else f"[{step.cell_number}]"
-
-
 def name_or_id_of(step: Step) -> str:
     """The ID to suggest for new work: a name is the same each time that the notebook is run."""
-    return step.name if step.is_named and _NEEDS_NO_QUOTES.fullmatch(step.name) else id_of(step)
+    return step.name if step.is_named and _NEEDS_NO_QUOTES.fullmatch(step.name) else step.magic_id
 
 
 def list_titles(steps: list[Step]) -> str:
@@ -112,10 +107,10 @@ def _by_bare_number(
 ) -> list[Step]:
     """Choose between the step with that id, and the work of another cell with that number."""
     if is_at_stake(step) and any(map(is_at_stake, by_cell)):
-        exact = f"id={step.id}" if step.cell_number is None else id_of(step)
+        exact = f"id={step.id}" if step.cell_number is None else step.magic_id
         raise UsageError(
             f"nothing was done, as {step.id} could mean {by_cell[0].title} or {step.title}. "
-            f"Write {id_of(by_cell[0])} for the first, or {exact} for the second."
+            f"Write {by_cell[0].magic_id} for the first, or {exact} for the second."
         )
     means_cell = any(each.is_background for each in by_cell)
     return by_cell if means_cell and not _is_background_or_unfinished(step) else [step]

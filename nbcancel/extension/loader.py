@@ -31,6 +31,7 @@ from nbcancel.variables.archive import deferred
 from . import cuda_errors, reset_button, transformers
 from .magics import NbCancelMagics
 from .notebook import Notebook
+from .take import Offers
 from .worker_cells import WorkerCells
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class _Extension:
         kernel: Any = getattr(shell, "kernel", None)
         stops, router = _stop_listener(kernel), ClickRouter(kernel)
         notebook = Notebook(shell, stops)
-        worker_cells = WorkerCells(notebook)
+        worker_cells, offers = WorkerCells(notebook), Offers(notebook)
         # Neither is filled before the kernel serves, as the supervisor may fork it then.
         listening, guarding = undo.enter_context(Patches()), Patches()
         if kernel:
@@ -75,7 +76,7 @@ class _Extension:
         inputs = shell.history_manager.input_hist_raw if shell.history_manager else ()
         tracker.start(inputs, shell.input_transformer_manager.transform_cell)
         undo.callback(tracker.stop)
-        for participant in (notebook.settings, worker_cells, ShellState(shell)):
+        for participant in (notebook.settings, worker_cells, offers, ShellState(shell)):
             participants.add(participant)
             undo.callback(participants.remove, participant)
         undo.append(deferred.on_bound, worker_cells.note_loaded)
@@ -88,7 +89,7 @@ class _Extension:
         undo.append(shell.configurables, notebook.settings)
         for transformer in (transformers.move_comments_down, transformers.rewrite_timeout):
             undo.append(shell.input_transformers_cleanup, transformer)
-        _register_magics(shell, NbCancelMagics(notebook, worker_cells), undo)
+        _register_magics(shell, NbCancelMagics(notebook, worker_cells, offers), undo)
         hooks: list[tuple[str, Callable[..., None]]] = [
             ("pre_run_cell", worker_cells.before_cell),
             ("post_run_cell", worker_cells.after_cell),

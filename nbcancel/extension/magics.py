@@ -52,10 +52,10 @@ _DISCONNECT.add_argument("name", nargs="?", default="cluster")
 class NbCancelMagics(Magics):
     """All of the extension's magics."""
 
-    def __init__(self, notebook: Notebook, worker_cells: WorkerCells) -> None:
+    def __init__(self, notebook: Notebook, worker_cells: WorkerCells, offers: Offers) -> None:
         super().__init__(notebook.shell)
         self._notebook, self._worker_cells = notebook, worker_cells
-        self._offers = Offers(notebook)
+        self._offers = offers
 
     @line_magic
     def steps(self, line: str) -> None:
@@ -277,7 +277,7 @@ def _after_cancel(step: Step, had_ended: bool, was_forced: bool) -> str:
         return f"had already ended: {state}."
     if step.done():
         return "has stopped." if step.cancelled() else f"has ended: {state}."
-    advice = "" if was_forced else f" %cancel {ids.id_of(step)} --force forces it."
+    advice = "" if was_forced else f" %cancel {step.magic_id} --force forces it."
     return f"has not stopped yet.{advice}"
 
 

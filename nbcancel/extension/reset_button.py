@@ -191,4 +191,4 @@ class _Transcript(Outlet):
         self.text += text
 
     def advise(self, key: object, text: str) -> None:
-        """The step's row in the panel shows that, for as long as it applies."""
+        """It would outlast its cause here, and the step's row has its Force stop."""

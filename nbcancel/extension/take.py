@@ -17,7 +17,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from nbcancel._util import list_names
+from nbcancel._util import Loss, Participant, Recovery, list_names
 from nbcancel.cancel import CancellationManager, call_interruptibly, checkpoint, summarize
 from nbcancel.kernel.hidden_references import is_ipythons_own
 from nbcancel.recovery.restore.salvage import Salvaged
@@ -31,7 +31,8 @@ from .notebook import Notebook
 
 _NOTHING_ON_OFFER = (
     "Nothing is on offer. Values are set aside only when a cell is forced, "
-    "or when a background cell would replace a variable that you have changed."
+    "or when a background cell would replace a variable that you have changed, "
+    "and last until Python is restarted."
 )
 
 
@@ -81,7 +82,7 @@ class _Offer:
         return value
 
 
-class Offers:
+class Offers(Participant):
     """Lists the values that are on offer in a notebook, and takes them."""
 
     def __init__(self, notebook: Notebook) -> None:
@@ -101,7 +102,7 @@ class Offers:
             ]
             print("Your variables are unchanged. These values are on offer:")
             print(tables.as_text(("Name", "Type", "From", "Notes"), rows))
-            command = "%take NAME" + f" --from {ids.id_of(kept[0].step)}" * bool(source)
+            command = "%take NAME" + f" --from {kept[0].step.magic_id}" * bool(source)
             print(f"To take some, name them: {command}")
         if dropped := [f"{each.name} of {each.step.title}" for each in offers if each.is_dropped]:
             text = f"No longer on offer, and dropped to free memory: {list_names(dropped)}."
@@ -139,9 +140,17 @@ class Offers:
             text = f"{list_names(unfinished)} may be half done, as the cell did not finish."
             print(text, file=sys.stderr)
 
+    def losses(self, recovery: Recovery) -> list[Loss]:
+        """A background cell's results are nowhere else. A forced cell's were lost with it."""
+        offers = self._find(None) if recovery.restarts else []
+        waiting = (each for each in offers if not (each.is_salvaged or self._was_taken(each)))
+        return [
+            Loss(f"the {each.name} of {each.step.title} that %take offered") for each in waiting
+        ]
+
     def _find(self, source: str | None) -> list[_Offer]:
         """The newest cell's come first."""
-        steps = [step for step in self._notebook.session().steps if any(_offers_of(step))]
+        steps = [step for step in self._notebook.latest_session().steps if any(_offers_of(step))]
         if source is not None:
             others = f"These have values: {ids.list_titles(steps)}." if steps else _NOTHING_ON_OFFER
             steps = ids.find_steps(
@@ -161,7 +170,7 @@ class Offers:
             "you have it already": is_bound,
             f"would replace your {offer.name}": offer.name in namespace and not is_bound,
             "taken before": self._was_taken(offer) and not is_bound,
-            f"needs --from {ids.id_of(offer.step)}": newest.step.id != offer.step.id,
+            f"needs --from {offer.step.magic_id}": newest.step.id != offer.step.id,
         }
         return "; ".join(mark for mark, applies in marks.items() if applies)
 
@@ -183,7 +192,7 @@ class Offers:
             holders = (key for key, held in shell.user_ns.copy().items() if held is old)
             if aliases := [key for key in holders if not is_ipythons_own(shell, key)]:
                 yield f"The {name} that you had is still in {list_names(aliases)}."
-        if older := [f"--from {ids.id_of(each.step)}" for each in rivals if not each.is_dropped]:
+        if older := [f"--from {each.step.magic_id}" for each in rivals if not each.is_dropped]:
             yield f"For an earlier cell's {name}, add {' or '.join(older)}."
 
 

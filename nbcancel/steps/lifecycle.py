@@ -145,7 +145,13 @@ class StepLifecycle(concurrent.futures.Future[Any]):
         return f'{self.label} ("{self.name}")' if has_name else self.label
 
     @property
+    def magic_id(self) -> str:
+        """What ``%cancel`` and the like know it by. Unlike a name, no later cell can take it."""
+        return str(self.id) if self.cell_number is None else f"[{self.cell_number}]"
+
+    @property
     def label(self) -> str:
+        """Its title without a name."""
         return f"step {self.id}" if self.cell_number is None else f"cell [{self.cell_number}]"
 
     @property
@@ -344,8 +350,7 @@ class StepLifecycle(concurrent.futures.Future[Any]):
         if not self.outlet.has_buttons:
             return "call its cancel(force=True)" if first.is_background else "press Ctrl-C again"
         if first is not cancel.deliveries.stoppable_step:
-            word = first.id if first.cell_number is None else f"[{first.cell_number}]"
-            return f"run %cancel {word} --force, or press Force stop in %steps,"
+            return f"run %cancel {first.magic_id} --force, or press Force stop in %steps,"
         return presses.BUTTON if front_end.is_vs_code else presses.AGAIN
 
     def _count_down(self, reason: object) -> None:

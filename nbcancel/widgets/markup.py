@@ -55,11 +55,12 @@ def message(words: str) -> str:
 
 
 def running_step(step: Step, shown: ShownStep, activity: Activity) -> str:
+    """A cancel leaves it as tall as it was, or the Force stop below it would move away."""
     details = [
-        _joined([*_progress(step, shown), *_deadline(step)]),
+        _joined([*_progress(step, shown), *_deadline(step)]) or "&nbsp;" * bool(step.deadline),
         _joined(_whereabouts(activity)),
         text(_some(activity.children), "clipped") if activity.children else "",
-        *(text(_about(step, note), "note") for note in (*facts(step)[-2:], step.advice) if note),
+        *(text(_about(step, note), "note") for note in facts(step)[-2:]),
     ]
     return _step_line(step, _elapsed(step)) + _details(details)
 

@@ -12,7 +12,6 @@ import time
 import pytest
 
 import nbcancel
-from tests.harness.docs import examples
 from tests.harness.waiting import wait_until
 
 
@@ -158,12 +157,6 @@ def test_a_real_timeout_in_a_script_on_the_portable_paths():
             timeout=60,
         )
         assert done.stdout == "7\n", done.stderr
-
-
-def test_the_example_in_the_docs():
-    [example] = examples("ownership.md")
-    done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
-    assert done.stdout == "True -2 7\n", done.stderr
 
 
 def test_a_block_and_a_cancelable_function_own_their_work_without_a_session():

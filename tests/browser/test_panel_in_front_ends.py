@@ -46,12 +46,8 @@ def test_the_panels(tmp_path, front_end, ipykernel):
         it_takes_the_themes_colours(book)
         book.run(MANY)
         expect(book.output(VIEW)).to_contain_text("and 990 more")
-        button_of(book, OTHER_VIEW, "Cancel all").click()
+        book.button("Cancel all", OTHER_VIEW).click()
         expect(book.output(VIEW)).to_contain_text("none is running")
-
-
-def button_of(book, index, label):
-    return book.output(index).get_by_role("button", name=label, exact=True)
 
 
 def words(output):
@@ -63,15 +59,15 @@ def the_auto_panel_comes_and_goes_without_harm(book, gate):
     expect(book.output(BAR)).to_contain_text(re.compile(r"running\s*\d+ s\s*1 of 2"))
     gate.touch()
     book.wait(BAR)
-    expect(button_of(book, BAR, "Cancel")).to_have_count(0)
+    expect(book.button("Cancel", BAR)).to_have_count(0)
 
     book.start(FRAMES)
-    expect(button_of(book, FRAMES, "Cancel")).to_be_visible()
+    expect(book.button("Cancel", FRAMES)).to_be_visible()
     gate.unlink()
     book.wait(FRAMES)
 
     book.start(ASKS)
-    expect(button_of(book, ASKS, "Cancel")).to_be_visible()
+    expect(book.button("Cancel", ASKS)).to_be_visible()
     book.output(ASKS).locator("input").fill("Ada")
     book.output(ASKS).locator("input").press("Enter")
     book.wait(ASKS)
@@ -87,13 +83,13 @@ def the_auto_panel_comes_and_goes_without_harm(book, gate):
 def the_keyboard_cancels_and_forces_in_all_views(book):
     book.start(NATIVE)
     expect(book.output(VIEW)).to_contain_text("in native code")
-    button_of(book, VIEW, "Reset devices").focus()
+    book.button("Reset devices", VIEW).focus()
     book.page.keyboard.press("Tab")
-    expect(button_of(book, VIEW, "Cancel")).to_be_focused()
+    expect(book.button("Cancel", VIEW)).to_be_focused()
     book.page.keyboard.press("Space")
     for view in (VIEW, OTHER_VIEW, NATIVE):
         expect(book.output(view)).to_contain_text(re.compile(r"◐\s*cancelling"))
-        expect(button_of(book, view, "Force stop")).to_be_visible()
+        expect(book.button("Force stop", view)).to_be_visible()
     book.page.keyboard.press("Enter")
     expect(book.output(NATIVE)).to_contain_text("Cancelled")
     for view in (VIEW, OTHER_VIEW):
@@ -103,27 +99,29 @@ def the_keyboard_cancels_and_forces_in_all_views(book):
 def a_full_reset_waits_for_the_cell_and_the_views_go_on(book):
     book.run(POLARS)
     book.start(SPIN)
-    expect(button_of(book, SPIN, "Cancel")).to_be_visible()
-    button_of(book, VIEW, "Reset devices").dblclick()
+    expect(book.button("Cancel", SPIN)).to_be_visible()
+    book.button("Reset devices", VIEW).dblclick()
     expect(book.output(OTHER_VIEW)).to_contain_text("A reset would restart: Polars in the kernel")
-    button_of(book, VIEW, "Confirm reset").click()
-    expect(button_of(book, VIEW, "Call off reset")).to_be_visible()
-    button_of(book, SPIN, "Cancel").click()
+    book.button("Confirm reset", VIEW).click()
+    expect(book.button("Call off reset", VIEW)).to_be_visible()
+    book.button("Cancel", SPIN).click()
     expect(book.output(VIEW)).to_contain_text("It would lose: bar")
-    button_of(book, OTHER_VIEW, "Confirm reset").click()
+    book.button("Confirm reset", OTHER_VIEW).click()
     for view in (VIEW, OTHER_VIEW):
         expect(book.output(view)).to_contain_text("Polars will start afresh")
 
 
 def it_works_after_a_reload_in_mid_cell(book):
     book.start(SPIN)
-    expect(button_of(book, VIEW, "Cancel")).to_be_visible()
+    expect(book.button("Cancel", VIEW)).to_be_visible()
     book.save()
     book.page.reload()
     expect(book.output(LOAD).locator(".widget-label")).to_have_text("my own widget")
-    expect(book.output(VIEW)).to_contain_text(re.compile(r"running\s*\d+ while True"))
-    button_of(book, VIEW, "Cancel").click()
-    expect(book.output(OTHER_VIEW)).to_contain_text(re.compile(r"cancelled\s*\d+ while True"))
+    expect(book.output(VIEW)).to_contain_text(re.compile(r"running\s*cell \[\d+\] while True"))
+    book.button("Cancel", VIEW).click()
+    expect(book.output(OTHER_VIEW)).to_contain_text(
+        re.compile(r"cancelled\s*cell \[\d+\] while True")
+    )
 
 
 def it_takes_the_themes_colours(book):

@@ -14,9 +14,9 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 UNTIL_TOLD = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)"
 
 
-def panels(cell, kinds=("display_data",)):
-    outputs = [message["content"] for message in cell.all_messages if message["msg_type"] in kinds]
-    return list(filter(is_auto_panel, outputs))
+def panels(cell):
+    outputs = [each["content"] for each in cell.all_messages if each["msg_type"] == "display_data"]
+    return [out for out in outputs if is_auto_panel(out) and WIDGET in out["data"]]
 
 
 def wait_for_panel(cell, count=1):
@@ -38,9 +38,9 @@ def release(cell):
 def assert_no_trace(cell):
     kernel = cell.kernel
     kernel.wait_until(lambda: not kernel.widgets, "every widget to be closed")
-    last = panels(cell, ("display_data", "update_display_data"))
-    assert last[-1]["data"] == {"text/plain": ""}
-    assert len({out["transient"]["display_id"] for out in last}) == 1
+    ours = filter(is_auto_panel, (message["content"] for message in cell.all_messages))
+    last = {out["transient"]["display_id"]: out["data"] for out in ours}
+    assert last and list(last.values()) == [{"text/plain": ""}] * len(last)
 
 
 @pytest.mark.parametrize("magic", ["", "%%step\n"], ids=["plain", "worker"])

@@ -12,7 +12,7 @@ def test_buttons_end_a_stuck_worker_and_reset_the_next_and_the_variables_stay(ea
     cell = kernel.start(f"%%step --name stuck\n{BEGAN}sum(range(10**12))", stop_on_error=False)
     cell.wait_for("began")
     kernel.click("Cancel", of="stuck")
-    cell.wait_for("has not stopped")
+    cell.wait_for_advice()
     kernel.click("Force stop")
     assert cell.wait().ename == "Cancelled"
     wait_until_gone(kernel.value("worker"))
@@ -44,7 +44,7 @@ def test_a_reset_that_would_lose_something_asks_first(kernel):
     kernel.run("%%step\nrows = (n for n in range(3))")
     kernel.click("Reset devices")
     kernel.wait_until(lambda: "would lose: rows" in kernel.widget_text(), "the warning")
-    kernel.click("Keep")
+    kernel.click("Do not reset")
     kernel.wait_until(lambda: not kernel.buttons("Confirm reset"), "the question to go")
     assert kernel.run("%%step\nnext(rows)").result == "0"
     kernel.click("Reset devices")

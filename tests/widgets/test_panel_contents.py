@@ -22,13 +22,15 @@ def test_a_running_step_shows_all_about_itself(kernel, magic):
     cell = kernel.start(f"{magic}\nwork()", stop_on_error=False).wait_for("\n")
     child = kernel.wait_until(lambda: cell.stdout.strip(), "the child's pid")
     kernel.wait_for_widgets(
-        r"running \d+ work\(\) (kernel|cpu) \d+ s [\d,]+ of 100,000 about .* to go "
+        r"running cell \[\d+\] work\(\) (kernel|cpu) \d+ s [\d,]+ of 100,000 about .* to go "
         r"deadline: 5\d min.* left line 6 in work threading.Event\(\).wait\(0.02\) "
         rf"in threading.Event.wait thread loader, process {child} \(sleep\)"
     )
     kernel.click("Cancel", of="work()")
     assert cell.wait().ename == "Cancelled"
-    kernel.wait_for_widgets(r"Recent .* cancelled \d+ work\(\).* Cancelled: cancelled by request")
+    kernel.wait_for_widgets(
+        r"Recent .* cancelled cell \[\d+\] work\(\).* Cancelled: cancelled by request"
+    )
 
 
 @pytest.mark.parametrize(
@@ -37,8 +39,12 @@ def test_a_running_step_shows_all_about_itself(kernel, magic):
         ("import asyncio\nawait asyncio.sleep(600)", r"line 2 await asyncio.sleep\(600\)"),
         ("!sleep 600", r"line 1 !sleep 600 process \d+ "),
         ("%%step\nx = 1\nsum(range(10**12))", r"in native code, last seen at line 3 sum\(range"),
+        ("import time\n%time time.sleep(600)", r"line 2 %time time.sleep\(600\)"),
+        ("%%capture\n\nimport time\ndef f():\n  time.sleep(600)\nf()", r"line 5 in f time.sleep"),
+        ("%%step\n%%time\nimport time\ntime.sleep(600)", r"line 4 time.sleep"),
+        ("%%step\n%%capture\nx = 1\nsum(range(10**12))", r"last seen at line 4 sum\(range"),
     ],
-    ids=["awaiting", "command", "native code"],
+    ids=["awaiting", "command", "native code", "time", "capture", "in a worker", "held"],
 )
 def test_it_shows_the_line_that_a_cell_is_at(kernel, code, line):
     kernel.run("%steps")
@@ -62,7 +68,7 @@ def test_a_device_shows_its_process_and_residents_once_it_has_started(kernel):
     assert not kernel.buttons("Reset cpu")
     kernel.run("%%step\nimport os; rows = (n for n in range(3)); worker = os.getpid()")
     worker = kernel.value("worker")
-    kernel.wait_for_widgets(rf"cpu process {worker} Recent memory, .* MB Residents: rows")
+    kernel.wait_for_widgets(rf"cpu process {worker} Recent memory, .* MB Only in the worker: rows")
 
 
 def test_a_devices_reset_asks_again_if_it_would_now_cost_more(kernel):
@@ -74,7 +80,7 @@ def test_a_devices_reset_asks_again_if_it_would_now_cost_more(kernel):
     (first,) = kernel.wait_until(lambda: kernel.buttons("Confirm reset"), "the question")
     kernel.run("%%step --background --name late\ntime.sleep(600)")
     kernel.click("Confirm reset")
-    kernel.wait_for_widgets(r'would lose: rows.*\. It would cancel: step \d+ \("late"\)')
+    kernel.wait_for_widgets(r'would lose: rows.*\. It would cancel: cell \[\d+\] \("late"\)')
     kernel.wait_until(lambda: first not in kernel.widgets, "the old question to go")
     assert is_alive(worker)
     kernel.click("Confirm reset")
@@ -87,15 +93,15 @@ def test_half_an_emoji_does_no_harm(kernel):
     cell = kernel.run(
         "step = nbcancel.get_session().submit(nbcancel.Queue().get, name=chr(0xD83D))"
     )
-    kernel.click("Cancel", of='("?")')
-    kernel.wait_for_widgets(r"cancelled \d+ \? ")
+    kernel.click("Cancel", of=": ?")
+    kernel.wait_for_widgets(r"cancelled step \d+ \? ")
     assert cell.text == ""
 
 
 def test_cancel_all_says_when_there_is_nothing_to_cancel(kernel):
     kernel.run("%steps")
     kernel.click("Cancel all")
-    kernel.wait_for_widgets("No step is running")
+    kernel.wait_for_widgets("Nothing is running")
 
 
 def test_an_idle_panel_sends_nothing_and_never_wakes(kernel):

@@ -105,6 +105,7 @@ if sys.platform == "win32":
         return process
 
     def _share_socket(descriptor: int, pid: int) -> bytes | None:
+        """Not by inheritance: under Wine 8, an inherited handle is no socket."""
         if descriptor < 0:
             return None
         with socket.socket(fileno=socket.dup(descriptor)) as copy:

@@ -21,7 +21,7 @@ from tests.harness.kernel import Kernel
 from tests.harness.waiting import is_alive, wait_until, wait_until_gone
 from tests.variables.handles import test_saved
 
-CELL, SCRIPT = examples("remote.md")
+CELL, SCRIPT = examples("cluster.md")
 
 
 def test_steps_and_maps_run_under_the_dask_workers_from_first_use(cluster, remote, tmp_path):
