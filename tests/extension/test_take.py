@@ -204,3 +204,11 @@ def test_a_value_that_was_dropped_is_named_and_no_older_one_stands_in(notebook):
 
 def test_it_does_not_work_in_a_worker(notebook):
     assert "%take does not work under %%step" in notebook.attempt("%%step\n%take").text
+
+
+def test_a_restart_names_the_results_that_were_not_taken(kernel):
+    kernel.run(f"%%step --background\n{GATE}left, taken = [1], [2]")
+    kernel.run("left = taken = None; open('go', 'w').close()\n%wait\n%take taken")
+    report = kernel.run("%reset_devices --deep --yes").stderr
+    assert "the left of cell [2]" in report
+    assert "taken" not in report

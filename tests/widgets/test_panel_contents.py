@@ -54,7 +54,7 @@ def test_it_shows_the_line_that_a_cell_is_at(kernel, code, line):
 
 def test_each_way_to_end_has_a_shape_and_a_cause(kernel):
     kernel.run("%steps")
-    for code in ("1 / 0", "%%timeout 1ms\nwhile True: pass", "%%step\nimport os; os._exit(3)"):
+    for code in ("1", "1 / 0", "%%timeout 1ms\nwhile True: pass", "%%step\nimport os; os._exit(3)"):
         kernel.attempt(code)
     kernel.wait_for_widgets(
         "Recent ▲ lost .* DeviceLost: cpu exited.* ◷ timed out .* timed out after 1 ms.*"

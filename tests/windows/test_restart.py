@@ -1,3 +1,7 @@
+"""Forces and full resets. Pools and writable memory maps are left out: under Wine 8,
+``os.getppid()`` ends the process, and a file that is mapped for writing has the inode 0.
+"""
+
 import psutil
 import pytest
 
