@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.harness.stuck import FREES_THE_GIL, HOLDS_THE_GIL
+from tests.harness.waiting import wait_until
 
 SUBMIT = """def wait_for(name):
     while not os.path.exists(name): time.sleep(0.01)
@@ -41,37 +42,39 @@ def expect_states(lab, *states):
     lab.expect_shown(1, str(list(states)))
 
 
-@pytest.mark.parametrize("milliseconds", [150, 300])
-def test_a_double_click_cancels_one_step(lab, milliseconds):
+def click_again_once_two_is_there(lab, first, milliseconds):
+    """The page's clock is held meanwhile, so that a slow machine cannot make the moment pass."""
     three_steps(lab)
     place = aim_at(lab, cancel_of(lab, "one"))
-    press_mouse(lab)
-    lab.page.wait_for_timeout(milliseconds)
-    press_mouse(lab)
-    assert aim_at(lab, cancel_of(lab, "two")) == place
+    set_clock = "now => { performance.now = () => now; }"
+    began = lab.page.evaluate("performance.now()")
+    lab.page.evaluate(set_clock, began)
+    try:
+        first()
+        wait_until(lambda: cancel_of(lab, "two").bounding_box() == place, "the next row to move")
+        lab.page.evaluate("() => new Promise(requestAnimationFrame)")
+        lab.page.evaluate(set_clock, began + milliseconds)
+        lab.page.evaluate("() => new Promise(requestAnimationFrame)")
+        press_mouse(lab)
+    finally:
+        lab.page.evaluate("() => { delete performance.now; }")
+
+
+@pytest.mark.parametrize("milliseconds", [150, 300])
+def test_a_double_click_cancels_one_step(lab, milliseconds):
+    click_again_once_two_is_there(lab, lambda: press_mouse(lab), milliseconds)
     expect_states(lab, "cancelled", "running", "running")
 
 
-def test_a_button_that_has_just_moved_under_the_pointer_takes_no_click(lab):
-    three_steps(lab)
-    place = aim_at(lab, cancel_of(lab, "one"))
-    # In the page, so that a slow machine cannot make the moment pass.
-    hit = lab.page.evaluate_handle(
-        """({x, y}) => ({first: new Promise(resolve => {
-            const look = () => {
-                const moved = document.querySelector('button[title$=": two"]');
-                if (moved?.getBoundingClientRect().y !== y) return requestAnimationFrame(look);
-                setTimeout(() => resolve(document.elementFromPoint(x + 9, y + 9).tagName));
-            };
-            look();
-        })})""",
-        place,
-    )
-    (lab.path.parent / "one").touch()
-    assert hit.evaluate("hit => hit.first") != "BUTTON"
-    cancel_of(lab, "two").click()
-    expect(cancel_of(lab, "two")).to_have_count(0)
-    expect_states(lab, "done", "cancelled", "running")
+def test_a_click_meant_for_a_step_that_has_just_ended_cancels_no_other(lab):
+    click_again_once_two_is_there(lab, (lab.path.parent / "one").touch, 300)
+    expect_states(lab, "done", "running", "running")
+
+
+def test_a_button_that_has_settled_takes_the_click(lab):
+    click_again_once_two_is_there(lab, lambda: press_mouse(lab), 600)
+    expect(lab.button("Cancel")).to_have_count(1)
+    expect_states(lab, "cancelled", "cancelled", "running")
 
 
 @pytest.mark.parametrize("stuck", [HOLDS_THE_GIL, FREES_THE_GIL], ids=["held", "free"])
