@@ -29,4 +29,4 @@ def file_on_disk() -> IO[bytes]:
             device = os.stat(folder).st_dev
             if f"{os.major(device)}:{os.minor(device)}" not in in_memory:
                 return tempfile.TemporaryFile(dir=folder)
-    raise OSError(errno.ENOSPC, "memory is short, and no folder on a disk can be written to")
+    raise OSError(errno.ENOMEM, "memory is short, and no folder on a disk can be written to")

@@ -55,6 +55,8 @@ class Loss:
     thing: Any = None
     #: Unless this is set, for a loss that matters even so.
     is_always_told: bool = False
+    #: Those variables, once they have been looked for.
+    names: tuple[str, ...] = ()
 
 
 @dataclass(eq=False, repr=False)

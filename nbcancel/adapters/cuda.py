@@ -129,7 +129,7 @@ def _is_started_at(moment: float) -> bool:
 def trouble(seconds: float) -> str:
     """Why GPU memory cannot be read now, or "". It waits that long for work on a GPU to end."""
     if not _driver.is_usable:
-        return "a copy of the process cannot read it" if is_started() else ""
+        return "only the process that started CUDA can read that" if is_started() else ""
     statuses, is_done = _synchronize.statuses(seconds)
     debug("CUDA's statuses are %s; is that all: %s", statuses, is_done)
     if error := next(filter(None, statuses), None):

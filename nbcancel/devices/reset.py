@@ -14,7 +14,8 @@ from nbcancel._util import debug, format_bytes, list_names, platform
 from nbcancel._util.libc import libc
 from nbcancel.adapters.runtimes import free_caches, live_runtimes
 from nbcancel.cancel import Deadline, Level, context, frames, summarize
-from nbcancel.steps import BaseSession, Step, current_step
+from nbcancel.steps import BaseSession, Report, Step, current_step
+from nbcancel.steps.report import MAKE_AGAIN, not_kept
 
 from . import resources
 from .client import saving
@@ -45,28 +46,33 @@ class ResetReport:
     problems: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        what = f"Reset {', '.join(self.devices)}." if self.devices else "No worker was running."
-        lines = [f"{what} Freed {format_bytes(self.bytes_freed)}."]
-        if self.cancelled:
-            lines.append(f"Cancelled: {list_names(self.cancelled)}.")
-        if self.kept:
-            lines.append(f"Kept, and loaded again when next used: {list_names(self.kept)}.")
-        if self.lost:
-            lines.append(self.describe_losses())
-        if self.not_reset:
-            names, verb = ", ".join(self.not_reset), "is" if len(self.not_reset) == 1 else "are"
-            lines.append(
-                f"{names} {verb} live in the kernel itself, which was not reset. "
-                "In a notebook, %reset_devices --deep resets that too, and keeps your variables."
-            )
-        return "\n".join(lines + self.problems)
+        return str(self.in_words())
 
     __repr__ = __str__
+
+    def in_words(self) -> Report:
+        what = f"Reset {', '.join(self.devices)}." if self.devices else "No worker was running."
+        report = Report(what, but=[*self.why_lost], warnings=[*self.problems])
+        report.remark = f"Freed {format_bytes(self.bytes_freed)}."
+        if self.lost:
+            report.losses.append(self.describe_losses())
+        if self.kept:
+            kept = list_names(self.kept)
+            report.details.append(f"Saved from the workers, and loaded when next used: {kept}.")
+        if self.cancelled:
+            report.details.append(f"Cancelled: {list_names(self.cancelled)}.")
+        if self.not_reset:
+            report.warnings.append(
+                f"Not reset: {' and '.join(self.not_reset)} in the kernel. A full reset "
+                "(%reset_devices --deep in a notebook) resets that too, and keeps your variables."
+            )
+        return report
 
     def describe_losses(self) -> str:
         reasons = self.why_lost
         lost = (f"{name} ({reasons[name]})" if name in reasons else name for name in self.lost)
-        return f"Lost with the workers: {list_names(lost)}."
+        needs_remedy = any(reasons.get(name) != saving.RENEWED for name in self.lost)
+        return not_kept(list_names(lost), MAKE_AGAIN * needs_remedy)
 
 
 def foresee_losses(devices: list[WorkerDevice]) -> list[str]:
@@ -113,7 +119,7 @@ def reset(
             try:
                 device.start_home()
             except Exception as error:
-                report.problems.append(f"{device.name} did not start again: {summarize(error)}")
+                report.problems.append(f"Starting {device.name} again failed: {summarize(error)}")
     except BaseException:
         if report.lost and (step := current_step()):  # nobody gets the report
             step.note(report.describe_losses())

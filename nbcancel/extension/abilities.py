@@ -21,15 +21,15 @@ def describe(notebook: Notebook) -> str:
     is_supervised = bool(coordinator and coordinator.is_supervised)
     has_snapshots = is_supervised and notebook.settings.snapshot != "off"
     if has_snapshots:
-        force = "a plain cell can always be forced"
+        force = "a plain cell can always be forced to stop"
     elif coordinator:
-        force = "a plain cell can be forced only while the GIL is free"
+        force = "a plain cell can be forced to stop, unless it blocks all of Python (holds the GIL)"
     else:
-        force = f"a plain cell cannot be forced with {notebook.why_no_recovery}"
+        force = f"a plain cell cannot be forced to stop with {notebook.why_no_recovery}"
     if not has_snapshots:
         crash = "a crash keeps your variables only under %%step"
     elif Link.current and Link.current.is_first_pid:
-        crash = "most crashes keep your variables, but not a kill"
+        crash = "most crashes keep your variables, but a killed kernel does not"
     else:
         crash = "a crash keeps your variables"
     parts = [force, crash, "a full reset works" if coordinator else "there is no full reset"]

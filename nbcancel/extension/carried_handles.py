@@ -23,7 +23,7 @@ from nbcancel.variables.handles.residents import Resident
 from nbcancel.variables.handles.saved import Contents, SavedResidents
 from nbcancel.variables.transfer.links import Link
 
-_ENDS_TOO = "it lives in a worker, which ends too"
+_ENDS_TOO = "it is only in a worker, which ends too"
 
 
 class CarriedHandles(Participant):
@@ -65,7 +65,7 @@ class CarriedHandles(Participant):
         self.before_archive(recovery)  # only saving tells, and this may be asked first
         live = [each for each in handle.all_handles() if not target_of(each).holder.lost]
         reasons = ((each, self._fate(recovery, target_of(each))[1]) for each in live)
-        return [Loss(why, "Run the step that made it again.", each) for each, why in reasons if why]
+        return [Loss(why, "Run the cell that made it again.", each) for each, why in reasons if why]
 
     def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:
         return {
@@ -84,7 +84,11 @@ class CarriedHandles(Participant):
                     names.setdefault(value, []).append(target.resident.name)
         values: dict[str, object] = {}
         for value, held in names.items():
-            what = "the link to the notebook's values" if type(value) is Link else "the saved copy"
+            what = (
+                "the link between the notebook's variables and the values"
+                if type(value) is Link
+                else "the saved copy"
+            )
             name = f"{what} of {list_names(held)}"
             values[f"{name} ({len(values)})" if name in values else name] = value
         return values
@@ -129,7 +133,7 @@ class CarriedHandles(Participant):
         if saved:
             token, lost = saved.token, "its saved copy did not come through the restart"
         else:
-            token, lost = "", holder.lost or f"the kernel restarted, and it was not kept ({why})"
+            token, lost = "", holder.lost or f"Python was restarted, and it was not kept ({why})"
         return _arrive, (target.resident, token, holder.device, lost)
 
 

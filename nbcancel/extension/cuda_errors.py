@@ -12,8 +12,8 @@ from nbcancel.adapters import cuda
 from .notebook import Notebook
 
 _RESET = (
-    "Press Reset devices, or run %reset_devices --deep: "
-    "that keeps your variables, except those on the GPU."
+    "A full reset mends that, and keeps your variables except those on the GPU: "
+    "press Reset devices, or run %reset_devices --deep."
 )
 _RESTART = "Restart the kernel. Under %%step, %reset_devices would be enough."
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from IPython.core.error import StdinNotImplementedError, UsageError
@@ -13,7 +14,8 @@ from nbcancel.devices.reset import ResetReport, begin_hooks
 from nbcancel.devices.session import Session
 from nbcancel.kernel import hidden_references
 from nbcancel.recovery import reports
-from nbcancel.steps import Holder
+from nbcancel.steps import Holder, Report
+from nbcancel.steps.report import not_kept, run_again
 
 from .notebook import Notebook
 from .remainder import rest_of_cell
@@ -21,7 +23,27 @@ from .remainder import rest_of_cell
 if TYPE_CHECKING:  # a terminal has no use for it
     from nbcancel.recovery.coordinator import Coordinator
 
-OUT_IS_EMPTY = "Out was emptied."
+OUT = "Out (IPython's cache of cell results)"
+OUT_IS_EMPTY = f"{OUT} was emptied."
+
+
+@dataclass
+class Stopped:
+    """What making way for a reset has cost."""
+
+    cancelled: list[str] = field(default_factory=list)
+    #: The residents of the workers that had to be forced.
+    lost: list[str] = field(default_factory=list)
+
+    def loss_lines(self) -> list[str]:
+        what = f"{list_names(self.lost)} (only in a worker that had to be forced)"
+        return [not_kept(what, run_again(self.lost))] if self.lost else []
+
+    def cancelled_lines(self) -> list[str]:
+        return [f"Cancelled: {list_names(self.cancelled)}."] if self.cancelled else []
+
+    def lines(self) -> list[str]:
+        return self.loss_lines() + self.cancelled_lines()
 
 
 class Trial(NamedTuple):
@@ -63,7 +85,7 @@ class DeepReset:
         self.trial = Trial(_state_of(self._shell), restart.state.fatal, restart.lost)
 
     def go(
-        self, done_so_far: list[str], remainder: str = "", deadline: Deadline | None = None
+        self, stopped: Stopped, remainder: str = "", deadline: Deadline | None = None
     ) -> NoReturn:
         debug("a deep reset goes ahead, for the runtimes %s", self._runtimes)
         state, report = self.restart.state, ResetReport()
@@ -71,12 +93,19 @@ class DeepReset:
         workers = [device.name for device in self._session.worker_devices(()) if device.has_started]
         begin_hooks(report)  # their second halves would start things in an interpreter that ends
         self._session.cancel_all(force=True)
-        what = f"{' and '.join(self._runtimes)} will start afresh" if self._runtimes else "done"
-        lines = [f"Deep reset: {what}. The variables have moved to a fresh interpreter."]
-        lines += [f"Also reset: {', '.join(workers)}."] * bool(workers)
-        lines += [*done_so_far, *self.restart.report_lines()]
-        lines += [OUT_IS_EMPTY] * hidden_references.has_outputs(self._shell)
-        state.report = "\n".join([*lines, *report.problems])
+        losses = self.restart.told_losses()
+        afresh = f", so {' and '.join(self._runtimes)} will start afresh" * bool(self._runtimes)
+        details = [f"Python was restarted{afresh}."]
+        details += [f"Also reset: {', '.join(workers)}."] * bool(workers)
+        details += stopped.cancelled_lines()
+        details += [OUT_IS_EMPTY] * hidden_references.has_outputs(self._shell)
+        state.report = Report(
+            "Full reset done.",
+            but=losses.variables + stopped.lost,
+            losses=losses.lines + stopped.loss_lines(),
+            details=details,
+            warnings=report.problems,
+        )
         self._coordinator.leave(self.restart, in_cell=self._in_cell)
 
 
@@ -86,14 +115,14 @@ def by_magic(notebook: Notebook, *, confirmed: bool) -> None:
     if (remainder := rest_of_cell(notebook.shell, "reset_devices")) is None:
         raise UsageError("%reset_devices --deep must be on a line of its own, and not indented")
     _coordinator_of(notebook)  # before anything is cancelled
-    stopped = stop_device_steps(notebook.session(), ()) if confirmed else []
+    stopped = stop_device_steps(notebook.session(), ()) if confirmed else Stopped()
     try:
         reset = DeepReset(notebook, in_cell=True, asks=not confirmed)
     except UsageError as why:
-        raise UsageError("\n".join([str(why), *stopped])) from None
+        raise UsageError("\n".join([str(why), *stopped.lines()])) from None
     try:
         if reset.restart.losses and not confirmed:
-            _ask(reset.restart.losses + "; Out" * hidden_references.has_outputs(notebook.shell))
+            _ask(reset.restart.losses, hidden_references.has_outputs(notebook.shell))
         checkpoint()
         reset.go(stopped, remainder, cell.deadline)
     finally:
@@ -106,19 +135,25 @@ def busy_workers(session: Session, names: tuple[str, ...]) -> dict[Holder, list[
     return {each: list(dict.fromkeys(each.residents.copy().values())) for each in workers}
 
 
-def stop_device_steps(session: Session, names: tuple[str, ...]) -> list[str]:
-    """End them, so that the workers' residents can be read. Returns lines for the report."""
+def stop_device_steps(session: Session, names: tuple[str, ...]) -> Stopped:
+    """End them, so that the workers' residents can be read."""
     busy, cancelled = busy_workers(session, names), session.stop_device_steps(*names)
     lost = [name for worker, residents in busy.items() if worker.lost for name in residents]
-    parts = {"Cancelled": cancelled, "Lost with a worker that was forced": lost}
-    return [f"{heading}: {list_names(what)}." for heading, what in parts.items() if what]
+    return Stopped(cancelled, lost)
+
+
+def would_lose(reset: str, losses: list[str]) -> str:
+    """The first line of the question before a reset."""
+    if not losses:
+        return f"{reset} would keep your variables."
+    return f"{reset} would lose: {'; '.join(losses)}. All other variables would be kept."
 
 
 def why_not(notebook: Notebook) -> str:
     """For a notebook that has no coordinator."""
     return (
-        f"a deep reset does not work with {notebook.why_no_recovery}: "
-        "use the framework under %%step, which a plain reset does reset"
+        f"a full reset does not work with {notebook.why_no_recovery}: "
+        "use the framework under %%step, where %reset_devices does reset it"
     )
 
 
@@ -128,11 +163,11 @@ def _coordinator_of(notebook: Notebook) -> Coordinator:
     return notebook.coordinator
 
 
-def _ask(losses: str) -> None:
-    print(f"A deep reset cannot keep: {losses}.", flush=True)
+def _ask(losses: list[str], has_outputs: bool) -> None:
+    print(would_lose("A full reset", losses) + f" It would empty {OUT}." * has_outputs, flush=True)
     try:
-        answer = frames.call_interruptibly(input, "Reset all the same? [y/N] ")
+        answer = frames.call_interruptibly(input, "Reset anyway? [y/N] ")
     except (StdinNotImplementedError, EOFError):
         raise UsageError("nothing was reset, as nobody can confirm it here: add --yes") from None
     if answer.strip().lower() not in ("y", "yes"):
-        raise Cancelled("the deep reset was declined, and nothing was reset")
+        raise Cancelled("the full reset was declined, and nothing was reset")

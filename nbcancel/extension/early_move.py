@@ -52,7 +52,8 @@ def _check(coordinator: Coordinator, shell: Any, remainder: str) -> None:
         raise reports.CannotRestart("other code had run")
     forecast = coordinator.foresee()
     if forecast.losses or forecast.size > _MOST_BYTES:
-        raise reports.CannotRestart(f"the notebook had {forecast.losses or 'large variables'}")
+        what = "; ".join(forecast.losses) or "large variables"
+        raise reports.CannotRestart(f"the notebook had {what}")
 
 
 def _is_preamble(source: str) -> bool:

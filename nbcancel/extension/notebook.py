@@ -38,7 +38,7 @@ class NbCancel(Configurable, Participant):
     stage = Stage.PLUMBING
 
     timeout = _Duration(
-        0, allow_none=True, help="The deadline of every cell and background step; 0 means never."
+        0, allow_none=True, help="The deadline of every cell and background call; 0 means never."
     ).tag(config=True)
     grace = _Duration(
         2, help="How long work may clean up after a timeout before it is forced."
@@ -49,7 +49,7 @@ class NbCancel(Configurable, Participant):
     snapshot = Enum(
         ["auto", "off"],
         "auto",
-        help="Whether to fork the kernel before each plain cell, so that it can always be forced.",
+        help="Whether to back up the kernel before each plain cell, so it can always be forced.",
     ).tag(config=True)
     auto_panel = Bool(
         True, help="Whether a cell that has run for a second shows its state and a Cancel button."

@@ -26,7 +26,7 @@ from nbcancel.kernel.buttons.idle import call_when_idle
 from nbcancel.steps import Outlet, Step, Stream, current_step
 
 from . import deep_reset
-from .deep_reset import DeepReset, Trial
+from .deep_reset import DeepReset, Stopped, Trial
 from .notebook import Notebook
 
 if TYPE_CHECKING:  # a terminal has no widgets
@@ -45,22 +45,26 @@ class _Cost:
     at_risk: list[str]
     #: Each is "name", "name (why)" or "name, name (why)".
     losses: list[str] = field(default_factory=list)
+    empties_out: bool = False
+    #: Whether packing the variables, which is yet to come, may find more.
+    may_lose_more: bool = False
 
     def items(self) -> set[str]:
         """What is worth a second question. A new reason is not, nor is a worker's framework."""
-        return _names([*self.in_kernel, *self.steps, *self.losses])
+        return _names([*self.in_kernel, *self.steps, *self.losses, *["Out"] * self.empties_out])
 
     def sentences(self) -> list[str]:
-        parts = {
-            "restart": ", ".join(self.in_kernel + self.in_workers),
-            "lose": "; ".join(self.losses),
-            "cancel": list_names(self.steps),
-        }
-        said = [f"would {verb}: {what}." for verb, what in parts.items() if what]
-        sentences = [f"A reset {' It '.join(said)}"]
+        said = [deep_reset.would_lose("A reset", self.losses)]
         if at_risk := [name for name in self.at_risk if name not in _names(self.losses)]:
-            sentences.append(f"If a step has to be forced, it also loses: {list_names(at_risk)}.")
-        return sentences
+            said[0] += f" But if running work has to be forced, it loses: {list_names(at_risk)}."
+        if self.may_lose_more:
+            said[0] += " It asks again if it finds something that it cannot keep."
+        parts = {
+            "restart:": ", ".join(self.in_kernel + self.in_workers),
+            "cancel:": list_names(self.steps),
+            "empty": deep_reset.OUT * self.empties_out,
+        }
+        return said + [f"It would {verb} {what}." for verb, what in parts.items() if what]
 
 
 def _names(descriptions: list[str]) -> set[str]:
@@ -81,6 +85,7 @@ class _Reset:
         self._accepted: set[str] = set()
         self._has_asked = False
         self._trial: Trial | None = None
+        self._stopped = Stopped()
 
     def proceed(self) -> None:
         can_restart = not self._names and self._notebook.coordinator is not None
@@ -88,8 +93,11 @@ class _Reset:
         if self._device_steps() or (restarts and self._has_cell()):
             if not self._is_accepted(self._cost(restarts)):
                 return
-            self._dialog.tell("Cancelling the devices' steps…")
-            self._dialog.done_so_far += deep_reset.stop_device_steps(self._session, self._names)
+            self._dialog.tell("Cancelling what runs on the devices…")
+            stopped = deep_reset.stop_device_steps(self._session, self._names)
+            self._dialog.done_so_far += stopped.lines()
+            self._stopped.cancelled += stopped.cancelled
+            self._stopped.lost += stopped.lost
         if not restarts:
             if self._is_accepted(self._cost(restarts=False)):
                 self._reset_workers()
@@ -122,7 +130,8 @@ class _Reset:
             steps = [s for s in session.unfinished_steps() if s.is_background or s in steps]
         cost = _Cost(in_kernel, in_workers, [step.title for step in steps], at_risk)
         cost.losses += [] if restarts else session.reset_losses(*self._names)
-        cost.losses += ["Out"] * hidden_references.has_outputs(self._notebook.shell)
+        cost.empties_out = hidden_references.has_outputs(self._notebook.shell)
+        cost.may_lose_more = restarts
         return cost
 
     def _is_accepted(self, cost: _Cost) -> bool:
@@ -149,7 +158,9 @@ class _Reset:
             runtimes, report.not_reset = " and ".join(report.not_reset), []
             lines.append(f"Not reset: {runtimes} in the kernel, as {deep_reset.why_not(notebook)}.")
         self._dialog.done_so_far += [deep_reset.OUT_IS_EMPTY] * had_outputs + lines
-        self._dialog.end(f"{transcript.text}{report}")
+        words = report.in_words()
+        words.but += self._stopped.lost
+        self._dialog.end(f"{words}\n{transcript.text}".rstrip())
 
     def _restart(self) -> None:
         dialog, cells = self._dialog, self._notebook.cells
@@ -165,10 +176,10 @@ class _Reset:
             if step.manager.is_cancelled:  # by a Stop that came too late to interrupt it
                 dialog.call_off()
             cost, self._trial = self._cost(restarts=True), reset.trial
-            losses = filter(None, reset.restart.losses.split("; "))
-            cost.losses[:0] = [loss for loss in losses if loss not in cost.steps]
-            if self._is_accepted(cost) and dialog.commit("Moving to a fresh interpreter…"):
-                reset.go(dialog.done_so_far)
+            cost.losses[:0] = [loss for loss in reset.restart.losses if loss not in cost.steps]
+            cost.may_lose_more = False
+            if self._is_accepted(cost) and dialog.commit("Restarting Python with your variables…"):
+                reset.go(self._stopped)
         finally:
             reset.restart.abandon()
 
@@ -177,8 +188,8 @@ class _Reset:
         assert step is not None
         if trial and not trial.holds_for(self._notebook.shell):
             trial = None
-        doing = "" if trial else ", and trying whether they load again"
-        self._dialog.tell(f"Packing the variables{doing}…", step.cancel)
+        doing = "" if trial else ", and checking that they load again"
+        self._dialog.tell(f"Saving your variables{doing}…", step.cancel)
         return DeepReset(self._notebook, in_cell=False, asks=True, trial=trial)
 
 

@@ -87,7 +87,9 @@ def thread_losses(
     """What to tell the user of those that a rollback has ended."""
     found = []
     if lost:
-        remedy = f"%reset_devices --deep starts {'them' if lost[1:] else 'it'} anew."
+        remedy = (
+            f"A full reset (%reset_devices --deep) starts {'them' if lost[1:] else 'it'} again."
+        )
         found.append(Loss(_named(lost), remedy))
     if started_again:
         remedy = (

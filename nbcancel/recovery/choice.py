@@ -17,7 +17,7 @@ from typing import Any
 
 from nbcancel._util import Loss, Recovery, participants, procfs
 
-from .reports import CannotRestart
+from .reports import CannotRestart, in_use
 from .restart.leave import Restart
 from .restore.live_objects import reach
 from .snapshot.native_threads import Library, NativeThreads
@@ -63,11 +63,11 @@ class Chooser:
         if not doubted:
             return Choice()
         if fatal := {each for each in doubted if each.cannot_go_on}:
-            why = f"a copy of the kernel cannot run {_names(fatal)}"
+            why = in_use(_names(fatal))
         elif failed:
-            why = f"an earlier rollback left {_names(failed)} without its threads"
+            why = f"an earlier force or crash left {_names(failed)} without its threads"
         else:
-            why = f"{_names(doubted)} might hang in a copy of the kernel"
+            why = f"{_names(doubted)} might hang otherwise"
         rollbacks_losses = len(participants.losses(self.recovery))
         with contextlib.suppress(CannotRestart):
             restart = self.prepare()
@@ -83,7 +83,9 @@ class Chooser:
 
     def _risks(self, library: Library) -> list[Loss]:
         what = f"the threads of {library.name}, which may now hang"
-        remedy = "If it does, force that cell: the variables then move to a fresh interpreter."
+        remedy = (
+            "If it does, force that cell to stop: Python is then restarted with your variables."
+        )
         own = [value for value in self.namespace.values() if library.has_made(value)]
         return [Loss(what, remedy, value, is_always_told=True) for value in own or [None]]
 

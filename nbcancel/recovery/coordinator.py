@@ -128,7 +128,7 @@ class Coordinator(Participant, abc.ABC):
             self._patches.callback(participants.remove, participant)  # which keeps it alive
 
     def _forecast_here(self) -> str:
-        return reports.forecast(self.foresee().report_lines())
+        return reports.forecast(self.foresee().told_losses().lines)
 
     def _why_restart(self, cell: RunningCell) -> str | None:
         return cell.why_restart
@@ -163,7 +163,7 @@ class Coordinator(Participant, abc.ABC):
             restart = self.prepare_restart(is_reset=False, in_cell=False)
         except Exception as error:
             cause = error if isinstance(error, reports.CannotRestart) else cancel.summarize(error)
-            step.note(f"{step.title} cannot be forced, as {cause}. The kernel is left as it is.")
+            step.note(f"{step.title} cannot be forced, as {cause}. Nothing has been changed.")
             return
         with self._ending:
             if self._cell is cell:

@@ -42,7 +42,7 @@ _BEGIN_SECONDS = 0.2
 class HandoverState:
     """What the snapshot has received. Any of it may be missing."""
 
-    stuck_at: list[str] = field(default_factory=list)
+    stuck_at: str = ""
     salvaged: dict[str, bytes] = field(default_factory=dict)
     unsalvaged: list[str] = field(default_factory=list)
     #: By number, a copy of each descriptor through which the kernel has locked a file.

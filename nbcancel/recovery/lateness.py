@@ -28,7 +28,7 @@ def obstacle(app: KernelApp) -> str | None:
     try:
         return _obstacle(app)
     except OSError as error:
-        return f"the system would not tell what a fork would lose ({error.strerror})"
+        return f"the system would not tell what was running ({error.strerror})"
 
 
 def is_unavoidable(app: KernelApp) -> bool:

@@ -3,40 +3,62 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from nbcancel._util import list_names
-from nbcancel.steps import Step, front_end
+from nbcancel._util import Loss, list_names
+from nbcancel.steps import Report, Step, front_end
+from nbcancel.steps.report import AS_BEFORE, not_kept
 from nbcancel.supervisor.protocol import Order
 
-ARCHIVED = "memory was short, so they had been saved to disk"
-SET_ORDER = "the order in which sets of strings iterate"
-NEW_HASH_SEED = f"Not kept: {SET_ORDER}. Use sorted() to fix one."
+ARCHIVED = "memory was short, so the variables had been saved to disk"
+SET_ORDER = Loss(
+    "the order of the strings in a set (Python has a new hash seed)",
+    "Use sorted() for a fixed order.",
+)
 OLD_MEMORY_STAYS = (
-    "Not freed: the old interpreter's memory, on GPUs too, as nbcancel was loaded late. "
-    "Only Restart frees that."
+    "Not freed: the memory in use before this restart, on GPUs too, as nbcancel was loaded late. "
+    "Only Restart Kernel frees that."
 )
 _MOST_NAMES = 12
-_OUTSIDE = "What the cell did outside this process (files, databases, requests) stands."
+_OUTSIDE = "Files that it wrote stay written, as do its changes to databases and servers."
 
 
 class CannotRestart(Exception):
-    """Why the kernel was left as it is."""
+    """Why the kernel was left as it is. If it ``is_for_memory``, freeing some may help."""
 
-    @property
-    def is_for_memory(self) -> bool:
-        return "memory" in str(self).lower()
+    def __init__(self, why: str, *, is_for_memory: bool = False) -> None:
+        super().__init__(why)
+        self.is_for_memory = is_for_memory
+
+
+class Losses(NamedTuple):
+    """What a recovery costs: the lines that tell of it, and the variables that they name."""
+
+    lines: list[str]
+    variables: list[str]
+
+    @classmethod
+    def of(cls, losses: list[Loss]) -> Losses:
+        """They must have been through ``with_names``."""
+        lines = [not_kept(loss.what, loss.remedy) for loss in losses]
+        return cls(lines, [name for loss in losses for name in loss.names])
 
 
 def listed(names: Iterable[str]) -> str:
     return list_names(names, _MOST_NAMES)
 
 
-def with_causes(lost: dict[str, str]) -> str:
-    """Every name, however many, by cause: this is the only place where the user learns of them."""
-    by_cause: dict[str, list[str]] = {}
+def by_cause(lost: dict[str, str]) -> list[str]:
+    """Every name, however many: this is the only place where the user learns of them."""
+    grouped: dict[str, list[str]] = {}
     for name, cause in lost.items():
-        by_cause.setdefault(cause, []).append(name)
-    return "; ".join(f"{', '.join(names)} ({cause})" for cause, names in by_cause.items())
+        grouped.setdefault(cause, []).append(name)
+    return [f"{', '.join(names)} ({cause})" for cause, names in grouped.items()]
+
+
+def in_use(libraries: str) -> str:
+    """The reason for a restart, if those cannot go on in a snapshot."""
+    return f"this notebook uses {libraries}"
 
 
 def advice(why: str | None, runtimes: list[str]) -> str:
@@ -80,17 +102,17 @@ def loaded_late(why: str, is_unavoidable: bool) -> str:
 
 def stays_in_first_process(why: str) -> str:
     return (
-        f"nbcancel was loaded late ({why}). Stop works, but on Windows the first force or deep "
-        "reset then cannot free this interpreter's memory, on GPUs too. To have it freed, load "
+        f"nbcancel was loaded late ({why}). Stop works, but on Windows the first force or full "
+        "reset then cannot free the memory in use until then, on GPUs too. To have it freed, load "
         "nbcancel in the first cell."
     )
 
 
 def no_supervisor(cause: str) -> str:
     return (
-        f"nbcancel could not start its supervisor ({cause}). Stop works, but a cell that holds the "
-        "GIL cannot be forced, and a crash loses your variables. Run %reload_ext nbcancel to try "
-        "again."
+        f"nbcancel could not start its helper process ({cause}). Stop works, but a crash loses "
+        "your variables, and native code that blocks all of Python (holds the GIL) cannot be "
+        "forced. Run %reload_ext nbcancel to try again."
     )
 
 
@@ -101,42 +123,44 @@ def without_recovery(why: str) -> str:
     )
 
 
-def whereabouts(step: Step) -> list[str]:
+def whereabouts(step: Step) -> str:
     """Where an abandoned cell was, as it has no traceback to say so."""
     seen = step.activity(with_children=False)
-    return [f"It was at {seen.place}: {seen.source}"] if seen.source else []
+    return f"at {seen.place}: {seen.source}" if seen.source else ""
 
 
-def stuck_at(told: list[str], order: Order) -> list[str]:
-    """What the kernel has told, or else what the supervisor knows."""
-    return told or ([f"It was {order.place}"] if order.place else [])
+def after_crash(error: BaseException, losses: Losses, why_restart: str = "") -> BaseException:
+    """The supervisor's error, with what has become of the variables below its first line."""
+    headline, *causes = str(error).split("\n")
+    details = [*causes, *_restarted(why_restart)]
+    report = Report("", AS_BEFORE, losses.variables, _OUTSIDE, losses.lines, details)
+    return type(error)(f"{headline}\n{report}")
 
 
-def after_crash(error: BaseException, losses: list[str], why_restart: str = "") -> BaseException:
-    """The supervisor's error, with what has become of the variables."""
-    moved = why_restart and f", and have moved to a fresh interpreter ({why_restart})"
-    fate = f"Your variables are as they were before it{moved}. Files that it wrote stay written."
-    return type(error)("\n".join([str(error), fate, *losses]))
-
-
-def after_rollback(step: Step, stuck_at: list[str], gone: list[str], unsalvaged: list[str]) -> str:
-    lines = [
-        f"{step.title} was stuck in native code and has been abandoned. Variables are rolled back "
-        f"to how they were before it. {_OUTSIDE}",
-        *stuck_at,
-        *gone,
-    ]
+def after_rollback(
+    step: Step, order: Order, place: str, losses: Losses, unsalvaged: list[str]
+) -> Report:
+    report = _after_force(step.title, AS_BEFORE, place or order.place, losses)
     if step.salvaged:
         how = step.how_to_take("salvaged")
-        lines.append(f"Saved from the abandoned cell: {listed(step.salvaged)}. {how}")
+        report.details += [f"Saved from it, but perhaps half done: {listed(step.salvaged)}. {how}"]
     if unsalvaged:
-        lines.append(f"Could not be saved from it: {listed(unsalvaged)}.")
-    return "\n".join(lines)
+        report.warnings.append(f"Could not be saved from it: {listed(unsalvaged)}.")
+    return report
 
 
-def after_restart(title: str, why: str, rolled_back: bool) -> str:
-    state = "rolled back to how they were before it" if rolled_back else "as the cell left them"
-    return (
-        f"nbcancel: {title} was stuck in native code and has been abandoned. The variables have "
-        f"moved to a fresh interpreter ({why}), {state}. {_OUTSIDE}"
-    )
+def after_restart(title: str, place: str, losses: Losses, why: str, *, rolled_back: bool) -> Report:
+    state = AS_BEFORE if rolled_back else "as the cell left them"
+    report = _after_force(title, state, place, losses)
+    report.details += _restarted(why)
+    return report
+
+
+def _after_force(title: str, state: str, place: str, losses: Losses) -> Report:
+    stuck = f"It was stuck in native code {place}" if place else "It was stuck in native code."
+    event = f"{title} was forced to stop."
+    return Report(event, state, losses.variables, _OUTSIDE, losses.lines, [stuck])
+
+
+def _restarted(why: str) -> list[str]:
+    return [f"Python was restarted ({why})."] if why else []

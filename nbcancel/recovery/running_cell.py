@@ -48,9 +48,9 @@ class RunningCell:
     def why_restart(self) -> str | None:
         """Why a force would restart, if it would not roll back."""
         if self.snapshot is None:
-            return f"there is no snapshot, as {self.why_no_snapshot}"
+            return f"there is no backup from before the cell, as {self.why_no_snapshot}"
         if not self.snapshot.is_alive:
-            return "the snapshot has ended, as it may when memory runs short"
+            return "the backup from before the cell is gone, as happens when memory runs short"
         return self.snapshot.why_no_rollback
 
     def is_stuck(self, owed: Scope) -> bool:

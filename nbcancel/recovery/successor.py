@@ -27,9 +27,10 @@ from .choice import Choice, Chooser
 from .forecast import ForecastProcess
 from .handover import HandoverState
 from .link import Link
+from .reports import Losses
 from .restart.leave import Restart, Serving
 from .restore.live_objects import reach
-from .restore.loss_names import describe
+from .restore.loss_names import with_names
 from .restore.salvage import Salvaged
 from .restore.user_files import UserFiles
 from .running_cell import RunningCell
@@ -80,7 +81,7 @@ class Successor:
             gone = self._roll_back(recovery, choice.risks, inheritance)
             self._answer(cell, order, state, gone)
         except BaseException as error:
-            report_failure("the snapshot", error)
+            report_failure("the recovery", error)
             give_up("it failed")
 
     def _sleep(self, cell: RunningCell, process: SnapshotProcess) -> Order:
@@ -102,9 +103,9 @@ class Successor:
         except reports.CannotRestart as why:
             return f"It cannot be forced, as {why}."
         if choice.restart:
-            return reports.forecast(choice.restart.report_lines(), choice.why)
+            return reports.forecast(choice.restart.told_losses().lines, choice.why)
         losses = participants.losses(recovery) + choice.risks
-        return reports.forecast(describe(losses, self._app.shell))
+        return reports.forecast(Losses.of(with_names(losses, self._app.shell)).lines)
 
     def _recovery(self, cell: RunningCell, **options: Any) -> Recovery:
         made = Recovery(False, cell.step.id, cell.step.title, from_snapshot=True, **options)
@@ -160,26 +161,22 @@ class Successor:
         process.unblock_signals()
         restart.leave(Serving(cell.request_id, cell.number))
 
-    def _roll_back(
-        self, recovery: Recovery, risks: list[Loss], inheritance: Inheritance
-    ) -> list[str]:
+    def _roll_back(self, recovery: Recovery, risks: list[Loss], inheritance: Inheritance) -> Losses:
         """Mend all that can be mended, and return the words for the rest."""
         shell = self._app.shell
         # Before the mending, which changes what the variables lead to.
-        gone = describe(participants.losses(recovery) + risks, shell)
+        gone = with_names(participants.losses(recovery) + risks, shell)
         native_threads.note_rollback()
         participants.after_recovery(recovery, Stage.LOCKS)
         self._renew_plumbing(recovery, inheritance)
         for stage in (Stage.OBJECTS, Stage.FILES, Stage.TIMERS, Stage.NOTEBOOK):
             participants.after_recovery(recovery, stage)
-        gone += describe(recovery.failures, shell)
+        gone += with_names(recovery.failures, shell)
         recovery.objects.clear()  # it is among them, so they would all live until a collection
         debug("rolled back, with %d losses", len(gone))
-        return gone
+        return Losses.of(gone)
 
-    def _answer(
-        self, cell: RunningCell, order: Order, state: HandoverState, gone: list[str]
-    ) -> None:
+    def _answer(self, cell: RunningCell, order: Order, state: HandoverState, gone: Losses) -> None:
         debug("salvaged %s, but not %s", list(state.salvaged), state.unsalvaged)
         step = cell.step
         step.salvaged = Salvaged(state.salvaged, cell.baseline)
@@ -188,8 +185,7 @@ class Successor:
             step.crash = reports.after_crash(order.error, gone)
         step.request_stop(Level.BREAK_SHIELD, order.reason or "the kernel was lost")
         if not order.error:
-            stuck_at = reports.stuck_at(state.stuck_at, order)
-            step.note(reports.after_rollback(step, stuck_at, gone, state.unsalvaged))
+            step.report(reports.after_rollback(step, order, state.stuck_at, gone, state.unsalvaged))
         self._link.tell("serving")
 
     def _renew_plumbing(self, recovery: Recovery, inheritance: Inheritance) -> None:

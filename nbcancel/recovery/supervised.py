@@ -129,13 +129,13 @@ class SupervisedCoordinator(Coordinator):
                 pid = self._shared.snapshot
                 if not (why.is_for_memory and pid and self._is_in_the_way(pid)):
                     raise
-            self.drop_snapshot("the archive needed its memory")
+            self.drop_snapshot("its memory was needed to save the variables")
             return super().prepare_restart(**options)
         finally:
             # An unanswered question from before must not count as a held GIL now.
             self._shared.answered_at, self._shared.is_packing = time.monotonic(), False
 
-    def drop_snapshot(self, why: str = "it was dropped for a move") -> None:
+    def drop_snapshot(self, why: str = "it was dropped for a restart") -> None:
         if (cell := self._cell) and (snapshot := cell.snapshot):
             debug("no more snapshot for step %d, as %s", cell.step.id, why)
             cell.snapshot, cell.why_no_snapshot, self._shared.snapshot = None, why, 0
@@ -150,7 +150,7 @@ class SupervisedCoordinator(Coordinator):
             cell.why_no_snapshot = str(why)
             debug("no snapshot for step %d, as %s", step.id, cell.why_no_snapshot)
         except (OSError, MemoryError) as error:  # the cell may be the one that makes room
-            cell.why_no_snapshot = f"it could not be taken ({cancel.summarize(error)})"
+            cell.why_no_snapshot = f"it could not be made ({cancel.summarize(error)})"
             debug("no snapshot for step %d: %s", step.id, describe_error(error))
         if not step.crash and step.manager.level < cancel.Level.BREAK_SHIELD:  # or it is over
             self._announce(cell)
@@ -199,7 +199,7 @@ class SupervisedCoordinator(Coordinator):
 
     def _take_snapshot(self, cell: RunningCell) -> None:
         if cell.step.is_query:
-            raise NoSnapshot("none is taken for a query")
+            raise NoSnapshot("none is made for a query")
         if why := self.app.obstacle() if self._may_fork() else cell.why_no_snapshot:
             raise NoSnapshot(why)
         in_snapshot = functools.partial(self._successor.run, cell)

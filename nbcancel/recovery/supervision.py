@@ -70,7 +70,7 @@ def start(kernel: object) -> Link:
         refusal = getattr(error, "output", b"").decode(errors="replace").strip()
         cause = getattr(error, "strerror", None) or refusal or "its program fails"
         print(reports.no_supervisor(cause), file=sys.stderr)
-        raise Unsupported("no supervisor") from None
+        raise Unsupported("nbcancel's helper process missing") from None
     why_late = lateness.obstacle(app)
     debug("starting the supervisor %s", "late" if why_late else "early")
     setup.peers = ports.leave(app, f"ipc:///proc/{os.getpid()}/fd/{names['iopub']}")

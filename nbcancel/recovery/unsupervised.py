@@ -51,7 +51,7 @@ class UnsupervisedCoordinator(Coordinator):
         return found
 
     def _begin(self, cell: RunningCell) -> None:
-        cell.why_no_snapshot = f"none can be taken with {self._why}"
+        cell.why_no_snapshot = f"none can be made with {self._why}"
         # ipykernel 7 tells only in this context which request the main thread is serving.
         self._context, self._has_forecast = contextvars.copy_context(), False
 

@@ -8,10 +8,11 @@ from .kernel_device import FORCE_ADVICE, run_here
 from .lifecycle import Advice
 from .outlet import Outlet, Stream
 from .partial_run import PartialRun
+from .report import Report
 from .step import Step, current_step
 
 __all__ = [
     "FORCE_ADVICE", "Activity", "Advice", "BaseSession", "Device", "DeviceStatus", "Holder",
-    "Inquiry", "Job", "Outlet", "PartialRun", "Step", "Stream", "current_step", "front_end",
-    "is_query", "run_here",
+    "Inquiry", "Job", "Outlet", "PartialRun", "Report", "Step", "Stream", "current_step",
+    "front_end", "is_query", "run_here",
 ]  # fmt: skip

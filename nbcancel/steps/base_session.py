@@ -194,7 +194,7 @@ class BaseSession(Participant):
         if recovery.restarts:
             self._ids = itertools.count(max(next(self._ids), recovery.carried["next_step"]))
         elif recovery.stage is Stage.NOTEBOOK:
-            cause = f"ran on a thread, which did not survive the force of {recovery.step_title}"
+            cause = f"ran on a thread, which ended when {recovery.step_title} crashed or was forced"
             for step in self._steps_on_threads(recovery):
                 step.lose(f"{step.title} {cause}")
 

@@ -14,6 +14,7 @@ from nbcancel import cancel
 from nbcancel.cancel import CancelState, Expired, Level, StepCancelled, context
 
 from .lifecycle import StepLifecycle
+from .report import Report
 
 
 class Step(StepLifecycle):
@@ -26,6 +27,8 @@ class Step(StepLifecycle):
 
     #: Whether a wait has told the user how it ended.
     was_read = False
+    #: What messages call a step that nbcancel has made for itself, whose id the user never saw.
+    purpose = ""
     _original: weakref.ref[Step] | None = None
 
     def cancel(self, force: bool = False) -> bool:
@@ -66,6 +69,26 @@ class Step(StepLifecycle):
 
     def __repr__(self) -> str:
         return f"<Step {self.id} {self.name!r} on {self.device}: {self.state}>"
+
+    @property
+    def title(self) -> str:
+        return self.purpose or super().title
+
+    def report(self, report: Report) -> None:
+        """As ``note``, with each part in its own colour."""
+        self.notes.append(str(report))
+        prefix = "nbcancel: "
+        for stream, text in report.parts():
+            self._tell(f"{prefix}{text}\n", stream)
+            prefix = ""
+        self.notify()
+
+    def mention(self, text: str) -> None:
+        """As ``note``, for harmless news while the work goes on. A query is told none."""
+        if not self.is_query:
+            self.notes.append(text)
+            self.outlet.mention(f"nbcancel: {text}")
+            self.notify()
 
     @property
     def has_own_thread(self) -> bool:
@@ -162,13 +185,13 @@ class Step(StepLifecycle):
         record.cell_number, record.is_named = self.cell_number, self.is_named
         record.is_users_work, record.opened_at = self.is_users_work, self.opened_at
         record.withheld = self.withheld  # they arrive later, and are nowhere else
-        record._original = weakref.ref(self)
+        record._original, record.purpose = weakref.ref(self), self.purpose
         if self._outcome == "cancelled":
             concurrent.futures.Future.cancel(record)
             record.set_running_or_notify_cancel()
         else:
             what = f"its error ({self.summary})" if self.summary else "its result"
-            message = f"{self.title} has ended, and {what} went with the last reference"
+            message = f"{self.title} has ended, and {what} was freed with the last reference to it"
             record.set_exception(RuntimeError(message))
         return record
 

@@ -38,7 +38,7 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _MAGICS_BODY = re.compile("^<timed |/ipykernel_")
 _LONGEST_REPORT = 1 << 16
 
-NO_SNAPSHOT = "there was no snapshot to go back to"
+NO_SNAPSHOT = "there was no backup of them"
 RECOVERY_FAILED = "the recovery failed too"
 LOADED_LATE = "nbcancel was loaded too late to survive this"
 
@@ -128,7 +128,9 @@ def announce(
     error: BaseException, why: str, number: int | None, relay: Relay, last_cell: dict[str, Any]
 ) -> None:
     """Tell the user and Jupyter's log that the kernel is dead, and answer every request."""
-    error = type(error)(f"{error}\nThe kernel has died, and its variables are lost: {why}.")
+    headline, *causes = str(error).split("\n")
+    fate = f"The kernel has died, and your variables are lost: {why}. Run your cells again."
+    error = type(error)("\n".join([headline, fate, *causes]))
     with contextlib.suppress(OSError):
         print(f"nbcancel: {error}", file=sys.stderr, flush=True)
     requests = relay.requests.on("shell")

@@ -86,7 +86,7 @@ class SharedState(ctypes.Structure):
         size, offset = ctypes.c_size_t(ctypes.sizeof(SharedState)), ctypes.c_long(0)
         address = c_mmap(None, size, access, mmap.MAP_SHARED, descriptor, offset)
         if address == ctypes.c_void_p(-1).value:
-            raise MemoryError("no room for the page that is shared with the supervisor")
+            raise MemoryError("no room for a page of shared memory")
         return SharedState.from_address(address)
 
 

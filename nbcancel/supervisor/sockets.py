@@ -59,7 +59,7 @@ class Poller:
                 if reader := self._readers.get(source):
                     reader()
             except Exception as error:  # one message is not worth the notebook
-                report_failure("the supervisor", error)
+                report_failure("its helper process", error)
                 if not isinstance(source, int):
                     self.look_again(source)
 

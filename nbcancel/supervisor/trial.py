@@ -22,7 +22,7 @@ def main(kernel: int, listener: int, file: int) -> None:
     """Print what is refused, and fail. The kernel has those two descriptors open."""
     descriptors = f"/proc/{kernel}/fd"
     needs: dict[str, Callable[[], object]] = {
-        "to fork and wait": _fork,
+        "to start a process and wait for it": _fork,
         "to tell a process group": lambda: os.getpgid(kernel),
         "a new process group": lambda: os.setpgid(0, 0),
         "to wait for a signal": lambda: signal.sigtimedwait({signal.SIGINT}, 0),

@@ -113,7 +113,7 @@ class KernelHost(Host):
             self.kernel.stop_again()
         cell.wait()
         assert cell.ename == "Cancelled", cell.traceback
-        notes = [line for line in cell.stderr.splitlines() if line.startswith("nbcancel: ")]
+        notes = [line for line in cell.text.splitlines() if line.startswith("nbcancel: ")]
         return Outcome("\n".join(notes), cell.text)
 
 

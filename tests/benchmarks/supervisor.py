@@ -40,7 +40,7 @@ def time_deadlock(kernel):
     kernel.stop()
     kernel.wait_until(lambda: cell.replies)
     seconds = time.perf_counter() - began
-    assert "rolled back" in cell.wait().stderr
+    assert "as they were before it" in cell.wait().stdout
     return seconds
 
 

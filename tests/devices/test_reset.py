@@ -39,7 +39,8 @@ def test_a_reset_replaces_the_workers_and_reports_what_it_cost(session, capsys):
     assert len(before.pids) == 2 and not any(map(psutil.pid_exists, before.pids))
     assert (status(session).state, status(session).residents) == ("ready", ())
     assert report.bytes_freed > 200e6 and report.lost == list(before.residents)
-    assert str(report).startswith("Reset cpu. Freed ") and report.lost[0] in str(report)
+    assert str(report).startswith("Reset cpu. Your variables are kept, except result. Freed ")
+    assert f"Not kept: {report.lost[0]} (" in str(report)
     with pytest.raises(nbcancel.DeviceLost, match="cpu was reset"):
         handle.fetch()
 
@@ -269,4 +270,4 @@ def test_a_runtime_in_the_kernel_is_reported_as_not_reset(tmp_path):
         """,
     )
     assert out.startswith("[]\n")
-    assert "jax is live in the kernel itself, which was not reset" in out.lower()
+    assert "not reset: jax in the kernel" in out.lower()

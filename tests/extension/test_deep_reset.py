@@ -22,7 +22,7 @@ class TestALossThatIsNotConfirmed:
 
     def test_where_nobody_can_be_asked_it_is_named(self, kernel):
         cell = kernel.attempt("%reset_devices --deep", allow_stdin=False)
-        assert ("cannot keep: rows" in cell.stdout, "add --yes" in cell.stderr) == (True, True)
+        assert ("would lose: rows" in cell.stdout, "add --yes" in cell.stderr) == (True, True)
         assert kernel.value("next(rows)") == 0
 
     def test_no_for_an_answer_resets_nothing(self, kernel):
@@ -48,7 +48,7 @@ class TestALossThatIsConfirmed:
 
     def test_the_cell_succeeds_and_names_it(self, reset):
         assert reset.cell.status == "ok"
-        assert "Lost: rows" in reset.cell.stdout
+        assert "Not kept: rows" in reset.cell.stderr
 
     def test_a_queued_cell_runs_with_the_rest(self, reset):
         assert reset.queued.result == "(1, True)"
@@ -64,7 +64,8 @@ class TestALossThatIsConfirmed:
 
 def test_out_alone_is_no_reason_to_ask_but_is_reported(kernel):
     kernel.run("6 * 7")
-    assert "Out was emptied." in kernel.run("%reset_devices --deep", allow_stdin=False).stdout
+    report = kernel.run("%reset_devices --deep", allow_stdin=False).stdout
+    assert "Out (IPython's cache of cell results) was emptied." in report
     assert kernel.value("Out") == {}
 
 
@@ -75,7 +76,7 @@ def test_with_yes_the_devices_steps_end_before_the_packing(kernel):
     )
     kernel.wait_until((kernel.folder / "began").exists)
     report = kernel.run("%reset_devices --deep --yes").stdout
-    assert re.search(r'Also reset: cpu\.\nCancelled: step \d+ \("counting"\)', report)
+    assert re.search(r'Also reset: cpu\.\nCancelled: cell \[2\] \("counting"\)', report)
     assert kernel.value("reached") == 3
 
 

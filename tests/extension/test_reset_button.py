@@ -78,7 +78,7 @@ class TestAResetThatDoesNotHappen:
             "limits._BLOCKED_SECONDS *= 100; limits._NO_PROGRESS_SECONDS *= 100"
         )
         kernel.click("Reset devices")
-        kernel.wait_for_widgets("Packing the variables")
+        kernel.wait_for_widgets("Saving your variables")
         kernel.click("Call off reset")
         kernel.wait_for_widgets("was called off")
         kernel.run("del slow")
@@ -115,14 +115,18 @@ def test_an_idle_kernel_is_asked_about_once_and_tried_once(kernel):
     worker = kernel.value("worker")
     for _ in range(2):
         kernel.click("Reset devices")
-    confirm = question(kernel, "would restart: Polars in the kernel, Polars on cpu. It would lose")
+    confirm = question(
+        kernel, r"would restart: Polars in the kernel, Polars on cpu\.\nIt would empty Out"
+    )
     losses = kernel.wait_for_widgets("would lose: (.*)")[1]
-    assert {"fatal", "rows", "there", "Out"} <= set(re.findall(r"\w+", losses))
+    assert {"fatal", "rows", "there"} <= set(re.findall(r"\w+", losses))
     assert is_alive(worker)
     for _ in range(2):
         kernel.send_comm(confirm, CLICK)
-    kernel.wait_for_widgets("Moving to a fresh interpreter")
-    report = kernel.wait_for_widgets(r"(?s)Polars will start afresh.*Out was emptied")[0]
+    kernel.wait_for_widgets("Restarting Python")
+    report = kernel.wait_for_widgets(
+        r"(?s)Full reset done.*Polars will start afresh.*Out .* was emptied"
+    )[0]
     assert {"cpu", "fatal", "rows", "there"} <= set(re.findall(r"\w+", report))
     wait_until_gone(worker)
     assert kernel.value("kept, 'fatal' in globals()") == (7, False)
@@ -137,10 +141,12 @@ def test_a_step_cell_is_cancelled_and_the_cells_behind_it_do_not_run(each_kernel
     queued = [kernel.start("ran = True") for _ in range(20)]
     cell.wait_for("began")
     kernel.click("Reset devices")
-    confirm = question(kernel, r'Polars in the kernel\. It would cancel: step \d+ \("training"\)')
+    confirm = question(
+        kernel, r'Polars in the kernel\.\nIt would cancel: cell \[3\] \("training"\)'
+    )
     assert not cell.ended
     kernel.send_comm(confirm, CLICK)
-    kernel.wait_for_widgets(r"(?s)Polars will start afresh.*Cancelled: step \d+ ..training")
+    kernel.wait_for_widgets(r"(?s)Polars will start afresh.*Cancelled: cell \[3\] ..training")
     assert cell.wait().ename == "Cancelled"
     assert {each.wait().status for each in queued} == {"aborted"}
     assert kernel.value("'ran' in globals()") is False
@@ -159,7 +165,7 @@ def test_it_waits_for_a_cell_that_awaits_and_asks_again_only_about_more(start_ke
     assert (cell.wait().status, queued.wait().status) == ("ok", "ok")
     kernel.run("del rows")
     kernel.click("Confirm reset")
-    kernel.wait_for_widgets(r"(?s)Polars will start afresh.*Lost: lines")
+    kernel.wait_for_widgets(r"(?s)except lines.*Not kept: lines.*Polars will start afresh")
 
 
 def test_a_worker_that_has_to_be_forced_takes_its_residents_along(kernel):
@@ -167,10 +173,13 @@ def test_a_worker_that_has_to_be_forced_takes_its_residents_along(kernel):
     kernel.run("%%step\nrows = (n for n in [1])")
     cell = kernel.start_stuck("%%step --name stuck\nsum(range(10**12))")
     kernel.click("Reset devices")
-    confirm = question(kernel, r'would cancel: step \d+ \("stuck"\)')
+    confirm = question(kernel, r'would cancel: cell \[4\] \("stuck"\)')
     assert re.search("loses?: rows", kernel.widget_text())
     kernel.send_comm(confirm, CLICK)
-    kernel.wait_for_widgets(r"Cancelled: .*stuck.*\nLost with a worker that was forced: rows")
+    kernel.wait_for_widgets(
+        r"(?s)except rows\..*\nNot kept: rows \(only in a worker that had to be forced\)"
+        r".*\nCancelled: .*stuck"
+    )
     assert cell.wait().ename == "Cancelled"
 
 
@@ -181,6 +190,8 @@ def test_where_there_is_no_restart_it_resets_the_workers_and_says_so(start_kerne
     kernel.run(f"{START_POLARS}\n{SET_UP}")
     kernel.run(f"%%step\n{START_POLARS}")
     kernel.click("Reset devices")
-    kernel.send_comm(question(kernel, r"A reset would restart: Polars on cpu\. "), CLICK)
-    kernel.wait_for_widgets(r"Reset cpu\..*\nNot reset: Polars in the kernel, as .*ipykernel 99")
+    kernel.send_comm(question(kernel, r"It would restart: Polars on cpu\."), CLICK)
+    kernel.wait_for_widgets(
+        r"(?s)Reset cpu\..*\nNot reset: Polars in the kernel, as .*ipykernel 99"
+    )
     assert "--deep" not in kernel.widget_text()

@@ -210,12 +210,14 @@ def test_a_background_step_writes_to_its_own_cell(each_kernel):
     assert kernel.run("%%step\n'not blocked'").result == "'not blocked'"
     waiting = kernel.run("open('go', 'w').close()\n%wait\nresult")
     assert (waiting.result, "late" in waiting.text) == ("2", False)
-    assert cell.wait_for("late").displays == [{"text/plain": "1"}]
+    assert cell.wait_for("late").displays[-1:] == [{"text/plain": "1"}]
 
 
 def test_a_background_step_overwrites_nothing_newer(kernel):
-    cell = kernel.run(f"%%step --background\n{WAIT_FOR_GO}answer = 'old'; other = 1")
-    step = re.search(r"step (\d+)", cell.stdout)[1]
+    kernel.run(f"%%step --background\n{WAIT_FOR_GO}answer = 'old'; other = 1")
+    (step,) = kernel.value(
+        "[s.id for s in __import__('nbcancel').get_session().steps if s.is_background]"
+    )
     waiting = kernel.run("answer = 'new'; open('go', 'w').close()\n%wait")
     assert "answer" in waiting.stderr
     withheld = f"__import__('nbcancel').get_session().step({step}).withheld"

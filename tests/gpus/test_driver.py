@@ -50,7 +50,7 @@ def test_a_fork_knows_that_cuda_was_started_and_cannot_use_it(run):
         if not os.fork():
             assert ctypes.CDLL("libcuda.so.1").cuInit(0) != 0
             assert live_runtimes() == ["CUDA"] and cuda.sticky_error() == ""
-            assert cuda.trouble(60) == "a copy of the process cannot read it"
+            assert cuda.trouble(60) == "only the process that started CUDA can read that"
             os._exit(0)
         assert os.wait()[1] == 0
     """)
@@ -98,13 +98,16 @@ def test_every_gpu_is_asked_and_cupy_is_not_named_twice(tmp_path_factory):
 def test_there_is_no_rollback_into_a_fork_that_cannot_use_cuda(cuda_kernel, recover):
     cuda_kernel.run("kept = [1]; driver.start()")
     cell = recover(cuda_kernel)
-    assert "a copy of the kernel cannot run CUDA" in cell.stderr + cell.evalue
+    assert "this notebook uses CUDA" in cell.stdout + cell.evalue
     assert cuda_kernel.value("kept, driver.is_started(), driver.use()") == ([1], False, None)
 
 
 def test_a_cell_that_starts_cuda_itself_is_rolled_back(cuda_kernel):
     cuda_kernel.run("rows = iter(n for n in range(3))")
-    assert "rolled back" in force(cuda_kernel, "driver.launch_endless()", "driver.wait()").stderr
+    assert (
+        "as they were before it"
+        in force(cuda_kernel, "driver.launch_endless()", "driver.wait()").stdout
+    )
     assert cuda_kernel.value("next(rows), driver.use(), driver.wait()") == (0, None, None)
 
 

@@ -78,7 +78,7 @@ def worker(plain):
 
 
 def is_named(name, report):
-    return re.search(rf"(?m)^(?!Kept).*\b{name}\b.*GPU", report) is not None
+    return re.search(rf"(?m)^(?!Saved).*\b{name}\b.*GPU", report) is not None
 
 
 def test_a_model_comes_back_whole_from_a_deep_reset_when_it_is_used(plain):

@@ -33,7 +33,7 @@ def test_they_come_back_on_the_gpu_when_they_are_used(kernel, way):
     said = (
         kernel.run("%reset_devices --deep").text if way == "reset" else force(kernel, FREES_THE_GIL)
     )
-    assert "Lost" not in said
+    assert "Not kept" not in said
     assert kernel.value("view.fetch().tolist(), driver.is_started()") == ([[1, 2], [4, 5]], False)
     assert kernel.value("type(view) is cupy.ndarray, box['gpu'] is alias is weights") == (
         True,
@@ -56,7 +56,7 @@ def test_where_they_cannot_be_read_they_are_named_and_the_rest_is_kept(kernel, r
             "the GPU's work did not",
         )
     else:
-        said, why = crash(kernel).evalue, "a copy of the kernel cannot"
+        said, why = crash(kernel).evalue, "GPU memory cannot be read"
     assert f"weights, alias, view (on a GPU, and {why}" in said
     assert f"box (parts of it were on a GPU, and {why}" in said
     assert kernel.value("box['host'], 'view' in dir()") == ([1, 2], False)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.harness.shared import shared_kernel
-from tests.harness.stuck import HOLDS_THE_GIL, SEGFAULTS, crash
+from tests.harness.stuck import HOLDS_THE_GIL, SEGFAULTS, crash, report_of
 
 ROLLBACKS = ["force", "crash"]
 #: A force that a snapshot answers with a restart, and a deep reset.
@@ -47,7 +47,7 @@ class Recovered:
 
 
 def _said_of(name, text):
-    lines = re.findall(r"(?m)^(?:Not kept|Lost|nbcancel: trouble on arrival): (.*)", text)
+    lines = re.findall(r"(?m)^(?:Not kept|nbcancel: trouble after the restart): (.*)", text)
     pattern = rf"(?:^|; )(?:\w+, )*{name}(?:, \w+)* (\(.*)"
     return " ".join(found for line in lines for found in re.findall(pattern, line))
 
@@ -67,8 +67,7 @@ def recover(kernel, way, during="pass"):
         warning = cell.wait_for("As things stand").stderr
         kernel.stop_again()
         assert cell.wait().ename == "Cancelled", cell.traceback
-        report = cell.stderr.removeprefix(warning)
-        assert "has been abandoned" in report
+        report = report_of(cell)
     return Recovered(kernel, way, warning, f"{report}\n{kernel.run('pass').text}")
 
 

@@ -1,5 +1,7 @@
 """Native code that runs for hours and that no interrupt reaches, forcing them, and crashes."""
 
+import re
+
 HOLDS_THE_GIL = "sum(range(10**12))"
 FREES_THE_GIL = "__import__('hashlib').pbkdf2_hmac('sha1', b'a', b'b', 2**31 - 1)"
 SEGFAULTS = "__import__('ctypes').string_at(0)"
@@ -24,8 +26,16 @@ def force(kernel, before="pass", stuck=HOLDS_THE_GIL):
     kernel.stop()
     kernel.stop_again()
     assert cell.wait().ename == "Cancelled", cell.traceback
-    assert "has been abandoned" in cell.stderr
+    assert "was stuck in native code" in cell.stdout
     return cell
+
+
+def report_of(cell):
+    """What a forced plain cell was told afterwards, from both streams and in order."""
+    shown = "".join(output["text"] for output in cell.outputs("stream"))
+    found = re.search(r"(?s)nbcancel: [^\n]* was forced to stop\..*", shown)
+    assert found, shown
+    return found[0]
 
 
 def roll_back(kernel, before="pass"):
@@ -36,6 +46,6 @@ def roll_back(kernel, before="pass"):
             f"{before}\nwith __import__('nbcancel').timeout({seconds}): {HOLDS_THE_GIL}"
         )
         assert cell.ename == "DeadlineExceeded", cell.traceback
-        if "rolled back" in cell.stderr:
+        if "as they were before it" in cell.stdout:
             return cell
     raise AssertionError(f"there was no rollback: {cell.text}")

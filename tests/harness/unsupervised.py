@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from tests.harness.stuck import FREES_THE_GIL
+from tests.harness.stuck import FREES_THE_GIL, report_of
 
 IS_FRESH = "get_ipython().history_manager.session_number != interpreter"
 SET_UP = """
@@ -45,7 +45,7 @@ class Restarts:
 
     def test_a_force_moves_the_variables_to_a_fresh_interpreter(self, shared, forced):
         assert forced[0].ename == "Cancelled"
-        assert "moved to a fresh interpreter" in forced[0].stderr
+        assert "Python was restarted" in forced[0].stdout
         assert shared.value(IS_FRESH)
         assert shared.value("half_way, int(big[-1]), np.shares_memory(view, big)") == (
             1,
@@ -55,9 +55,10 @@ class Restarts:
         assert shared.value("np.get_printoptions()['precision'], np.random.randint(99)") == (2, 37)
 
     def test_what_it_loses_is_named_before_and_after(self, forced):
-        before, _, after = forced[0].stderr.partition("has been abandoned")
-        assert "Lost: numbers (" in before
-        assert "Lost: numbers (" in after
+        after = report_of(forced[0])
+        before = forced[0].stderr.rpartition("Not kept: numbers")[0]
+        assert "Not kept: numbers (" in before
+        assert "Not kept: numbers (" in after
 
     def test_the_queued_cells_run_once_and_in_order(self, forced):
         cell, queued = forced
@@ -107,9 +108,9 @@ class Restarts:
         shared.run("interpreter, ran = get_ipython().history_manager.session_number, []")
         shared.answers.append("y")
         cell = shared.start(f"%reset_devices --deep\nprint(kept, {IS_FRESH})")
-        cell.wait_for("cannot keep: lost (")
+        cell.wait_for("would lose: lost (")
         sent = []
-        while "Deep reset" not in cell.stdout and len(sent) < 200:
+        while "Full reset done" not in cell.stdout and len(sent) < 200:
             sent.append(shared.start(f"ran.append({len(sent)})"))
             shared.listen_for(0.02)
         assert cell.wait().stdout.endswith("1/3 True\n")

@@ -71,7 +71,7 @@ def test_spyders_stop_is_a_message_which_forces_with_the_gil_held(kernel):
     send(kernel.client.control_channel, kernel, "comm_msg", data=call)
     cell.wait_for("Press Stop again")
     send(kernel.client.control_channel, kernel, "comm_msg", data=call)
-    assert "rolled back" in cell.wait().stderr
+    assert "as they were before it" in cell.wait().stdout
 
 
 def test_the_front_ends_comm_and_its_view_outlast_a_restart(kernel):

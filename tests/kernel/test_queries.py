@@ -62,14 +62,14 @@ def test_one_in_native_code_is_forced_and_the_next_cell_has_the_report(start_ker
     query = kernel.start_stuck(FREES_THE_GIL, stop_on_error=False, **QUERY)
     kernel.stop()
     kernel.stop_again()
-    assert (query.wait().ename, query.stderr, kernel.run("1", **QUERY).stderr) == (
+    assert (query.wait().ename, query.text, kernel.run("1", **QUERY).text) == (
         "Cancelled",
         "",
         "",
     )
     cell = kernel.run("kept, len(In)")
     assert (cell.result, cell.replies[0]["execution_count"]) == (f"(7, {number + 2})", number + 1)
-    assert "a query of the front end was stuck" in cell.stderr
+    assert "a query of the front end was forced to stop" in cell.stdout
 
 
 def test_a_variable_view_loads_only_what_it_names_after_a_restart(kernel):

@@ -37,11 +37,11 @@ def kernel(forced):
 
 def test_the_force_stop_button_rolls_back(forced):
     assert forced.ename == "Cancelled"
-    assert "rolled back" in forced.stderr
+    assert "as they were before it" in forced.stdout
 
 
 def test_the_abandoned_cells_process_ends(forced):
-    wait_until_gone(int(forced.stdout))
+    wait_until_gone(int(forced.stdout.split()[0]))
 
 
 def test_a_step_on_a_thread_is_lost(kernel):

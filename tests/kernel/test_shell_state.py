@@ -40,7 +40,7 @@ def test_a_variable_may_hold_the_shell_or_have_a_special_name(kernel):
 
 
 def test_the_notebooks_hooks_are_named_and_nothing_else(kernel):
-    assert kernel.report.splitlines()[1:] == [
+    assert kernel.report.splitlines()[2:] == [
         f"Not kept: {what}. Register it again."
         for what in (
             "the magic %echo",

@@ -37,7 +37,8 @@ def stopped_once(kernel, code):
 @pytest.mark.parametrize("stuck", [HOLDS_THE_GIL, FREES_THE_GIL], ids=["held", "free"])
 def test_one_stop_forces_native_code(kernel, stuck):
     cell = stopped_once(kernel, f"lost = 1\n{stuck}")
-    assert re.search(r"(?s)will be forced in \d s.*forcing it in 1 s\r.*rolled back", cell.stderr)
+    assert re.search(r"(?s)will be forced in \d s.*forcing it in 1 s\r", cell.stderr)
+    assert "as they were before it" in cell.stdout
     assert not kernel.value("'lost' in dir()")
 
 
@@ -58,7 +59,7 @@ def test_the_cell_that_waits_for_a_background_step_has_the_countdown(kernel):
 
 def test_it_does_if_the_cells_own_handler_cannot_run(kernel):
     cell = stopped_once(kernel, f"signal.signal(signal.SIGINT, print)\n{FREES_THE_GIL}")
-    assert "rolled back" in cell.stderr
+    assert "as they were before it" in cell.stdout
 
 
 @pytest.mark.parametrize(
@@ -77,9 +78,7 @@ def test_a_cell_that_has_responded_is_not_forced(kernel, code):
     kernel.stop()
     assert (cell.wait().ename, cell.stdout) == ("Cancelled", "began\ndone\n")
     assert "Force stop" in cell.stderr
-    assert not re.search(
-        "will be forced|forcing it|been abandoned|Stop again|third Stop", cell.stderr
-    )
+    assert not re.search("will be forced|forcing it|was forced|Stop again|third Stop", cell.text)
 
 
 @pytest.mark.parametrize("stuck", [HOLDS_THE_GIL, FREES_THE_GIL], ids=["held", "free"])
@@ -90,7 +89,7 @@ def test_force_stop_works_while_the_interrupt_is_pending(kernel, stuck):
     kernel.stop()
     kernel.wait_for_widgets(r"forced in \d+ s")
     kernel.click("Force stop")
-    assert "rolled back" in cell.wait().stderr
+    assert "as they were before it" in cell.wait().stdout
     kernel.force_after(SECONDS)
 
 
@@ -126,7 +125,7 @@ def test_one_stop_forces_after_a_late_load(tmp_path):
         assert re.search("was loaded while.*reaches the processes.*in the first cell", warning)
         assert "most crashes keep your variables" in kernel.run("%devices").stdout
         kernel.force_after(SECONDS)
-        assert "rolled back" in stopped_once(kernel, HOLDS_THE_GIL).stderr
+        assert "as they were before it" in stopped_once(kernel, HOLDS_THE_GIL).stdout
 
 
 def test_a_servers_kernel_knows_who_sent_the_last_cell_also_after_a_restart(tmp_path):
@@ -136,12 +135,13 @@ def test_a_servers_kernel_knows_who_sent_the_last_cell_also_after_a_restart(tmp_
     with VSCode(tmp_path, is_remote=True) as kernel:
         kernel.run("%reset_devices --deep --yes")
         assert line().endswith(
-            ", VS Code: a plain cell can always be forced; a crash keeps your variables; "
+            ", VS Code: a plain cell can always be forced to stop; a crash keeps your variables; "
             "a full reset works; native code is forced 7 s after Stop."
         )
         kernel.cell_id = "0b8a5f0e-6f0c-4c57-9f4b-1f6f5d1f2a10"
         kernel.run("%config NbCancel.snapshot = 'off'")
         assert line().endswith(
-            ", Jupyter: a plain cell can be forced only while the GIL is free; "
+            ", Jupyter: a plain cell can be forced to stop, unless it blocks all of Python "
+            "(holds the GIL); "
             "a crash keeps your variables only under %%step; a full reset works."
         )

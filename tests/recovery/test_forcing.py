@@ -30,7 +30,7 @@ def test_timeouts_force_too(kernel, code):
     kernel.run("import asyncio, nbcancel; from concurrent.futures import ThreadPoolExecutor")
     kernel.run("%config NbCancel.grace = 0.1\n%config NbCancel.shield_limit = 0.5")
     cell = kernel.attempt(code)
-    assert (cell.ename, "has been abandoned" in cell.stderr) == ("DeadlineExceeded", True)
+    assert (cell.ename, "was stuck in native code" in cell.stdout) == ("DeadlineExceeded", True)
     assert kernel.value("nbcancel.get_session().steps[-2].state") == "timed_out"
 
 
@@ -46,7 +46,7 @@ def test_one_stop_or_another_steps_deadline_destroys_nothing(kernel):
     cell = kernel.start(f"{submit}\n{hold}", stop_on_error=False)
     wait_until((kernel.folder / "began").exists)
     kernel.stop()
-    assert "has been abandoned" not in cell.wait().stderr
+    assert "was forced to stop" not in cell.wait().text
     assert kernel.value("pid == os.getpid()")
 
 

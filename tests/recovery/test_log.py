@@ -173,7 +173,7 @@ def test_for_a_forced_step_the_workers_supervisor_tells_the_kill(log):
 
 
 def test_no_value_no_line_of_a_cell_and_no_errors_message_is_logged(log):
-    assert MARKER in log.deep_reset.cell.stdout  # so it did pass through our hands
+    assert MARKER in log.deep_reset.cell.stderr  # so it did pass through our hands
     assert [line for line in log.text.splitlines() if MARKER in line] == []
 
 

@@ -88,7 +88,9 @@ def test_a_kernel_that_can_pack_wins_over_a_snapshot_that_was_called_too_soon(st
 def test_it_is_still_there_after_a_refusal(start):
     kernel = start("None")
     process = kernel.process()
-    cell = get_stuck(kernel, "os.environ['PYTHONHOME'] = '/nowhere'").wait_for("left as it is")
+    cell = get_stuck(kernel, "os.environ['PYTHONHOME'] = '/nowhere'").wait_for(
+        "Nothing has been changed"
+    )
     process.kill()
     assert (cell.wait().status, kernel.value("kept")) == ("error", "before")
 

@@ -65,8 +65,8 @@ def test_the_cell_ends_with_one_error(forced):
 
 
 def test_the_report_says_what_was_done_and_where_the_cell_was(forced):
-    assert "rolled back" in forced.cell.stderr
-    assert f"It was at line 3: {forced.line}" in forced.cell.stderr
+    assert "as they were before it" in forced.cell.stdout
+    assert f"It was stuck in native code at line 3: {forced.line}" in forced.cell.stdout
 
 
 def test_each_queued_cell_is_aborted_once(forced, kernel):
@@ -100,6 +100,6 @@ def test_what_the_cell_changed_or_bound_is_salvaged(kernel):
 
 
 def test_the_reports_command_takes_what_was_salvaged(forced, kernel):
-    command = re.search(r"import nbcancel; .*", forced.cell.stderr)[0]
+    command = re.search(r"import nbcancel; .*", forced.cell.stdout)[0]
     kernel.run(f"exec({command!r}, taken := {{}})")  # the other tests need the globals as they are
     assert kernel.value("isinstance(taken['new'], Mine), taken['items']") == (True, [1, 2])

@@ -62,7 +62,7 @@ def test_a_timeout_forces_too_and_the_heartbeat_goes_on(start_kernel, like_macos
     kernel.run("%config NbCancel.grace = 0\nkept = 5")
     cell = kernel.attempt(f"%%timeout 0.5\n{FREES_THE_GIL}")
     assert cell.ename == "DeadlineExceeded"
-    assert "moved to a fresh interpreter" in cell.stderr
+    assert "Python was restarted" in cell.stdout
     assert kernel.value("kept") == 5
     with kernel.client.connect_hb() as heart:
         heart.send(b"ping")

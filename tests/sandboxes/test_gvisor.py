@@ -29,4 +29,4 @@ def test_everything_works(tmp_path):
     ended = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert ended.returncode == 0, ended.stderr
     assert "Starting gVisor" in ended.stdout
-    assert "a plain cell can always be forced; a crash keeps your variables" in ended.stdout
+    assert "a plain cell can always be forced to stop; a crash keeps your variables" in ended.stdout

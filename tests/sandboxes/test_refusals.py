@@ -30,7 +30,7 @@ def test_without_the_optional_calls_everything_works(start_kernel, calls, error)
 
 def test_without_any_of_the_calls_it_says_what_is_left_and_that_works(start_kernel):
     kernel = start_kernel(launcher=launchers.refusing(*CALLS))
-    assert "only while the GIL is free; a crash keeps your variables only" in tour.abilities(kernel)
+    assert "(holds the GIL); a crash keeps your variables only" in tour.abilities(kernel)
     tour.take(kernel, tour.ALWAYS)
 
 
@@ -42,5 +42,5 @@ def test_with_files_hidden_everything_works(start_kernel):
 @pytest.mark.parametrize("call", NEEDED_BY_THE_SUPERVISOR)
 def test_a_call_that_the_supervisor_needs_is_missed_as_it_loads(start_kernel, call):
     kernel = start_kernel(launcher=launchers.refusing(call), load=False)
-    assert "could not start its supervisor" in kernel.run("%load_ext nbcancel").stderr
+    assert "could not start its helper process" in kernel.run("%load_ext nbcancel").stderr
     tour.take(kernel, [tour.commands, tour.stop])

@@ -79,11 +79,11 @@ def cancel_button(kernel):
 
 
 def force_with_the_gil_held(kernel):
-    assert "has been abandoned" in _force(kernel, HOLDS_THE_GIL)[0].stderr
+    assert "was stuck in native code" in _force(kernel, HOLDS_THE_GIL)[0].stdout
 
 
 def force_with_the_gil_free(kernel):
-    assert "has been abandoned" in _force(kernel, FREES_THE_GIL)[0].stderr
+    assert "was stuck in native code" in _force(kernel, FREES_THE_GIL)[0].stdout
 
 
 def crashes(kernel):
@@ -112,7 +112,7 @@ def full_reset(kernel):
     kernel.run("__import__('gc').callbacks.append(slice)")  # which no restart carries
     before, said = kernel.value("hash('text')"), kernel.run("%reset_devices --deep --yes").text
     assert kernel.value("kept, slice in __import__('gc').callbacks") == ([1], False)
-    assert ("sets of strings" in said) == (kernel.value("hash('text')") != before)
+    assert ("strings in a set" in said) == (kernel.value("hash('text')") != before)
 
 
 #: These need no supervisor, no fork and no /proc.

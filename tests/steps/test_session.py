@@ -297,7 +297,7 @@ def test_finished_steps_keep_no_result_alive(session):
     reference = weakref.ref(session.submit(Big).result())
     wait_until(lambda: reference() is None, "the result to be freed")
     assert session.steps[0].state == "done"
-    with pytest.raises(RuntimeError, match="its result went"):
+    with pytest.raises(RuntimeError, match="its result was freed"):
         session.steps[0].result()
     for _ in range(1100):
         session.run(int)

@@ -91,7 +91,7 @@ def test_a_deep_reset_that_has_no_memory_resets_nothing(start_kernel):
     for value in ("'é' * 200_000_000", "bytes(200_000_000)"):
         kernel.run(f"blob = None; cap(0); blob = {value}; cap(100)")
         cell = kernel.attempt("%reset_devices --deep --yes")
-        assert "nothing was reset, as there is not enough memory to move blob" in cell.stderr
+        assert "nothing was reset, as there is not enough memory to save blob" in cell.stderr
         assert kernel.value("len(blob)") == 200_000_000
     kernel.run("cap(0)")
     check_nothing_is_lost(kernel)

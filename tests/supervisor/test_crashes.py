@@ -153,7 +153,7 @@ def test_with_polars_it_restarts_from_the_archive(start_kernel):
     kernel.run("rows = (n for n in range(3))")
     cell, queued = kernel.start(f"df = None\n{SEGFAULTS}"), kernel.start("pass")
     assert "(SIGSEGV) at line 2" in cell.wait().evalue
-    assert "fresh interpreter (a copy of the kernel cannot run Polars)" in cell.traceback
-    assert "Lost: rows" in cell.traceback
+    assert "Python was restarted (this notebook uses Polars)" in cell.traceback
+    assert "Not kept: rows" in cell.traceback
     assert queued.wait().status == "aborted"
     assert kernel.value("df.group_by('k').len()['len'][0]") == 2

@@ -77,7 +77,7 @@ def test_with_no_snapshot_the_user_is_told_why_the_kernel_died(each_kernel):
     each_kernel.wait_for_requests()
     current.send_signal(signal.SIGSEGV)
     assert "crashed (SIGSEGV) at line 2: while True" in cell.wait().evalue
-    assert "variables are lost: there was no snapshot" in cell.traceback
+    assert "variables are lost: there was no backup" in cell.traceback
     assert queued.wait().status == "aborted"
     assert each_kernel.manager.provisioner.process.wait(PATIENCE) == 128 + signal.SIGSEGV
 

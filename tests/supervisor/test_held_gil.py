@@ -57,7 +57,7 @@ def test_the_line_appears_its_clock_runs_and_its_buttons_work(kernel):
     cell.wait_for("Press Stop again, or Force stop")
     kernel.wait_for_widgets("cancelling")
     kernel.click("Force stop")
-    assert (cell.wait().ename, "rolled back" in cell.stderr) == ("Cancelled", True)
+    assert (cell.wait().ename, "as they were before it" in cell.stdout) == ("Cancelled", True)
     assert lines_of(cell).count(("display_data", True)) == 1
     assert lines_of(cell)[-1] == ("update_display_data", False)
     kernel.wait_until(lambda: not kernel.widget_text().strip(), "the line to go")
@@ -86,7 +86,7 @@ def test_the_kernel_takes_the_line_back_once_the_call_returns(kernel):
     kernel.wait_for_widgets("line 2 while True")
     kernel.wait_until(lambda: "native" not in kernel.widget_text(), "the old text to go")
     kernel.click("Cancel")
-    assert (cell.wait().ename, "has been abandoned" in cell.stderr) == ("Cancelled", False)
+    assert (cell.wait().ename, "was forced to stop" in cell.text) == ("Cancelled", False)
     assert lines_of(cell).count(("display_data", True)) == 1
 
 
@@ -174,7 +174,7 @@ def test_steady_clicking_forces(kernel):
         return cell.replies
 
     kernel.wait_until(press)
-    assert "rolled back" in cell.wait().stderr
+    assert "as they were before it" in cell.wait().stdout
 
 
 def test_a_double_click_does_not(kernel):
@@ -195,14 +195,14 @@ def test_a_deadlock_is_forced(kernel, line):
     kernel.wait_for_widgets("in native code at line 2")
     kernel.stop()
     kernel.stop_again()
-    assert "rolled back" in cell.wait().stderr
-    assert "It was at line" in cell.stderr
+    assert "as they were before it" in cell.wait().stdout
+    assert "It was stuck in native code at line" in cell.stdout
     assert kernel.value("next(rows)") == count + 1
 
 
 def test_a_kernel_that_crashes_as_it_salvages_costs_only_the_salvage(kernel):
     kernel.run("class Crashes:\n    def __reduce__(self): ctypes.string_at(0)")
-    assert "rolled back" in force(kernel, "made = Crashes()").stderr
+    assert "as they were before it" in force(kernel, "made = Crashes()").stdout
 
 
 def test_a_force_while_the_cells_own_error_is_formatted_hides_nothing(kernel):
@@ -244,13 +244,13 @@ def check_interrupts(kernel, way):
     WAYS[way](kernel)
     cell.wait_for("has not stopped yet")
     WAYS[way](kernel)
-    assert "rolled back" in cell.wait().stderr
+    assert "as they were before it" in cell.wait().stdout
     cell = kernel.start(
         "import time; print('began', flush=True); time.sleep(600)", stop_on_error=False
     )
     cell.wait_for("began")
     WAYS[way](kernel)
-    assert (cell.wait().ename, cell.stderr.count("has been abandoned")) == ("Cancelled", 0)
+    assert (cell.wait().ename, cell.text.count("was forced to stop")) == ("Cancelled", 0)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -283,7 +283,7 @@ def test_the_cell_that_loads_it_can_be_forced(start_kernel, ipykernel):
     kernel = start_kernel(ipykernel, load=False)
     for magic in ("load_ext", "reload_ext"):
         cell = force(kernel, f"kept = {magic!r}\n%{magic} nbcancel\nlost = 2")
-        assert ("rolled back" in cell.stderr, len(cell.outputs("error"))) == (True, 1)
+        assert ("as they were before it" in cell.stdout, len(cell.outputs("error"))) == (True, 1)
         assert kernel.value("kept, 'lost' in dir()") == (magic, False)
 
 

@@ -94,7 +94,7 @@ def test_a_snapshot_that_was_in_the_way_has_left_its_archive(limited):
     kernel, _ = limited()
     cell = runs_out(kernel, f"big += 1\n{APPENDS}")
     assert "saved to disk" in cell.evalue
-    assert "Lost: rows" in cell.evalue
+    assert "Not kept: rows" in cell.evalue
     assert kernel.value("float(big.sum())") == 37_500_000
 
 
@@ -103,7 +103,7 @@ def test_such_a_cell_can_still_be_forced(limited):
     cell = kernel.start_stuck(f"big += 1; more = np.ones(300 * 10**6 // 8)\n{HOLDS_THE_GIL}")
     kernel.stop()
     kernel.stop_again()
-    assert (cell.wait().ename, "saved to disk" in cell.stderr) == ("Cancelled", True)
+    assert (cell.wait().ename, "saved to disk" in cell.stdout) == ("Cancelled", True)
     assert kernel.value("float(big.sum())") == 37_500_000
 
 

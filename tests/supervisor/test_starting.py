@@ -151,7 +151,7 @@ def test_loaded_by_a_setting_it_is_early(start_kernel, ipykernel):
 def test_a_supervisor_that_cannot_start_costs_only_recovery(start_kernel):
     kernel = start_kernel(load=False)
     cell = kernel.run("import tempfile; tempfile.tempdir = '/no such folder'\n%load_ext nbcancel")
-    assert "could not start its supervisor" in cell.stderr
+    assert "could not start its helper process" in cell.stderr
     assert kernel.attempt("%%timeout 10ms\nwhile True: pass").ename == "DeadlineExceeded"
 
 

@@ -65,7 +65,7 @@ class TestInAKernel:
     def test_a_force_that_restarts_keeps_the_order(self, kernel):
         order = kernel.value(ORDER)
         kernel.run("%config NbCancel.snapshot = 'off'")
-        assert "fresh interpreter" in force(kernel, stuck=FREES_THE_GIL).stderr
+        assert "Python was restarted" in force(kernel, stuck=FREES_THE_GIL).stdout
         assert kernel.value(ORDER) == order
 
     def test_the_users_programs_draw_their_own_seeds(self, kernel):

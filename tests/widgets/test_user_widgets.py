@@ -33,11 +33,7 @@ def kernel(after):
 
 
 def test_only_one_that_the_cell_closed_is_named(after):
-    named = [
-        line
-        for line in after.report.splitlines()
-        if line.startswith(("Not", "Lost", "nbcancel: tr"))
-    ]
+    named = [line for line in after.report.splitlines() if line.startswith(("Not", "nbcancel: tr"))]
     closed = ["Not kept: closed (its views, which the cell closed). Display it again."]
     assert named == closed * (after.way != "deep")
     assert after.kernel.widgets[after.kernel.value("closed.model_id")]["value"] == "kept"

@@ -34,7 +34,7 @@ def test_after_a_late_load_a_force_lets_go_of_all_but_the_memory(start_kernel):
     kernel = start_kernel(load=False)
     kernel.run(f"{START_A_THREAD}import os; log = open('log.txt', 'w')")
     assert "loaded late" in kernel.run("%load_ext nbcancel").stderr
-    assert "Not freed: the old interpreter's memory" in force(kernel, stuck=FREES_THE_GIL).stderr
+    assert "Not freed: the memory in use" in force(kernel, stuck=FREES_THE_GIL).stderr
     kernel.run("log.close(); os.remove('log.txt')")
     kernel.wait_until_at_rest()
     second = kernel.process()

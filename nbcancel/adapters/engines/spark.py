@@ -300,7 +300,7 @@ class _Caller:
         if jobs.is_cancelled or self.is_left:
             _raise_cancel()
         if answer is None:
-            raise Cancelled("the step that made this call to Spark was cancelled")
+            raise Cancelled("the work that made this call to Spark was cancelled")
         if method == _JOIN and answer[0] == "x" and isinstance(sys.exception(), Cancelled):
             raise  # PySpark asks in a `finally`, where the job's error would replace the cancel
         return answer

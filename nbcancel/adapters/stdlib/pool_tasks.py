@@ -80,7 +80,7 @@ _state = _PoolState()
 
 
 def cancelled_error() -> StepCancelled:
-    return StepCancelled("the task was cancelled with the step that submitted it")
+    return StepCancelled("the task was cancelled with the work that submitted it")
 
 
 def _new_folder() -> str:
@@ -213,7 +213,7 @@ class _TaskRunner:
             words[_STATE] = _SHIELDED
         elif frames.is_interruptible(frame):
             words[_STATE] = _TOLD
-            raise Cancelled("the step that submitted this task was cancelled")
+            raise Cancelled("the work that submitted this task was cancelled")
 
     def _is_in_shield(self) -> bool:
         layer: context.CancelContext | None = context.current()

@@ -23,7 +23,7 @@ from .messages import CellReply, CellRequest, Prompt, VariableQuestion
 from .shell import WorkerShell
 
 _LARGE_BYTES = 8 << 20
-_NO_ROOM = "it has no memory left for it"
+_NO_ROOM = "there is no memory left for it"
 
 
 @functools.cache

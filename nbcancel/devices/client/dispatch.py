@@ -17,13 +17,14 @@ from nbcancel._util import debug, describe_error, spawn
 from nbcancel.cancel import DeviceLost, Level, describe_reason, summarize
 from nbcancel.devices.wire.protocol import do_nothing
 from nbcancel.steps import Holder, Job, Step, partial_run
+from nbcancel.steps.report import AS_BEFORE
 from nbcancel.variables import RandomStreams
 
 from . import restoring
 from .job_journal import JournalEntry
 from .pool import Lane, Ticket
 from .worker_client import Ending, Worker, WorkerGone
-from .worker_device import MakeJob, WorkerDevice
+from .worker_device import REPLACED, MakeJob, WorkerDevice
 
 
 class Dispatch:
@@ -135,7 +136,7 @@ class Dispatch:
             if worker := ticket.worker:  # the exchange may have been cut anywhere
                 debug("killing worker %s after %s", worker.process.pid, describe_error(error))
                 how = f"was ended after {summarize(error)} in its caller"
-                worker.lost = worker.lost or f"{self._device.name} {how}"
+                worker.lost = worker.lost or f"the {self._device.name} worker {how}"
                 worker.process.kill()
                 self._device.await_death(worker, None)
             self._finish(Ending(error=error))
@@ -237,6 +238,7 @@ class Dispatch:
         step.is_background, step.caller, step.outlet = False, caller, caller.outlet
         step.is_users_work = False
         step.manager.follow(caller.manager)
+        step.purpose = "a --setup cell"
         caller.callees += 1
         finish, ending = step.conclude, Ending()
         try:
@@ -252,7 +254,7 @@ class Dispatch:
             ending = Ending(error=DeviceLost(worker.lost))
             if gone.had_job and not step.manager.is_cancelled:
                 device.setups.pop(key, None)
-                caller.note(f"A setup cell crashed {device.name}, so it will not be run again.")
+                caller.note(f"a --setup cell crashed {device.name}, so it will not be run again.")
             raise
         except Exception as error:
             ending = Ending(error=error)
@@ -263,21 +265,26 @@ class Dispatch:
         if not step.manager.is_cancelled:
             worker.setups.add(make_job)
         if step.state == "failed":
-            caller.note(f"A setup cell failed on a fresh worker of {device.name}: {step.summary}")
+            caller.note(f"a --setup cell failed in a new {device.name} worker: {step.summary}")
 
     def _explain_death(self, worker: Worker) -> Ending:
         step, process, name = self.job.step, worker.process, self._device.name
-        after = f"Your notebook's variables are unchanged.{worker.describe_losses()}"
         if worker.was_dismissed:  # it raced with a reset
             step.request_stop(Level.CANCEL, worker.lost)
             return Ending()
-        if worker.was_home:
-            after += " The device has been started afresh."
+        # The user may have changed them while a background step ran.
+        after = worker.describe_variables("untouched by it" if step.is_background else AS_BEFORE)
+        after += f" {REPLACED}" * worker.was_home
         if process.was_forced:
-            step.note(f"{step.title} was forced to stop by ending its {name} worker. {after}")
+            forced = f"{step.title} was forced to stop by ending its {name} worker. {after}"
+            step.note(forced, "stderr" if worker.losses else "stdout")
             return Ending()
         if not process.is_ready:
-            how = "no process came" if process.pid is None else f"it {process.describe_death()[0]}"
+            how = (
+                "no process was started"
+                if process.pid is None
+                else f"it {process.describe_death()[0]}"
+            )
             cause = process.start_error() or how
             return Ending(error=DeviceLost(f"{name} could not start a worker: {cause}"))
         if step.manager.is_cancelled:

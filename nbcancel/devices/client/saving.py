@@ -27,8 +27,8 @@ from .worker_device import WorkerDevice
 #: How long the trial of one value may take, and how much longer a worker is waited for.
 VALUE_SECONDS = 20.0
 MARGIN_SECONDS = 5.0
-_RENEWED = "its --setup cell makes it anew"
-_AT_RISK = "only if the step in its worker has to be forced"
+RENEWED = "its --setup cell makes it again"
+_AT_RISK = "only if the work in its worker has to be forced"
 _MOST_ATTEMPTS = 3
 
 
@@ -55,7 +55,7 @@ def copy_out(device: WorkerDevice, worker: Worker, *, renews: bool) -> Copy:
     """Save its residents, which stay live. ``renews`` if the setup cells will be run again."""
     lost, wanted = _divide(device, worker, renews=renews)
     if worker in device.pool.running:
-        busy = "a step is running in its worker"
+        busy = "its worker is busy"
         return Copy(None, lost | {key: _known_obstacle(key) or busy for key in wanted})
     copy = _ask(device, worker, saving.save, wanted)
     copy.lost |= lost
@@ -75,10 +75,10 @@ def move_out(device: WorkerDevice, worker: Worker, stop_steps: Callable[[], obje
             if copy.jobs_done is not None and is_used:
                 if remaining:
                     continue
-                copy = Copy(None, dict.fromkeys(worker.residents, "steps kept using it"))
+                copy = Copy(None, dict.fromkeys(worker.residents, "running work kept using it"))
             kept = copy.saved.residents if copy.saved else {}
             late = worker.residents.keys() - kept.keys()
-            copy.lost = dict.fromkeys(late, "a step made it during the reset") | copy.lost | lost
+            copy.lost = dict.fromkeys(late, "it was made during the reset") | copy.lost | lost
             _hand_over(worker, copy, reason, device)
             worker.lost, worker.was_dismissed = worker.lost or reason, True
             break
@@ -107,7 +107,7 @@ def _divide(
     """The residents that there is no point in saving, each with the reason, and the others."""
     names = worker.residents.copy()
     renewed = names.keys() & device.find_renewed() if renews and names else set()
-    return dict.fromkeys(renewed, _RENEWED), {k: n for k, n in names.items() if k not in renewed}
+    return dict.fromkeys(renewed, RENEWED), {k: n for k, n in names.items() if k not in renewed}
 
 
 def _known_obstacle(key: int) -> str | None:
@@ -141,7 +141,7 @@ class _Request:
         self._stage = saving.Stage(VALUE_SECONDS)
         self._since = time.monotonic()
         self._end = self._since + VALUE_SECONDS + MARGIN_SECONDS if is_brief else math.inf
-        self._name = "check residents" if is_brief else "save residents"
+        self._name = "check the worker's values" if is_brief else "save the worker's values"
         self._outcome: list[tuple[Any, BaseException | None]] = []
         self.jobs_done = 0
 
@@ -152,6 +152,7 @@ class _Request:
         step = device.session.open_step(Step, self._name, device.name, None, foreground=False)
         step.is_background = step.is_users_work = False
         step.skip_advice()
+        step.purpose = f"the request to {self._name}"
 
         def finish(result: Any = None, error: BaseException | None = None, **_: bool) -> None:
             outcomes.append((result, error))

@@ -15,6 +15,7 @@ from nbcancel.devices.cells import messages
 from nbcancel.devices.wire.channel import Packet, Unreceived
 from nbcancel.devices.wire.protocol import ASK, DONE, Call, JobReply, describe_step, do_nothing
 from nbcancel.steps import Holder, Job, Step
+from nbcancel.steps.report import lost_with
 
 from .job_journal import IDLE, UNTRACED, JournalEntry
 from .worker_process import WorkerProcess
@@ -79,8 +80,9 @@ class Worker:
     def partial_runs(self) -> list[str]:
         return [f"the partial run {step.title}" for step in self.waiting_steps()]
 
-    def describe_losses(self) -> str:
-        return f" Lost with the worker: {list_names(self.losses)}." if self.losses else ""
+    def describe_variables(self, state: str = "kept") -> str:
+        """What its death has done to them, and what to do about that."""
+        return lost_with("in the worker", self.losses, state)
 
     def waiting_steps(self) -> list[Step]:
         return [step for step in self.suspended.copy() if not step.done()]
@@ -134,7 +136,7 @@ class Worker:
             if smaller.result is not None:
                 step.note(
                     f"the notebook has no memory left for {list_names([*smaller.result.too_large])}"
-                    ". Each stays in the worker, and the notebook has a handle to it."
+                    ". Each stays in the worker, where later %%step cells can use it."
                 )
                 return smaller
         return self.decode(job, reply)

@@ -17,6 +17,8 @@ from nbcancel.variables.handles.saved import SavedResidents
 from .pool import Pool
 from .worker_client import Worker
 
+REPLACED = "A new worker takes its place."
+
 MakeJob = Callable[[Step, bool], Job]
 
 
@@ -98,14 +100,14 @@ class WorkerDevice(Device, Participant):
     def after_fork(self, is_snapshot: bool) -> None:
         """The workers stay the parent's. A forked child that uses a device starts its own."""
         if not is_snapshot:
-            why = f"its {self.name} worker belongs to the process that this was forked from"
+            why = f"its {self.name} worker belongs to the parent process"
             self._abandon_workers(why)
 
     def after_recovery(self, recovery: Recovery) -> None:
         """A snapshot that has not kept the workers' connections loses them, and their steps."""
         if recovery.restarts:
             return
-        cause = f"{self.name} was cut off when the kernel went back to its snapshot"
+        cause = f"{self.name} was cut off when a cell crashed or was forced to stop"
         debug("%s", cause)
         self._abandon_workers(cause)
         for step in self.session.unfinished_steps():
@@ -118,7 +120,7 @@ class WorkerDevice(Device, Participant):
             with self.pool.lock:
                 first, self.has_started = not self.has_started, True
             if first:
-                step.outlet.write("stderr", f"nbcancel: {self.name} is ready ({self._about()}).\n")
+                step.outlet.mention(f"nbcancel: {self.name} is ready ({self._about()}).")
         with contextlib.suppress(IndexError):
             while self._news:
                 step.note(self._news.pop(0))
@@ -127,10 +129,9 @@ class WorkerDevice(Device, Participant):
         """Have the next step say that a worker died between jobs, if it had done any work."""
         if worker.was_dismissed:
             return
-        if worker.losses:
-            self._news.append(f"{worker.lost}.{worker.describe_losses()}")
-        elif worker.was_home and worker.jobs_done:
-            self._news.append(f"{worker.lost}. It has been started afresh.")
+        if worker.losses or (worker.was_home and worker.jobs_done):
+            replaced = f" {REPLACED}" * worker.was_home
+            self._news.append(f"{worker.lost}. {worker.describe_variables()}{replaced}")
 
     def await_death(self, worker: Worker, step: Step | None) -> None:
         """See a worker gone. For whoever has it, and lost touch with it while it ran ``step``."""
@@ -160,7 +161,7 @@ class WorkerDevice(Device, Participant):
         step = self.session.open_step(Step, name, self.name, None, foreground=True)
         step.is_users_work = False
         job = Job(step, *call, step.conclude, True, needs_home=needs_home, raw=True, holder=worker)
-        job.saved = saved
+        job.saved, step.purpose = saved, f"the request to {name}"
         return self.session.run_to_end(self, job)
 
     def check(self, worker: Worker) -> None:
@@ -180,8 +181,8 @@ class WorkerDevice(Device, Participant):
                 how, cause = worker.process.describe_death()
                 when = f"while running {step.title}" if step else "while idle"
                 if worker.process.was_forced:
-                    how, cause = "was force-stopped", ""
-                worker.lost = f"{self.name} {how} {when}{cause}"
+                    how, cause = "was ended by force", ""
+                worker.lost = f"the {self.name} worker {how} {when}{cause}"
             worker.losses = worker.losses or worker.held()
             names = [*filter(str.isidentifier, worker.losses)]  # the others quote steps
             debug("%s has lost worker %s, which held %s", self.name, worker.process.pid, names)

@@ -109,7 +109,7 @@ class WorkerProcess(abc.ABC):
         """How the process ended, and a clause that gives the likely cause."""
         code = self.exit_code
         if code is None:
-            return "ended", ", because the process that kept it was killed"
+            return "ended", ", because its parent process was killed"
         if _WINDOWS_ERRORS <= code < _WINDOWS_ERRORS + (1 << 24):
             name = f"{_WINDOWS_CRASHES.get(code, 'an error')} (0x{code:X})"
             return f"was ended by {name}", ", most likely by a crash in native code"

@@ -25,7 +25,7 @@ from nbcancel.devices.wire.channel import Packet
 from .local_process import LocalProcess
 
 _PAUSE_SECONDS = 0.08
-_WHEN = "when the kernel went back to its snapshot"
+_WHEN = "when a cell crashed or was forced to stop"
 
 
 class WorkerAdoption:
@@ -95,7 +95,7 @@ class WorkerAdoption:
         is_alive = process.after_recovery()
         dispatch = waiting.get(state.job)
         if not is_alive and process.is_ready:
-            worker.lost = f"a {device.name} worker ended during the abandoned cell"
+            worker.lost = f"a {device.name} worker ended during the stopped cell"
         elif state.is_in_message or not process.is_ready or (state.job != IDLE and not dispatch):
             worker.lost = f"a {device.name} worker that was busy was ended {_WHEN}"
         elif dispatch:

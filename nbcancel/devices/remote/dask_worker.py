@@ -133,7 +133,7 @@ class ContextServer:
                     elif kind == "beat":
                         self.countdown.renew(content)
                     else:
-                        self._decide("was told to release the context")
+                        self._decide("was told to disconnect")
         except Exception as error:
             debug("reading from the scheduler failed with %s", describe_error(error))
             self._decide("lost its scheduler")
@@ -159,7 +159,7 @@ class ContextServer:
 
     async def _expire(self) -> None:
         await self.countdown.run_out()
-        self._decide("heard nothing from its scheduler until the lease ran out")
+        self._decide("heard nothing from its scheduler until the keep-alive ran out")
 
     async def _report_memory(self) -> None:
         while True:

@@ -69,7 +69,7 @@ def serve(channel: SocketChannel, settings: tuple[Any, ...]) -> None:
     except ImportError as error:
         outbox.put(("lost", "setup", f"Dask cannot be imported ({error})"))
     except Exception as error:
-        outbox.put(("lost", "outage", f"its relay failed with {summarize(error)}"))
+        outbox.put(("lost", "outage", f"the connection failed with {summarize(error)}"))
     outbox.put(None)
     sender.join()
     channel.hang_up()
@@ -132,7 +132,7 @@ class _Relay:
             self._tasks.discard(task)
             self._asking.discard(task)
             if not task.cancelled() and (error := task.exception()):
-                self._end("outage", f"its relay failed with {summarize(error)}")
+                self._end("outage", f"the connection failed with {summarize(error)}")
 
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -328,9 +328,9 @@ class _Relay:
             self._end_by_outage("has died")
         elif self._keep_alive:
             length = format_duration(self._keep_alive)
-            self._end("lease", f"the lease ran out: this process {what} for over {length}")
+            self._end("lease", f"the keep-alive ran out: this process {what} for over {length}")
         else:
-            self._end("outage", "the scheduler no longer knows this context")
+            self._end("outage", "the scheduler no longer knows this connection")
 
     async def _release(self) -> None:
         self._is_releasing = True

@@ -241,7 +241,7 @@ class JobChannel(SocketChannel):
     """
 
     no_room = (
-        "the step ran, but this process has no memory left for the {} that it sends back. "
+        "the work ran, but this process has no memory left for the {} that it sends back. "
         "Your variables are unchanged"
     )
 

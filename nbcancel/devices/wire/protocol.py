@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbcancel.cancel import CancellationManager, GracePeriods
-from nbcancel.steps import Activity, Step
+from nbcancel.steps import Activity, Step, Stream
 
 ASK, NOTE, DONE = 1, 2, 3
 
@@ -104,8 +104,11 @@ class StepProxy(Step):
         self.number, periods = number, self.grace_periods
         self.id, self.name, self.device, periods.grace, periods.shield_limit = real
 
-    def note(self, text: str) -> None:
-        (self.send_note or super().note)(text)
+    def note(self, text: str, stream: Stream = "stderr") -> None:
+        if send := self.send_note:
+            send(text)
+        else:
+            super().note(text, stream)
 
     def announce(self, activity: Activity) -> None:
         self._report(("announce", self.number, activity))

@@ -48,7 +48,7 @@ class Caller:
         """Return what ``on_message`` returns, or raise what it raises."""
         with self.lock:
             if self.channel is None:
-                raise RuntimeError("the step has ended, so its caller cannot be asked")
+                raise RuntimeError("the work has ended, so its caller cannot be asked")
             self.channel.send(message, protocol.ASK)
             failed, answer = self.channel.receive()
         if failed:
@@ -87,7 +87,7 @@ def serve(ends: Endpoints) -> NoReturn:
     _reseed()
     jobs = JobChannel(_connect(ends.jobs))
     jobs.no_room = (
-        "the worker has no memory left for the {} that the step needs. "
+        "the worker has no memory left for the {} that the work needs. "
         "Your variables are unchanged, and the worker keeps its values"
     )
     variables.worker_module()

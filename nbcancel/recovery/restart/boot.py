@@ -22,7 +22,8 @@ from nbcancel.recovery import reports
 from nbcancel.recovery.link import Link
 from nbcancel.recovery.restore import carried_streams, children
 from nbcancel.recovery.restore.resource_trackers import ResourceTrackers
-from nbcancel.steps import is_query
+from nbcancel.steps import Report, current_step, is_query
+from nbcancel.steps.report import not_kept
 from nbcancel.variables import notebook_settings
 from nbcancel.variables.archive import Loader, Stored
 
@@ -72,7 +73,7 @@ def _wait_for_order(link: Link, state: BootState) -> None:
     link.take_over(state.request_id)
     assert state.abandoned is not None
     child_processes.kill_marked_since(state.abandoned.first_mark)
-    state.conclude(order, [])
+    state.conclude(order, "")
 
 
 class _Boot:
@@ -88,6 +89,8 @@ class _Boot:
         self._patches = Patches()
         self._do_execute = self._kernel.do_execute
         self._unanswered = state.request_id is not None
+        #: What the user's next cell is to show: a report, and what has gone wrong since.
+        self._untold_report: Report | None = None
         self._untold = ""
         self._restore_history()
         self._shell.extension_manager.load_extension("nbcancel")
@@ -123,22 +126,38 @@ class _Boot:
             # The cell's answer need not wait for that.
             self._kernel.io_loop.call_later(0.1, self._unpack)
             if state.report and nobody_reads:
-                self._untold = f"{state.report}\n"
+                self._untold_report = state.report
             elif state.report:
-                print(state.report, file=sys.stderr)
+                state.report.show("nbcancel: ")
             return self._fail(state.error)
         stop = self._unpack()
         notebook_settings.restore_this_thread()  # the unpacking may have had a context of its own
         if nobody_reads and not answering:
             return await versions.execute(self._do_execute, kwargs)
         self._patches.undo()
+        if self._untold_report:
+            self._untold_report.show("nbcancel: ")
         if answering:
-            print(state.report, end="\n" * bool(state.report))
+            if state.report:
+                state.report.show()
             kwargs.update(code=state.remainder, store_history=False)
         print(self._untold, end="", file=sys.stderr)
         if stop:
             return self._fail(stop)
+        if answering and state.remainder.strip():
+            self._keep_cell_number()
         return await versions.execute(self._do_execute, kwargs)
+
+    def _keep_cell_number(self) -> None:
+        """The rest of a cell goes by that cell's number, so count it only once it has begun."""
+        shell = self._shell
+
+        def count() -> None:
+            shell.events.unregister("pre_execute", count)
+            shell.execution_count += 1
+
+        shell.execution_count -= 1
+        shell.events.register("pre_execute", count)
 
     def _fail(self, error: BaseException) -> dict[str, Any]:
         self._shell.showtraceback((type(error), error, None))
@@ -175,6 +194,8 @@ class _Boot:
         state, troubles, notes = self._state, dict[str, str](), list[str]()
         stored, self._variables = self._variables, None
         assert stored is not None
+        if step := current_step():
+            step.purpose = "loading your variables"
         first_use.begin(self._kernel)
         try:
             loader = Loader(stored, self._shell.user_ns)
@@ -188,11 +209,14 @@ class _Boot:
             troubles["the variables that are now missing"] = f"lost: {summarize(error)}"
         if trouble := state.launch.trouble:
             troubles["what the kernel's launcher sets up"] = f"lost: {trouble}"
-        if state.sample_hash not in (None, hash_seed.sample()):
-            troubles[reports.SET_ORDER] = "lost: the hash seed could not be passed on"
         debug("loaded the variables; trouble with %s", list(troubles))
-        if parts := [*filter(None, [reports.with_causes(troubles)]), *notes]:
-            self._untold += f"nbcancel: trouble on arrival: {'; '.join(parts)}.\n"
+        if parts := [*reports.by_cause(troubles), *notes]:
+            self._untold += f"nbcancel: trouble after the restart: {'; '.join(parts)}.\n"
+        if state.sample_hash not in (None, hash_seed.sample()):
+            self._untold += not_kept(reports.SET_ORDER.what, reports.SET_ORDER.remedy) + "\n"
+        if state.report:  # which may not have been shown yet
+            missing = (name for name in troubles if name not in self._shell.user_ns)
+            state.report.but += filter(str.isidentifier, missing)
 
     def _load_extensions(self, troubles: dict[str, str]) -> None:
         for extension in self._state.extensions:

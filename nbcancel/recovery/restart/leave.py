@@ -8,6 +8,7 @@ if anybody can be asked.
 from __future__ import annotations
 
 import contextlib
+import errno
 import gc
 import os
 import pickle
@@ -24,10 +25,12 @@ from nbcancel.kernel.hidden_references import is_ipythons_own
 from nbcancel.kernel.launch import Launch
 from nbcancel.recovery import reports
 from nbcancel.recovery.link import Contact
-from nbcancel.recovery.reports import CannotRestart
-from nbcancel.recovery.restore.loss_names import line_for, with_names
+from nbcancel.recovery.reports import CannotRestart, Losses
+from nbcancel.recovery.restore.loss_names import with_names
 from nbcancel.recovery.running_cell import RunningCell
 from nbcancel.recovery.time_limit import run_with_timeout
+from nbcancel.steps import Report
+from nbcancel.steps.report import MAKE_AGAIN
 from nbcancel.supervisor.protocol import Order
 from nbcancel.variables import archive
 from nbcancel.variables.archive import Archive, Extras
@@ -54,8 +57,8 @@ poller.poll()"""
 _LATE_BYTES = 1 << 20
 # How long work on a GPU may take to end. A reset can wait, as nothing is known to be stuck.
 _GPU_SECONDS, _GPU_SECONDS_IN_A_RESET = 1.0, 10.0
-_IN_A_COPY = "a copy of the kernel cannot read that"
-_UNLESS_STUCK = "kept only if the call frees the GIL and the GPU still answers"
+_IN_A_COPY = "GPU memory cannot be read after such a force or a crash"
+_UNLESS_STUCK = "kept only if the stuck call lets Python run and the GPU still answers"
 
 
 class Serving(NamedTuple):
@@ -70,7 +73,7 @@ class AbandonedCell(NamedTuple):
 
     title: str
     why_no_rollback: str
-    losses: list[str]
+    losses: Losses
     first_mark: int
 
 
@@ -92,7 +95,7 @@ class BootState:
     cell_number: int = 1
     #: The request that is being served, what to print for it, and the error that ends it.
     request_id: str | None = None
-    report: str = ""
+    report: Report | None = None
     error: BaseException | None = None
     #: The rest of that request's cell.
     remainder: str = ""
@@ -102,7 +105,7 @@ class BootState:
     #: Whether the cell is still running in the old kernel, and may yet end well.
     waits: bool = False
 
-    def conclude(self, order: Order, stuck_at: list[str]) -> None:
+    def conclude(self, order: Order, stuck_at: str) -> None:
         """Have the abandoned cell end with the error and the report for this order."""
         assert self.abandoned is not None
         title, why, losses, _ = self.abandoned
@@ -111,8 +114,8 @@ class BootState:
             return
         reason, late = order.reason, isinstance(order.reason, Expired)
         self.error = DeadlineExceeded(f"{title} {reason}") if late else Cancelled(str(reason))
-        summary = reports.after_restart(title, why, self.recovery.from_snapshot)
-        self.report = "\n".join([summary, *reports.stuck_at(stuck_at, order), *losses])
+        place, rolled_back = stuck_at or order.place, self.recovery.from_snapshot
+        self.report = reports.after_restart(title, place, losses, why, rolled_back=rolled_back)
 
 
 class Restart:
@@ -160,30 +163,33 @@ class Restart:
                 raise
             why = summarize(error) if isinstance(error, OSError) else str(error)
             if isinstance(error, MemoryError):
-                why = f"there is not enough memory to move {why or 'the variables'}"
+                why = f"there is not enough memory to save {why or 'the variables'}"
+            is_for_memory = _is_for_memory(error)
         else:
             return
         gc.collect()  # the pickles must not outlive the attempt, as they would in a traceback
-        raise CannotRestart(why)
+        raise CannotRestart(why, is_for_memory=is_for_memory)
 
     @property
-    def losses(self) -> str:
+    def losses(self) -> list[str]:
         """What it would cost, for the question beforehand."""
-        lost = reports.with_causes(self.lost | self._doubts)
-        return "; ".join(filter(None, [lost, *(loss.what for loss in self.ended)]))
+        return [*reports.by_cause(self.lost | self._doubts), *(loss.what for loss in self.ended)]
 
-    def report_lines(self) -> list[str]:
+    def told_losses(self) -> Losses:
         """What it has cost, for the report afterwards."""
-        parts = {
-            "Lost": reports.with_causes(self.lost),
-            "Now in the version that is on disk": self._new_versions,
-        }
-        lines = [f"{heading}: {what}." for heading, what in parts.items() if what]
-        return [*lines, *map(line_for, self.ended), *_platform_remarks()]
+        names = tuple(name for name in self.lost if name in self._app.shell.user_ns)
+        lost = [Loss("; ".join(reports.by_cause(self.lost)), MAKE_AGAIN, names=names)]
+        set_order = [reports.SET_ORDER] * (hash_seed.sample() is None)
+        told = Losses.of([*lost * bool(self.lost), *self.ended, *set_order])
+        if self._new_versions:
+            told.lines.append(f"Now in the version that is on disk: {self._new_versions}.")
+        if fresh_process.would_keep_memory():
+            told.lines.append(reports.OLD_MEMORY_STAYS)
+        return told
 
     def abandon_cell(self, cell: RunningCell, why: str) -> None:
         """Make ready for ``BootState.conclude``. There is no rollback, for the reason ``why``."""
-        losses = self.report_lines()
+        losses = self.told_losses()
         self.state.abandoned = AbandonedCell(cell.step.title, why, losses, cell.first_mark)
 
     def abandon(self) -> None:
@@ -197,7 +203,7 @@ class Restart:
         debug("restarting; lost %s and %d more", list(self.lost), len(self.ended))
         state.request_id = cell.request_id if cell else None
         state.cell_number = cell.number if cell else app.shell.execution_count
-        self.recovery.report = "" if cell else state.report
+        self.recovery.report = "" if cell else str(state.report or "")
         kept = [*self.recovery.descriptors]
         if folder != os.curdir:
             state.deleted_folder = os.open(os.curdir, getattr(os, "O_PATH", os.O_RDONLY))
@@ -219,7 +225,7 @@ class Restart:
         try:
             run_with_timeout(lambda: 0, participants.before_archive, self.recovery)
         except TimeoutError:
-            self.ended.append(Loss("the results of the background steps that had finished"))
+            self.ended.append(Loss("the results of the background cells that had finished"))
 
     def _gpu_trouble(self) -> str:
         recovery = self.recovery
@@ -254,7 +260,7 @@ class Restart:
             self.recovery.descriptors |= {self._state_file.fileno(), *self._stored.descriptors}
         except (OSError, MemoryError) as error:
             why = f"the variables could not be written ({summarize(error)})"
-            raise CannotRestart(why) from None
+            raise CannotRestart(why, is_for_memory=_is_for_memory(error)) from None
 
     def _try_loading(self, trial: TrialInterpreter, packed: Archive) -> None:
         trial.wait_for_start()
@@ -273,15 +279,15 @@ class Restart:
         if tried:
             self._doubts, self.state.fatal = trial.load(self._stored, tried)
             names = [name for index in self.state.fatal for name in groups[index].shown_names()]
-            self.lost |= dict.fromkeys(names, "loading it ends the interpreter")
+            self.lost |= dict.fromkeys(names, "loading it crashes Python")
         trial.close()
-        self._doubts |= dict.fromkeys(untried, "perhaps: there is no memory to try loading it")
+        self._doubts |= dict.fromkeys(untried, "perhaps: there is no memory to check that it loads")
 
 
-def _platform_remarks() -> list[str]:
-    """What a restart cannot keep on this system, whatever the variables are."""
-    remarks = [reports.OLD_MEMORY_STAYS] * fresh_process.would_keep_memory()
-    return remarks + [reports.NEW_HASH_SEED] * (hash_seed.sample() is None)
+def _is_for_memory(error: BaseException) -> bool:
+    if isinstance(error, CannotRestart):
+        return error.is_for_memory
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
 
 
 def _overwrite(file: IO[bytes], value: object) -> None:

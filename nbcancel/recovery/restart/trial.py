@@ -91,7 +91,9 @@ class TrialInterpreter:
             self._log.seek(0)
             lines = self._log.read().decode(errors="replace").strip().splitlines()
             cause = lines[-1] if lines else "it gave no reason"
-            raise CannotRestart(f"a fresh interpreter does not start ({cause})") from None
+            why = f"a new Python process does not start ({cause})"
+            # Its last line, from Python or from the system, is all that is known of the cause.
+            raise CannotRestart(why, is_for_memory="memory" in cause.lower()) from None
 
     def load(self, archive: Stored, groups: Collection[int]) -> tuple[dict[str, str], set[int]]:
         """Try those groups. Returns what fails and why, and the groups that end the process."""
@@ -106,7 +108,9 @@ class TrialInterpreter:
                     at = message
             except (EOFError, ConnectionError):
                 if at is None:
-                    raise CannotRestart("importing your modules ends a fresh interpreter") from None
+                    raise CannotRestart(
+                        "importing your modules crashes a new Python process"
+                    ) from None
                 debug("loading group %d ended the trial", at)
                 fatal.add(at)
                 self.close()
@@ -119,7 +123,7 @@ class TrialInterpreter:
         while not self._pipe.poll(_LOOK_SECONDS):
             raise_if_stopped()
             if time.monotonic() > give_up_at:
-                raise CannotRestart("a fresh interpreter did not start in time")
+                raise CannotRestart("a new Python process did not start in time")
         return self._pipe.recv()
 
 

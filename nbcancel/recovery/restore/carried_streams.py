@@ -47,7 +47,7 @@ class CarriedStreams(Participant):
         def taking(make: Callable[..., Any], describe: Callable[[Any], Any]) -> Any:
             def reduce(stream: Any) -> Any:
                 if (number := number_of(stream)) in recovery.cut:
-                    raise pickle.PicklingError("the abandoned cell may have used it: open it again")
+                    raise pickle.PicklingError("the stopped cell may have used it: open it again")
                 if number <= 2 or not (arguments := describe(stream)):
                     return NotImplemented
                 wanted[number] = b""

@@ -73,12 +73,12 @@ class Children(Participant):
     def losses(self, recovery: Recovery) -> list[Loss]:
         if recovery.restarts:
             return []
-        what = "the abandoned cell may have taken messages from it"
+        what = "the stopped cell may have taken messages from it"
         pipes = (each for each in find(recovery, Connection) if id(each) in recovery.used_by_cell)
         taken = (each for each in pipes if each.readable and _number(each) in recovery.had_traffic)
         losses = [Loss(what, "Do not wait for those again.", each) for each in taken]
         what, remedy = (
-            "the abandoned cell may have left it locked",
+            "the stopped cell may have left it locked",
             "Release it, unless a child holds it.",
         )
         locks = _locked(recovery) if _has_forks(recovery) else []
@@ -136,7 +136,7 @@ class Children(Participant):
             child = vars(process).get("_popen")
             is_served = getattr(child, "method", "") == "forkserver" and child.returncode is None
             if is_served and child.sentinel in recovery.cut:
-                losses.append(Loss("the abandoned cell has had its exit status", _AGAIN, process))
+                losses.append(Loss("the stopped cell has taken its exit status", _AGAIN, process))
         return losses
 
     def _waiting(self, stock: Callable[[int, int], tuple[int, int]]) -> Callable[..., Any]:
@@ -194,7 +194,7 @@ class Children(Participant):
                 self._note(pid, code)
                 return code
             if time.monotonic() > give_up:
-                raise DeviceLost(f"process {pid} has ended, and its status was lost in a recovery")
+                raise DeviceLost(f"process {pid} has ended, but its exit status was not kept")
             time.sleep(_LOOK_SECONDS)
         return None
 
@@ -298,7 +298,7 @@ def _reduce_process(process: Any) -> Any:
     if (child := process._popen) is None:
         return NotImplemented
     if child.returncode is None and (child.method == "forkserver" or not platform.LINUX):
-        raise pickle.PicklingError("it runs on, but its exit status cannot be had any more")
+        raise pickle.PicklingError("it still runs, but its exit status can no longer be read")
     return _process, (process.name, process.daemon, child.pid, child.returncode)
 
 

@@ -178,7 +178,9 @@ def disable(loss: Loss) -> None:
     """Have each use of the lost object raise, in place of hanging or doing harm."""
 
     def refuse(*args: object) -> None:
-        raise DeviceLost(f"not kept when a cell was abandoned: {loss.what}. {loss.remedy}".strip())
+        raise DeviceLost(
+            f"not kept through a force, a crash or a reset: {loss.what}. {loss.remedy}".strip()
+        )
 
     with contextlib.suppress(TypeError):  # a native class, which has to be closed instead
         before_next_use(loss.thing, refuse)

@@ -1,4 +1,4 @@
-"""Puts losses into words, with the names of the user's variables that lead to them."""
+"""Adds to losses the names of the user's variables that lead to them."""
 
 from __future__ import annotations
 
@@ -8,15 +8,6 @@ from nbcancel._util import Loss
 from nbcancel.kernel.hidden_references import is_ipythons_own
 
 from .live_objects import reach
-
-
-def describe(losses: list[Loss], shell: Any) -> list[str]:
-    """A line for each kind of loss."""
-    return list(map(line_for, with_names(losses, shell)))
-
-
-def line_for(loss: Loss) -> str:
-    return f"Not kept: {loss.what}. {loss.remedy}".strip()
 
 
 def with_names(losses: list[Loss], shell: Any) -> list[Loss]:
@@ -36,6 +27,6 @@ def with_names(losses: list[Loss], shell: Any) -> list[Loss]:
         if names or loss.thing is None or loss.is_always_told:
             kinds.setdefault((loss.what, loss.remedy), {}).update(dict.fromkeys(names))
     return [
-        Loss(f"{', '.join(names)} ({what})" if names else what, remedy)
+        Loss(f"{', '.join(names)} ({what})" if names else what, remedy, names=(*names,))
         for (what, remedy), names in kinds.items()
     ]

@@ -99,4 +99,4 @@ class Clients(Participant):
     def _sockets(self, recovery: Recovery) -> list[Loss]:
         """The kernel has some of its own, to which no variable leads."""
         users = reach_from(self._namespace, "zmq:Socket", "zmq:Context")
-        return [Loss("a ZeroMQ socket or context", "Make it again.", each) for each in users]
+        return [Loss("a ZeroMQ socket or Context", "Make it again.", each) for each in users]

@@ -32,7 +32,7 @@ _PROCESS_EXECUTOR = "concurrent.futures.process:ProcessPoolExecutor"
 _LOADER = "torch.utils.data.dataloader:DataLoader"
 _LOADER_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
 _UNFINISHED = "a task that had not finished", "Submit it again."
-_FAILED = "its task did not survive a recovery. Submit it again."
+_FAILED = "its task did not survive a force, a crash or a reset. Submit it again."
 _EXECUTORS = (
     "concurrent.futures.thread",
     "concurrent.futures.process",

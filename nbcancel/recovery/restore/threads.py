@@ -56,7 +56,7 @@ _DASKS_CLIENTS = ("distributed:Client", "distributed:Future", "distributed.deplo
 _PLAIN_HOLDERS = ("builtins", "__main__", "collections", "functools", "queue", "threading", "types")
 # For a task that has just been submitted.
 _START_SECONDS = 0.2
-_IN_VAIN = "this waits for a thread that did not survive. Start that again."
+_IN_VAIN = "this waits for a thread that did not survive. Start that thread again."
 _started_again = weakref.WeakSet[threading.Thread]()
 
 
@@ -124,15 +124,15 @@ class UserThreads(Participant):
         again = [t for t, can in self._hosts.items() if can and not self._loop_of(t, recovery)]
         losses += host.thread_losses([thread for thread in lost if thread in self._hosts], again)
         recovery.used_by_threads = set(self.in_use(recovery))
-        what = "the hold of a lost thread on it"
-        remedy = "It is free, but check what it guards, which may be half changed."
+        what = "a thread that is gone had locked it"
+        remedy = "It is unlocked now, but check what it guards, which may be half changed."
         losses += [Loss(what, remedy, lock) for lock in self._held_locks(recovery)]
         served = (
             each
             for each in self.in_use(recovery).values()
             if type(each) in (threading.Condition, SimpleQueue, _UnservedQueue)
         )
-        losses += [Loss("the thread that served it", "Start that again.", c) for c in served]
+        losses += [Loss("the thread that served it", "Start that thread again.", c) for c in served]
         return losses + self._without_helpers(recovery)
 
     def reducers(self, recovery: Recovery) -> dict[type, Callable[[Any], Any]]:

@@ -33,7 +33,7 @@ _PARQUET, _EXCEL = "pyarrow.parquet:ParquetWriter", "pandas:ExcelWriter"
 _ARROW = ("pyarrow.ipc:RecordBatchFileWriter", "pyarrow.ipc:RecordBatchStreamWriter")
 _ZIP_MEMBER_WRITER = "zipfile:_ZipWriteFile"
 _FINAL = "it is closed properly, but cannot be added to: begin a new file"
-_USED = "the abandoned cell may have used it: open it again"
+_USED = "the stopped cell may have used it: open it again"
 _HDF5_SECONDS = 1.0
 # Each may write through one that comes later.
 _OUTERMOST_FIRST = (_EXCEL, _PARQUET, _HDF5, _ZIP, _TAR, *COMPRESSORS)

@@ -27,6 +27,7 @@ from nbcancel.adapters.imports import abandon_unfinished_imports, unfinished_imp
 from nbcancel.adapters.runtimes import live_runtimes
 from nbcancel.cancel import unowned
 from nbcancel.recovery.link import Link
+from nbcancel.recovery.reports import in_use
 
 from .native import ThreadSuspender
 from .native_threads import NativeThreads, readying_libraries
@@ -115,7 +116,7 @@ class Forker(Participant):
         if not must_wait or ours.poll(_READY_SECONDS):
             return snapshot
         self.drop(snapshot)
-        raise NoSnapshot("the fork did not come up")
+        raise NoSnapshot("its process did not start")
 
     def drop(self, snapshot: Snapshot, *, wait: bool = False) -> None:
         if snapshot.is_alive:
@@ -179,7 +180,7 @@ def fork_unnoticed() -> int:
         try:
             pid = _other_threads.fork_snapshot(native_threads.forbids_fork_handlers)
         except OSError as error:
-            raise NoSnapshot(f"the kernel could not fork: {error.strerror}") from None
+            raise NoSnapshot(f"the system refused a new process: {error.strerror}") from None
     if pid is None:
         raise NoSnapshot("another thread was in a long native call")
     if pid == 0:
@@ -241,7 +242,7 @@ _openmp = _OpenMP()
 
 def _why_no_rollback(runtimes: list[str]) -> str | None:
     if runtimes:
-        return f"a copy of the kernel cannot run {' or '.join(runtimes)}"
+        return in_use(" and ".join(runtimes))
     if modules := unfinished_imports():  # a native module can be neither finished nor begun again
         return f"another thread was importing {modules[0]}"
-    return "a copy of the kernel cannot run this OpenMP" if _openmp.hangs_in_a_child else None
+    return in_use("an OpenMP that might hang otherwise") if _openmp.hangs_in_a_child else None

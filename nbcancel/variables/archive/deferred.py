@@ -20,7 +20,8 @@ from dataclasses import replace
 from typing import Any
 
 from nbcancel._util import ForkSafeLock, clock, debug, describe_error, list_names
-from nbcancel.cancel import DeviceLost, call_interruptibly, context, shield, summarize
+from nbcancel.cancel import DeviceLost, call_interruptibly, shield, summarize
+from nbcancel.steps import current_step
 from nbcancel.variables.pending import Pending, loaded
 from nbcancel.variables.pickling.packing import Pickled, Unpacker, collector_paused
 from nbcancel.variables.pickling.reducers.sides import Receiver
@@ -147,7 +148,9 @@ class Deferred:
             values, apart = values | own, {*apart, *own}
             if own_error:
                 troubles[name] = summarize(own_error)
-        troubles |= dict.fromkeys(apart, "now a copy that shares nothing")
+        troubles |= dict.fromkeys(
+            apart, "now a separate copy, which shares nothing with other variables"
+        )
         wanted = {*self._placeholders, *self.places} if self._has_bound else set(group.names)
         return values, {n: why for n, why in troubles.items() if n in wanted - group.unbound}
 
@@ -263,11 +266,11 @@ def load_named(names: Iterable[str], namespace: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def loading(names: Iterable[Name]) -> Iterator[None]:
     """Says what the cell is waiting for, if that takes a while."""
-    step, shown = context.live().step, [str(name) for name in names if type(name) is not Shared]
-    text = f"loading {list_names(shown)}, which the restart had put off."
-    if getattr(step, "is_query", False):
-        step = None
-    timer = step and shown and clock.call_later(_QUIET_SECONDS, functools.partial(step.note, text))
+    step, shown = current_step(), [str(name) for name in names if type(name) is not Shared]
+    text = f"loading {list_names(shown)}, for the first use since Python was restarted."
+    timer = None
+    if step and shown:
+        timer = clock.call_later(_QUIET_SECONDS, functools.partial(step.mention, text))
     try:
         yield
     finally:

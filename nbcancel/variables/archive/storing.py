@@ -71,7 +71,7 @@ class FileStore(Participant):
         while done < extent.size:
             piece = view[done : done + _AT_ONCE_BYTES]
             if not (count := read_into(self.descriptor, piece, extent.start + done)):
-                raise EOFError("the archive is cut short")
+                raise EOFError("the file of saved variables is cut short")
             done += count
         return target
 

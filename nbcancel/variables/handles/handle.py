@@ -46,8 +46,8 @@ class HandleTarget:
             if note_told := getattr(self.holder, "loss_was_told", None):
                 note_told()
             return DeviceLost(
-                f"{name} lived on {device} and is gone: {lost.rstrip('.')}. "
-                "Run the step that made it again."
+                f"{name} was only on {device} and is gone: {lost.rstrip('.')}. "
+                "Run the cell that made it again."
             )
         if isinstance(self.holder, SavedResidents):
             try:

@@ -27,7 +27,7 @@ _values: dict[int, Any] = {}
 
 _PLAIN = (list, tuple, dict)
 _MOST_OBJECTS_TO_SEARCH = 200_000
-_UNPICKLABLE = "it cannot be pickled ("
+_UNPICKLABLE = "it cannot be copied whole ("
 
 
 class Resident(NamedTuple):
@@ -216,7 +216,7 @@ def reason_for(error: BaseException) -> str:
     if isinstance(error, HoldsRuntime):
         return str(error)
     if isinstance(error, time_limits.Stopped):
-        return "pickling it was stopped"
+        return "copying it was stopped"
     return f"{_UNPICKLABLE}{why_not(error)})"
 
 

@@ -114,7 +114,7 @@ class _PickleWriter(io.BytesIO):
         if memory.would_be_fatal(size + self._copies * total + _MARGIN_BYTES):
             self.truncate(0)
             limit = format_bytes(total)
-            raise MemoryError(f"there is not enough memory to pickle more than {limit}")
+            raise MemoryError(f"there is not enough memory to copy more than {limit}")
 
 
 class PartsWriter(_PickleWriter):
@@ -184,7 +184,7 @@ class Packer(BasePacker):
             self.met.add(reference.module)
             return reference.__reduce__()
         if not self.is_outbound and (runtime := runtimes.runtime_held_by(value)):
-            raise HoldsRuntime(f"it holds {runtime.name}'s runtime")
+            raise HoldsRuntime(f"it is tied to {runtime.name}")
         foreign = self._reducer_of and self._reducer_of(cls)
         if foreign and (reduced := foreign(value)) is not NotImplemented:
             self.outside.append(value)

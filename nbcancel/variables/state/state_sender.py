@@ -119,7 +119,8 @@ class StateSender:
                 raise ImportError(
                     f"Nothing was run, as {versions.describe(changed)} changed on disk after the "
                     "notebook had imported it, and a worker would load the new version. "
-                    "%reset_devices --deep takes the notebook to that one, with its variables."
+                    "A full reset (%reset_devices --deep) loads that in the notebook too, and "
+                    "keeps your variables."
                 )
         values = {p: v for p, v in self.selection.values.items() if p not in self._done}
         self._done.update(values)

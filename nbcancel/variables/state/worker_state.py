@@ -289,11 +289,13 @@ class ReturnedState:
         #: The places whose values stay here.
         self.kept: dict[Place, None] = {}
         news = tracker.not_kept.items() - told.items()
-        self.notes = [f"the notebook does not get the step's {name} ({why})" for name, why in news]
+        self.notes = [
+            f"the notebook does not get the worker's {name} ({why})" for name, why in news
+        ]
         for place in unsent.intersection([*changes.objects, *changes.places()]):
             changes.objects.pop(place, None)
             changes.table.get(place.group, {}).pop(place.key, None)
-            self.keep(place, "the notebook's own cannot be pickled")
+            self.keep(place, "the notebook's own cannot be copied")
         if wanted.own_places is not None:
             for place in {*wanted.own_places} & {*changes.objects, *changes.places()}:
                 worker_state.keep(place)
@@ -313,7 +315,7 @@ class ReturnedState:
         if worker_state.keep(place):
             debug("a value in %s stays in the worker", place.module)
             reason = why if isinstance(why, str) else residents.reason_for(why)
-            self.notes.append(f"the step's {place} stays in the worker, as {reason}")
+            self.notes.append(f"{place} stays in the worker, as {reason}")
 
     def keep_what_cannot_travel(self, finder: residents.ResidentFinder) -> None:
         for place, value in self.values.items():

@@ -28,7 +28,7 @@ from nbcancel.variables.state.worker_state import worker_state
 
 _MISSING = object()
 #: In place of a call's seeds, which may refer to its arguments.
-_IN_THE_PICKLE = "in the pickle"
+_IN_THE_PICKLE = "in_the_pickle"
 
 
 def pack_call(
@@ -160,7 +160,7 @@ def _name_the_culprit(fn: Any, args: Any, error: Exception, device: str | None) 
             suspects.append((f"the variable {variable!r} that {name} uses", cell.cell_contents))
     what, value = next((pair for pair in suspects if fails(pair[1])), (f"the function {name}", fn))
     return pickle.PicklingError(
-        f"{what} ({type(value).__name__}) cannot be pickled for a worker: {why_not(error)}"
+        f"{what} ({type(value).__name__}) cannot be sent to a worker: {why_not(error)}"
     )
 
 
@@ -204,7 +204,7 @@ def pack_result(value: Any) -> Any:
     for leaf, name, error in finder.found.values():
         if not isinstance(error, HoldsRuntime) and not residents.contains_runtime(leaf):
             raise pickle.PicklingError(
-                f"the {name} ({type(leaf).__name__}) cannot be pickled to leave its worker: "
+                f"the {name} ({type(leaf).__name__}) cannot be sent back from its worker: "
                 f"{why_not(error)}"
             ) from None
     found = list(finder.found.values())

@@ -174,7 +174,8 @@ class KernelSide:
         trivial = {name for name in held_back if self._is_trivial(name, loaded)}
         withheld = {name: value for name, value in withheld.items() if name not in trivial}
         if spared := sorted(map(str, {*held_back, *withheld, *outdated} - trivial)):
-            notes.append(f"not overwritten, as changed since the step began: {', '.join(spared)}")
+            listed = ", ".join(spared)
+            notes.append(f"not overwritten, as changed here while the %%step cell ran: {listed}")
         inputs.sender.note_kept(reply.kept)
         if inputs.streams:
             inputs.streams.note_return()
@@ -183,8 +184,8 @@ class KernelSide:
                 target.resident = target.resident._replace(description=new[0], usage=new[1])
         if conflicts and conflicts.spares_links:
             notes.append(
-                "the values that the notebook shares with the step's residents have changed "
-                "since it began, so what the step did to them stays in its worker"
+                "variables that the worker's values refer to changed here while the %%step cell "
+                "ran, so what it did to them stays in its worker"
             )
         elif reply.link and not withheld:
             self._link(reply.link.token, loaded, holder)
@@ -265,8 +266,8 @@ class KernelSide:
             if again is None:
                 what = "a changed value" if type(failure[0]) is int else repr(str(failure[0]))
                 raise pickle.UnpicklingError(
-                    f"the step ran, but {what} cannot be loaded in the notebook ({failure[1]}). "
-                    "Your notebook's variables are unchanged."
+                    f"the cell ran, but {what} cannot be loaded in the notebook ({failure[1]}). "
+                    "Your variables are unchanged."
                 )
             reply, handles = again, [Handle(resident, holder) for resident in again.residents]
 
@@ -327,7 +328,7 @@ class KernelSide:
         aliases = {n: copies[id(old)] for n, old in held if id(old) in copies and n not in left}
         notes = [
             f"{name} ({type(copy).__name__}) cannot be updated in place, so the name now "
-            "refers to the step's copy; a container that holds the old object keeps it"
+            "refers to the worker's copy; a container that holds the old object keeps it"
             for name, copy in aliases.items()
             if loaded.bound.get(name, copy) is copy and not name.startswith("_")
         ]

@@ -98,7 +98,7 @@ def stop(kernel, code, *marks, force=False):
     if force:
         kernel.stop_again()
     assert cell.wait().ename == "Cancelled", cell.traceback
-    assert not any(word in cell.stderr for word in ("been abandoned", "left behind")), cell.stderr
+    assert not any(word in cell.text for word in ("was forced", "left behind")), cell.text
     return cell
 
 
@@ -231,7 +231,7 @@ def test_after_a_recovery_ray_is_named_and_can_be_started_again(ray):
     ray.run("double = ray.remote(lambda n: 2 * n); ref = double.remote(1); ray.get(ref)")
     after = recover(ray, "force")
     assert "Run ray.init() again" in after.warning
-    assert "cannot run Ray" in after.report
+    assert "uses Ray" in after.report
     assert "session of Ray" in after.says_of("ref")
     assert ray.value("start() or ray.get(double.remote(2))") == 4
 

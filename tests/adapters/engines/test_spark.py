@@ -76,7 +76,7 @@ def spark(tmp_path_factory):
         kernel.run(HELPERS)
         stop_as_the_jvm_starts(kernel)
         first = stop(kernel, f"{START}\nuntil('never')")
-        assert "nbcancel:" not in first.stderr
+        assert "nbcancel:" not in first.text
         yield kernel
 
 
@@ -150,7 +150,7 @@ def test_a_python_task_is_ended_and_a_second_stop_costs_nothing(spark, action):
     spark.stop()
     spark.stop_again()
     assert cell.wait().ename == "Cancelled"
-    assert "been abandoned" not in cell.stderr
+    assert "was forced" not in cell.text
     check_quiet(spark, cell)
     wait_until_gone(worker)
 

@@ -90,7 +90,7 @@ def test_one_that_does_not_stop_gets_one_sigint_and_two_presses_end_it(early, li
     early.stop()
     cell.wait_for("has not stopped yet")
     early.stop_again()
-    assert (cell.wait().ename, "rolled back" in cell.stderr) == ("Cancelled", True)
+    assert (cell.wait().ename, "as they were before it" in cell.stdout) == ("Cancelled", True)
 
 
 @pytest.mark.parametrize(
@@ -280,7 +280,7 @@ class TestPySat:
     def test_a_stopped_solve_has_no_answer_and_the_next_is_right(self, early, name):
         early.run(f"solver, answer = problems.pysat({name!r}), 'none'")
         cell = early.attempt("%%timeout 0.05s\nanswer = solver.solve()")
-        assert (cell.ename, "rolled back" in cell.stderr) == ("DeadlineExceeded", False)
+        assert (cell.ename, "was forced" in cell.text) == ("DeadlineExceeded", False)
         # After an interrupt that was not cleared, this would be None.
         later = "solver.solve_limited(problems.PIGEONS_SHARE)"
         assert early.value(f"answer, {later}") == ("none", False)

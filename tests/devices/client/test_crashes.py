@@ -51,11 +51,11 @@ def test_the_error_says_what_happened_and_what_was_lost(session, capsys):
     with pytest.raises(nbcancel.DeviceLost) as caught:
         session.run(train, device="cpu")
     text = str(caught.value)
-    assert text.startswith('cpu was killed by SIGKILL while running step 2 ("train"), most likely')
-    assert "memory ran out (it held 3" in text
+    assert text.startswith('the cpu worker was killed by SIGKILL while running step 2 ("train"), ')
+    assert "most likely because memory ran out (it held 3" in text
     assert text.endswith(
-        f"variables are unchanged. Lost with the worker: {name}. "
-        "The device has been started afresh."
+        f"Your variables are as they were before it, except {name}, which was only in the worker. "
+        "Run the cell that made it again. A new worker takes its place."
     )
     assert "last words" in capsys.readouterr().err
     with pytest.raises(nbcancel.DeviceLost, match="SIGKILL"):
@@ -120,7 +120,7 @@ def test_the_death_of_a_helper_process_is_survived(session, tmp_path):
     step = session.submit(work.hold_gil, tmp_path / "started", device="cpu")
     worker = psutil.Process(pid_in(tmp_path / "started"))
     worker.parent().kill()
-    with pytest.raises(nbcancel.DeviceLost, match="kept it was killed"):
+    with pytest.raises(nbcancel.DeviceLost, match="parent process was killed"):
         step.result()
     wait_until_gone(worker.pid)
     launcher = session.find_device("cpu").launcher

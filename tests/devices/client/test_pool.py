@@ -211,7 +211,7 @@ def test_a_cancelled_partial_run_cleans_up_and_leaves_others(session, tmp_path):
 def test_a_partial_run_is_lost_with_its_worker(session, tmp_path):
     staged = session.partial_run(stages, tmp_path, device="cpu")
     staged.send()
-    with pytest.raises(nbcancel.DeviceLost, match=r"Lost with the worker: the partial run step 1"):
+    with pytest.raises(nbcancel.DeviceLost, match=r"except the partial run step 1"):
         session.run(work.segfault, device="cpu")
     with pytest.raises(nbcancel.DeviceLost, match="SIGSEGV"):
         staged.result()

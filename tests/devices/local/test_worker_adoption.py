@@ -125,7 +125,10 @@ def test_what_the_abandoned_cell_started_ends_and_older_steps_can_be_forced(roll
         wait_until(old.cancelled)
         """,
     )
-    assert "was ended when the kernel went back to its snapshot. Lost with the worker" in err
+    assert (
+        "was ended when a cell crashed or was forced to stop. Your variables are kept, except"
+        in err
+    )
 
 
 def test_a_reset_in_the_abandoned_cell_stands(roll_back):
@@ -141,7 +144,7 @@ def test_a_reset_in_the_abandoned_cell_stands(roll_back):
         assert runs() == ["a"]
         """,
     )
-    assert "ended during the abandoned cell. Lost with the worker" in err
+    assert "ended during the stopped cell. Your variables are kept, except" in err
 
 
 def test_a_noted_reply_borrows_from_no_memoryview():

@@ -111,7 +111,8 @@ def test_a_notebook_goes_on_after_its_cluster_has_scaled_to_nothing(adapting, ke
     cell = kernel.start("%%step --device cluster\nran = True", stop_on_error=False)
     adapting.wait_for("s.cluster.worker_spec")
     kernel.stop()
-    assert "waits for one to join" in cell.wait().stderr and not kernel.value("'ran' in globals()")
+    assert "waits for one to join" in str(cell.wait().displays)
+    assert not kernel.value("'ran' in globals()")
     adapting.queue.unlink()
     kernel.run("%%step --device cluster --setup\nimport sys; sys.prepared = 6")
     kernel.run("%%step --device cluster\nseven = 7")
@@ -119,7 +120,7 @@ def test_a_notebook_goes_on_after_its_cluster_has_scaled_to_nothing(adapting, ke
     assert "next used: held." in kernel.run("%reset_devices cluster").stdout
     adapting.wait_for_workers(0)
     cell = kernel.run("%%step --device cluster\nsys.prepared * seven, held.step()")
-    assert cell.result == "(42, 2)" and "lost" not in cell.stderr
+    assert cell.result == "(42, 2)" and "lost" not in cell.text and "except" not in cell.text
     kernel.run("%devices disconnect cluster")
 
 

@@ -169,7 +169,7 @@ def test_a_dead_relay_fails_the_step_and_the_next_one_clears_up(
     step = remote.submit(work.block_in_c, tmp_path / "started", device="cluster")
     pid = pid_in(tmp_path / "started")
     remote.find_device("cluster").cluster.connection._relay.kill()
-    with pytest.raises(nbcancel.DeviceLost, match="relay process ended"):
+    with pytest.raises(nbcancel.DeviceLost, match="process that talks to the cluster ended"):
         step.result()
     assert remote.map(abs, [-1], device="cluster") == [1]
     assert not is_alive(pid)
@@ -207,7 +207,7 @@ def test_a_rollback_loses_the_steps_frees_them_and_connects_again(cluster, kerne
     kernel.stop()
     kernel.stop_again()
     cell.wait()
-    assert "went back to its snapshot" in kernel.attempt("step.result()").evalue
+    assert "a cell crashed or was forced to stop" in kernel.attempt("step.result()").evalue
     wait_until_gone(kernel.value("pid"))
     assert kernel.run("%%step --device cluster:1\n6 * 7").result == "42"
     kernel.run("%unload_ext nbcancel")
@@ -335,7 +335,7 @@ class TestInANotebook:
         cell = lab.run("%%step --device lab --background\nprint('began')\nwhile True: pass")
         cell.wait_for("began")
         lab.wait_for_widgets(r"running \d+ print.* lab .*line 3 while True: pass")
-        lab.click("Cancel", of="Stop " + re.search(r"step \d+ ", cell.stdout)[0])
+        lab.click("Cancel", of="Stop " + re.search(r"cell \[\d+\]", cell.stdout)[0])
         cell.wait_for("stopped")
 
     def test_a_bad_line_of_the_magic_is_named(self, module_cluster, lab):

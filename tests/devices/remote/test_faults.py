@@ -76,9 +76,9 @@ def test_a_device_moves_to_another_cluster_and_outlives_its_scheduler(session, t
         pid_in(tmp_path / "first")
         session.connect(second.address)
         assert first.contexts() == []
-        with pytest.raises(nbcancel.StepCancelled, match="connected anew"):
+        with pytest.raises(nbcancel.StepCancelled, match="connected again"):
             stuck.result()
-        with pytest.raises(nbcancel.DeviceLost, match=f"connected anew, to {second.address}"):
+        with pytest.raises(nbcancel.DeviceLost, match=f"connected again, to {second.address}"):
             session.run(next, handle, device="cluster")
 
         steps = [session.submit(count_and_block, tmp_path / n, device="cluster") for n in "abc"]
@@ -128,7 +128,7 @@ def test_a_frozen_scheduler_blocks_no_force_and_keeps_no_context(session, tmp_pa
         forced.cancel(force=True)
         wait_until(forced.cancelled)
         assert any("may still be running there" in note for note in forced.notes)
-        with pytest.raises(nbcancel.DeviceLost, match="lease ran out"):
+        with pytest.raises(nbcancel.DeviceLost, match="keep-alive ran out"):
             left.result()
         wait_until(lambda: not cluster.contexts())
 

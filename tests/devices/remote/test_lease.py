@@ -98,8 +98,9 @@ def test_a_frozen_client_is_told_once_and_gets_a_fresh_context(cluster, start_cl
     for client in clients:
         os.killpg(client.pid, signal.SIGCONT)
         told, fresh, handle = output_of(client)
-        assert "the lease ran out: this process was frozen for over 2 s" in told
-        assert fresh == "1" and "is gone" in handle and "lease ran out" in handle
+        assert "the keep-alive ran out: this process was frozen for over 2 s" in told
+        assert "except result, which was only on the cluster" in told or "is gone" in told
+        assert fresh == "1" and "is gone" in handle and "keep-alive ran out" in handle
 
 
 @pytest.fixture
@@ -166,7 +167,7 @@ def test_an_outage_loses_nothing_until_it_outlasts_the_lease(start_client, own_n
         own_network,
     )
     lost, *rest = output_of(client)
-    assert "lease ran out: this process could not reach the scheduler for over 3 s" in lost
+    assert "keep-alive ran out: this process could not reach the scheduler for over 3 s" in lost
     assert rest == ["line 0", "line 1", "line 2", "True 0 1", "1", "[]"]
 
 
@@ -205,5 +206,5 @@ def test_a_local_clusters_scheduler_stands_still_with_the_kernel(
     (tmp_path / "go").touch()
     client.send_signal(signal.SIGCONT)
     expired, fresh, closed, in_process = output_of(client)
-    assert "lease ran out" in expired and "shut down" in closed
+    assert "keep-alive ran out" in expired and "shut down" in closed
     assert (fresh, in_process) == ("1", "True")

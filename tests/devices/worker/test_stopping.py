@@ -71,9 +71,9 @@ def test_native_code_outlasts_a_cancel_and_ends_with_a_force(session, tmp_path, 
     step.request_stop(Level.FORCE, None)
     assert ended(step) == "cancelled"
     assert not psutil.pid_exists(pid)
-    assert f"Lost with the worker: {name}" in step.notes[-1]
+    assert f"except {name}, which was only in the worker" in step.notes[-1]
     wait_until(lambda: status(session).state == "ready", "a replacement that nobody asked for")
-    with pytest.raises(nbcancel.DeviceLost, match="force-stopped"):
+    with pytest.raises(nbcancel.DeviceLost, match="ended by force"):
         session.run(next, handle, device="cpu")
     assert session.run(os.getpid, device="cpu") != pid
 

@@ -10,7 +10,7 @@ import pytest
 from tests.harness.kernel import Kernel
 from tests.harness.recoveries import recover
 from tests.harness.shared import EACH_IPYKERNEL, shared_kernel
-from tests.harness.stuck import FREES_THE_GIL, force
+from tests.harness.stuck import FREES_THE_GIL, force, report_of
 
 SETUP = """import os, queue, sys, threading, time
 def kernel(): return get_ipython().kernel
@@ -51,7 +51,7 @@ def are_at_work(kernel):
 
 def recover_without_snapshot(kernel):
     kernel.run("%config NbCancel.snapshot = 'off'")
-    report = force(kernel, stuck=FREES_THE_GIL).stderr.partition("has been abandoned")[2]
+    report = report_of(force(kernel, stuck=FREES_THE_GIL))
     return report + kernel.run("%config NbCancel.snapshot = 'auto'").text
 
 
@@ -71,7 +71,7 @@ def story(request, tmp_path_factory):
                 report = recover(kernel, way).report
             seen[way] = SimpleNamespace(
                 losses=re.findall(
-                    r"(?m)^(?:Not kept|Lost|nbcancel: trouble on arrival): (.*)", report
+                    r"(?m)^(?:Not kept|nbcancel: trouble after the restart): (.*)", report
                 ),
                 identity=kernel.value(IDENTITY),
                 running=running(kernel),
@@ -108,7 +108,7 @@ def test_a_rollback_starts_its_plain_services_again(story, way):
 
 def test_a_rollback_names_its_threads_apart_from_the_users(story):
     assert sorted(story["force"].losses) == [
-        "the kernel's own thread listener. %reset_devices --deep starts it anew.",
+        "the kernel's own thread listener. A full reset (%reset_devices --deep) starts it again.",
         "the progress of the kernel's own threads watchdog, metrics. "
         "They start again by themselves.",
         MINE,
@@ -124,7 +124,7 @@ def test_a_restart_has_all_its_threads_and_names_only_the_users(story, way):
 
 def test_a_step_cell_takes_nothing_of_the_host_along(story):
     cell = story["deep"].in_worker
-    assert (cell.result, re.sub("nbcancel: cpu is ready .*\n", "", cell.text)) == ("3", "")
+    assert (cell.result, cell.text) == ("3", "")
 
 
 @pytest.mark.parametrize("ipykernel", [6, 7])

@@ -150,7 +150,9 @@ class TestEachUse:
 
     def test_a_slow_load_says_so_and_a_stop_costs_nothing(self, kernel):
         (kernel.folder / "slow load").touch()
-        cell = kernel.start("ran = stopped", stop_on_error=False).wait_for("loading stopped")
+        cell = kernel.start("ran = stopped", stop_on_error=False)
+        kernel.wait_until(lambda: "loading stopped" in str(cell.displays), "it to say so")
+        assert cell.text == ""
         kernel.stop()
         assert cell.wait().ename == "Cancelled"
         (kernel.folder / "slow load").unlink()
@@ -178,7 +180,7 @@ def test_what_is_not_loaded_comes_through_further_recoveries(kernel):
     restarted(kernel, "gone = Thing()")
     kernel.run("gone = 7")
     crash(kernel, "big[-1] = 0; __import__('ctypes').string_at(0)")
-    assert "Lost" not in recover(kernel, "move").report + recover(kernel, "deep").report
+    assert "Not kept" not in recover(kernel, "move").report + recover(kernel, "deep").report
     assert kernel.value(f"{IMPORTED}, gone") == ([], 7)
     assert kernel.value("__import__('importlib').import_module('mi' + 'ne').COUNT") == 5
     assert kernel.value("pickle.loads(stored).n, box['thing'] is mine.MADE[0]") == (3, True)
@@ -197,7 +199,8 @@ def test_autoreload_sees_an_edit_to_a_module_that_was_waiting(kernel):
 def test_a_stop_lets_an_import_finish(kernel):
     restarted(kernel)
     (kernel.folder / "slow import").touch()
-    cell = kernel.start("ran = thing", stop_on_error=False).wait_for("loading thing")
+    cell = kernel.start("ran = thing", stop_on_error=False)
+    kernel.wait_until(lambda: "loading thing" in str(cell.displays), "it to say so")
     kernel.stop()
     cell.wait_for("shield")
     (kernel.folder / "slow import").unlink()

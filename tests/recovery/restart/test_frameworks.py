@@ -27,11 +27,11 @@ class TestJax:
             yield kernel
 
     def test_it_burns_on_until_it_is_forced(self, kernel):
-        assert "cannot run JAX" in force(kernel, stuck="loop(1.0).block_until_ready()").stderr
+        assert "uses JAX" in force(kernel, stuck="loop(1.0).block_until_ready()").stdout
         assert kernel.value("float(loop(3.0) + params.sum())") == 9.0
 
     def test_the_variables_are_those_from_before_the_cell(self, kernel):
-        assert "rolled back" in force(kernel, "params = None").stderr
+        assert "as they were before it" in force(kernel, "params = None").stdout
         assert kernel.value("float(loop(3.0) + params.sum())") == 9.0
 
 
@@ -39,7 +39,7 @@ class TestJax:
 def test_polars_restarts_a_kernel_that_has_rolled_back_before(kernel):
     force(kernel)
     kernel.run("import polars as pl; df = pl.DataFrame({'k': [1, 1]}); df.group_by('k').len()")
-    assert "cannot run Polars" in force(kernel).stderr
+    assert "uses Polars" in force(kernel).stdout
     assert kernel.value("df.group_by('k').len()['len'][0]") == 2
     process = kernel.manager.provisioner.process
     kernel.manager.request_shutdown()
@@ -87,7 +87,7 @@ before = numbers(state), describe(), str(jax.tree.flatten_with_path(state)[0])
 @needs("jax")
 def test_jaxs_values_come_back_from_a_reset_as_they_were(kernel):
     kernel.run(JAX)
-    assert "Lost" not in kernel.run("%reset_devices --deep").text
+    assert "Not kept" not in kernel.run("%reset_devices --deep").text
     assert kernel.value(f"split.fetch().tolist(), {LIVE}") == ([0, 1, 2, 3], [])
     kernel.run(
         "child = mp.get_context('fork').Process(target=in_child); child.start(); child.join()"
@@ -226,7 +226,7 @@ class TestTensorFlow:
         assert [seen.first, seen.second] == seen.kernel.value("expected")
 
     def test_a_plain_reset_points_to_the_deep_one(self, seen):
-        assert "--deep" in seen.plain_reset.stdout
+        assert "--deep" in seen.plain_reset.text
 
     def test_a_deep_reset_lets_it_be_set_up_anew(self, seen):
         assert (seen.early_setting.ename, seen.late_setting.status) == ("RuntimeError", "ok")
@@ -274,8 +274,8 @@ class TestTensorFlow:
         )
 
     def test_what_differs_is_named(self, seen):
-        said = seen.deep_reset.stdout
+        said = seen.deep_reset.stderr
         assert "rows (a tf.data pipeline" in said
         assert "noisy (the seeded random ops" in said
-        assert "locked (Keras's own copy" in said
+        assert "locked (copied by Keras" in said
         assert seen.kernel.value("float(locked(np.ones((1, 1)))[0, 0])") == 1

@@ -1,6 +1,5 @@
 """Without a snapshot, a force takes the variables to a fresh interpreter."""
 
-import re
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +8,7 @@ from tests.harness.shared import EACH_IPYKERNEL, shared_kernel
 from tests.harness.stuck import FREES_THE_GIL
 from tests.harness.waiting import is_alive
 
+STEPS = "__import__('nbcancel').get_session().steps"
 BEFORE = """
 import os, random, subprocess, threading, numpy as np, os.path as paths, xml.dom.minidom
 os.mkdir('sub'); os.chdir('sub'); os.environ['CARRIED'] = 'yes'
@@ -37,7 +37,7 @@ def forced(request, tmp_path_factory):
     with shared_kernel(tmp_path_factory, request.param) as kernel:
         (kernel.folder / "other.py").write_text(OTHER_EXTENSION)
         kernel.run("%config NbCancel.snapshot = 'off'\n%load_ext other\n%steps")
-        kernel.run(BEFORE)
+        before = kernel.run(f"{BEFORE}\nprint({STEPS}[-1].id)")
         cell = kernel.start_stuck(f"bound = 1\n{FREES_THE_GIL}")
         queued = kernel.start("ran = True")
         kernel.stop()
@@ -46,6 +46,7 @@ def forced(request, tmp_path_factory):
         yield SimpleNamespace(
             kernel=kernel,
             warning=warning,
+            step=int(before.stdout) + 1,
             cell=cell.wait(),
             queued=queued.wait(),
             after=kernel.run("pass"),
@@ -62,7 +63,11 @@ def test_the_cell_is_cancelled_and_the_one_behind_it_aborted(forced):
 
 
 def test_the_report_says_where_the_cell_was(forced):
-    assert f"It was at line 3: {FREES_THE_GIL}" in forced.cell.stderr
+    assert f"It was stuck in native code at line 3: {FREES_THE_GIL}" in forced.cell.stdout
+
+
+def test_the_report_calls_the_cell_by_its_number(forced):
+    assert forced.cell.stdout.startswith("nbcancel: cell [4] was forced to stop. ")
 
 
 def test_the_warning_and_the_report_name_what_cannot_be_written(forced):
@@ -86,8 +91,7 @@ def test_cells_are_numbered_on(forced):
 
 
 def test_steps_are_numbered_on(forced):
-    abandoned = int(re.search(r"step (\d+)", forced.cell.stderr)[1])
-    assert forced.kernel.value("__import__('nbcancel').get_session().steps[0].id") > abandoned
+    assert forced.kernel.value(f"{STEPS}[0].id") > forced.step
 
 
 def test_what_the_cell_had_bound_is_kept(kernel):

@@ -71,7 +71,7 @@ def test_pools_that_are_not_used_in_between_come_through_several_recoveries(kern
         "with Executor() as finished: pass"
     )
     reports = [recover(kernel, way).report for way in ("crash", "deep", "deep")]
-    assert [report for report in reports if "Lost" in report or "trouble" in report] == []
+    assert [report for report in reports if "Not kept" in report or "trouble" in report] == []
     assert kernel.value("[list(pool.map(abs, [-1])) for pool in pools]") == [[1], [1]]
 
 

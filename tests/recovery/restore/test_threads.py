@@ -70,7 +70,7 @@ def test_a_lock_that_a_cell_holds_stays_held(after):
 
 
 def test_waiting_for_it_raises_until_it_has_been_started_again(after, kernel):
-    assert "Start that again" in after.says_of("jobs")
+    assert "Start that thread again" in after.says_of("jobs")
     kernel.run("(pool := ThreadPoolExecutor()).submit(int).result()")  # an idle worker is no help
     assert kernel.attempt("jobs.put(2); jobs.join()").ename == "DeviceLost"
     kernel.run("start(serve); jobs.join(); jobs.put(3); jobs.join()")
@@ -82,7 +82,7 @@ def test_a_simple_queue_gives_what_it_has_and_then_raises(start_kernel):
     kernel.run(SIMPLE_QUEUES)
     for way in ROLLBACKS:
         kernel.run("start(); ask(1); ask(2); answers.get()\nwhile answers.empty(): pass")
-        assert "Start that again" in recover(kernel, way).says_of("answers")
+        assert "Start that thread again" in recover(kernel, way).says_of("answers")
         assert kernel.value("answers.get(), isinstance(answers, queue.SimpleQueue)") == (-2, True)
         assert kernel.attempt("answers.get()").ename == "DeviceLost"
     assert kernel.value("start(), ask(3), answers.get()")[2] == -3

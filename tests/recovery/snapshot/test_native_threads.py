@@ -35,7 +35,7 @@ def test_threaded_libraries_give_the_same_results_after_rollbacks(start_kernel):
     kernel.run(f"{LIBRARIES}before = {use}")
     for way, during in (("force", "pass"), ("crash", use)):
         after = recover(kernel, way, during)
-        assert "fresh interpreter" not in after.report
+        assert "was restarted" not in after.report
         assert kernel.run(f"assert {use} == before; next(rows);").text == ""
     log = (kernel.folder / "kernel.log").read_text()
     assert [line for line in log.splitlines() if "pipe" in line or "fork" in line] == []
@@ -63,7 +63,7 @@ def test_grpc_is_not_disturbed_by_snapshots_and_works_after_a_crash(kernel):
     kernel.run(GRPC)
     assert [kernel.run("assert call.is_active()").text for _ in range(3)] == [""] * 3
     after = recover(kernel, "crash")
-    assert ("cannot run gRPC" in after.report, bool(after.says_of("channel"))) == (True, True)
+    assert ("uses gRPC" in after.report, bool(after.says_of("channel"))) == (True, True)
     assert kernel.value("next((again := talk())[2])") == b"7"
 
 
@@ -120,12 +120,12 @@ class TestALibraryThatIsNotKnown:
         assert kernel.value("next(rows)") == 0
         kernel.run("%config NbCancel.grace = 0")
         hung = kernel.attempt("%%timeout 1\ntwice(2)")
-        assert "left libpool.so without its threads" in hung.stderr
+        assert "left libpool.so without its threads" in hung.stdout
         assert kernel.value("twice(2)") == 4
 
     def test_it_is_trusted_if_it_ends_its_threads_for_a_fork(self, kernel):
         self.build(kernel, "-DTIDY")
         kernel.run(USE_POOL)
         report = recover(kernel, "crash").report
-        assert ("fresh interpreter" in report, "Not kept" in report) == (False, False)
+        assert ("was restarted" in report, "Not kept" in report) == (False, False)
         assert kernel.value("pool.twice(2)") == 4

@@ -93,7 +93,7 @@ def test_a_cell_is_rolled_back_beside_a_busy_thread(kernel, expression, stuck):
         "log = logging.getLogger('mine'); log.addHandler(logging.FileHandler('mine.log'))"
     )
     keep_busy(kernel, expression)
-    assert "rolled back" in force(kernel, "x = 2", stuck).stderr
+    assert "as they were before it" in force(kernel, "x = 2", stuck).stdout
     assert kernel.value("x, log.warning('free'), int((large @ large)[0, 0])") == (1, None, 300)
 
 
@@ -101,7 +101,7 @@ def test_a_cell_is_rolled_back_beside_a_busy_thread(kernel, expression, stuck):
 def test_a_lock_that_the_busy_thread_held_is_free_afterwards(kernel, use):
     kernel.run(f"{NUMPY}; import numpy.random; file = open(os.devnull, 'wb')")
     keep_busy(kernel, use)
-    assert "rolled back" in force(kernel).stderr
+    assert "as they were before it" in force(kernel).stdout
     kernel.run(f"{use};")
 
 
@@ -125,7 +125,7 @@ def leave_a_thread_importing(kernel):
 @pytest.mark.parametrize("stuck", [HOLDS_THE_GIL, FREES_THE_GIL], ids=["held", "free"])
 def test_a_module_that_a_thread_was_importing_is_whole_afterwards(kernel, stuck):
     leave_a_thread_importing(kernel)
-    assert "another thread was importing slow" in force(kernel, stuck=stuck).stderr
+    assert "another thread was importing slow" in force(kernel, stuck=stuck).stdout
     assert kernel.value("len(data), __import__('slow').whole") == (2**22, True)
 
 

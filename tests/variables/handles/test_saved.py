@@ -60,7 +60,7 @@ def step(kernel, code):
 
 
 def reset(kernel):
-    return kernel.run("%reset_devices").stdout
+    return kernel.run("%reset_devices").text
 
 
 def wait_until_begun(kernel):
@@ -74,8 +74,8 @@ def test_a_reset_keeps_what_it_can_and_names_the_rest_beforehand(notebook):
     lost = "g (cannot pickle 'generator' object)"
     assert notebook.value("session.reset_losses()") == [lost]
     report = reset(notebook)
-    assert "Kept, and loaded again when next used: a, b." in report
-    assert f"Lost with the workers: {lost}." in report
+    assert "and loaded when next used: a, b." in report
+    assert f"Not kept: {lost}." in report
     assert "used: a, b." in reset(notebook)
     assert notebook.value("cpu().residents") == ("a (saved)", "b (saved)")
     assert step(notebook, "b = box['b']; a.step(), b.a is a, b.log is a.log") == "(2, True, True)"
@@ -135,7 +135,7 @@ def test_a_setup_cells_value_is_saved_only_for_another_name(kernel):
     kernel.run(f"%%step --setup\nwith open('on-save', 'w') as f: f.write({STAYS!r})\ndel f; {made}")
     (kernel.folder / "on-save").unlink()
     step(kernel, "a.step(); old = b; old.step()")
-    assert kernel.value("session.reset_losses()") == ["a (its --setup cell makes it anew)"]
+    assert kernel.value("session.reset_losses()") == ["a (its --setup cell makes it again)"]
     reset(kernel)
     assert step(kernel, "a.count, b.count, old.count") == "(0, 0, 1)"
 
@@ -145,7 +145,7 @@ def test_a_busy_worker_is_judged_by_what_is_known(notebook):
     notebook.run(f"%%step --background\na.step()\n{SPINS}")
     wait_until_begun(notebook)
     at_risk, lost = notebook.value("session.reset_losses()")
-    assert at_risk == "a (only if the step in its worker has to be forced)"
+    assert at_risk == "a (only if the work in its worker has to be forced)"
     assert notebook.value("len(session.stop_device_steps()), session.reset_losses()") == (1, [lost])
     reset(notebook)
     assert step(notebook, "a.count") == "1"
@@ -174,7 +174,7 @@ def short_limits(notebook):
 def test_a_reset_ends_whatever_saving_a_value_does(notebook, short_limits, code, lost):
     step(notebook, "bad = Held(touchy=True); good = Held()")
     (notebook.folder / "on-save").write_text(code)
-    assert f"Lost with the workers: {lost}" in reset(notebook)
+    assert f"Not kept: {lost}" in reset(notebook)
     assert notebook.attempt("%%step\nbad.step()").ename == "DeviceLost"
     assert notebook.attempt("%%step\ngood.step()").ename == (
         None if code is SPINS else "DeviceLost"
@@ -187,7 +187,7 @@ def test_a_stop_costs_the_value_that_is_being_saved(notebook):
     cell = notebook.start("%reset_devices")
     wait_until_begun(notebook)
     notebook.stop()
-    assert "Lost with the workers: bad (saving it was stopped)." in cell.wait().text
+    assert "Not kept: bad (saving it was stopped)." in cell.wait().text
     assert step(notebook, "good.step()") == "1"
 
 
@@ -234,7 +234,7 @@ def test_a_value_that_the_kernel_has_no_room_for_is_named(kernel):
             step(kernel, "big.data = np.ones(250_000_000, np.uint8)")
             lost = "big (there is not enough memory to keep it)"
             assert kernel.value("session.reset_losses()") == [lost]
-            assert f"Lost with the workers: {lost}." in reset(kernel)
+            assert f"Not kept: {lost}." in reset(kernel)
             assert step(kernel, "small.step()") == "1"
         finally:
             kernel.close()
@@ -245,7 +245,7 @@ def test_a_full_reset_keeps_residents_and_their_links_and_names_the_rest(kernel)
     kernel.run(TRAINER)
     step(kernel, "box = {'g': (n for n in [1]), 't': t, 'n': 1}")
     asked = kernel.attempt("%reset_devices --deep", allow_stdin=False).stdout
-    assert "cannot keep: box (cannot pickle 'generator' object)." in asked
+    assert "would lose: box (cannot pickle 'generator' object)." in asked
     assert "saved" not in kernel.value("str(nbcancel.get_session().devices)")
     assert step(kernel, "t.step(), next(box['g'])") == "(1, 1)"
     kernel.run("w[1] = 10; options['step'] = 2")

@@ -70,9 +70,9 @@ def test_a_generated_notebook(start_kernel, seed):
         cell = "\n".join(lines)
         stock.run(cell)
         told = ours.run(choose.choice(["", "%%step\n"]) + cell).stderr
-        assert told == "" or "is ready" in told
+        assert told == ""
         if number in recoveries:
-            assert "Lost" not in recoveries[number](ours).text
+            assert "Not kept" not in recoveries[number](ours).text
     expected = outcome(stock, END)
     assert expected.startswith("([")
     assert outcome(ours, END, choose.choice(["", "%%step\n"])) == expected

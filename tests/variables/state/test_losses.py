@@ -33,7 +33,7 @@ def finish_unseen(kernel, code):
     kernel.run("%steps\nimport nbcancel")
     kernel.run(f"%%step --background --name unseen\n{GATE}{code}")
     kernel.run(
-        "[step] = [step for step in nbcancel.get_session().steps if step.name == 'unseen']\n"
+        "[step] = [step for step in nbcancel.get_session().steps if step.is_background]\n"
         "step.add_done_callback(lambda _: open('finished', 'w').close()); del step"
     )
     (kernel.folder / "go").touch()
@@ -90,7 +90,7 @@ def test_texts_that_do_not_fit_twice_are_refused_by_name(start_kernel, texts):
         step = kernel.attempt("%%step\nlen(texts)")
         assert (step.ename, "'texts'" in step.evalue) == ("MemoryError", True)
         reset = kernel.attempt("%reset_devices --deep --yes")
-        assert "not enough memory to move texts" in reset.stderr
+        assert "not enough memory to save texts" in reset.stderr
         forced = abandon(kernel, "import json; len(texts)")
         assert "Could not be saved from it: texts" in forced.stderr
         assert kernel.value("len(texts) == size")
@@ -101,7 +101,7 @@ def abandon(kernel, before):
     cell = kernel.start_stuck(f"{before}\nsum(range(10**12))", stop_on_error=False)
     kernel.stop()
     kernel.stop_again()
-    assert "has been abandoned" in cell.wait().stderr
+    assert "was stuck in native code" in cell.wait().stdout
     return cell
 
 
@@ -111,7 +111,7 @@ def test_salvage_has_the_cells_imports_and_lists_what_timed_out(kernel):
     cell = abandon(kernel, "import xml.dom.minidom, wave as sound; slow.n = 2")
     assert "Could not be saved from it: slow" in cell.stderr
     (kernel.folder / "slow packing").unlink()
-    kernel.run(cell.stderr[cell.stderr.index("import nbcancel") :].splitlines()[0])
+    kernel.run(cell.stdout[cell.stdout.index("import nbcancel") :].splitlines()[0])
     assert kernel.value("xml.dom.minidom.__name__, sound.__name__") == ("xml.dom.minidom", "wave")
 
 
@@ -148,7 +148,7 @@ def test_a_deep_reset_asks_before_it_loses_what_would_not_load(kernel):
     )
     asked = kernel.attempt("%reset_devices --deep", allow_stdin=False).stdout
     assert "thing (ModuleNotFoundError" in asked
-    assert "crashes (loading it ends the interpreter)" in asked
+    assert "crashes (loading it crashes Python)" in asked
     assert kernel.value("type(thing).__name__") == "Thing"
     kernel.answers.append("y")
     kernel.run("%reset_devices --deep")
@@ -214,7 +214,7 @@ def test_only_the_kernel_runs_the_users_signal_handler(kernel):
         pytest.fail("there is no snapshot")
     kernel.stop()
     kernel.stop_again()
-    assert "rolled back" in cell.wait().stderr
+    assert "as they were before it" in cell.wait().stdout
     deep_reset(kernel)
     kernel.run("epoch = 5; signal.raise_signal(signal.SIGTERM)")
     assert (kernel.folder / "saved").read_text() == "5 "

@@ -13,7 +13,7 @@ def test_a_value_in_a_module_that_cannot_be_pickled_is_named_once(kernel):
     assert "the notebook's mine.ROWS" in kernel.run("%%step\nmine").stderr
     assert kernel.run("%%step\nnext(mine.ROWS)").stderr == ""
     assert kernel.value("next(mine.ROWS)") == 1
-    assert "mine.ROWS (was <generator" in deep_reset(kernel).stdout
+    assert "mine.ROWS (was <generator" in deep_reset(kernel).stderr
 
 
 def test_a_connection_that_a_step_opens_in_a_module_stays_there_and_is_reused(kernel):
@@ -33,7 +33,7 @@ def test_a_change_that_may_not_be_a_setting_is_named_with_both_values(kernel):
     write_files(kernel.folder, {"site-packages/vendor.py": source})
     kernel.run(f"{USE_SITE}\nimport vendor; vendor.enable()")
     assert "vendor._on (was True, now False)" in kernel.run("%%step\nvendor").stderr
-    assert "vendor._on (was True, now False)" in deep_reset(kernel).stdout
+    assert "vendor._on (was True, now False)" in deep_reset(kernel).stderr
 
 
 def test_a_colour_map_and_a_font_that_a_cell_registered_are_named(kernel):
@@ -43,7 +43,7 @@ def test_a_colour_map_and_a_font_that_a_cell_registered_are_named(kernel):
         "mpl.colormaps.register(mpl.colormaps['gray'], name='mine')\n"
         "font_manager.fontManager.addfont(font_manager.findfont('DejaVu Sans'))"
     )
-    report = deep_reset(kernel).stdout
+    report = deep_reset(kernel).stderr
     assert "matplotlib.colormaps.register (registered a colour map" in report
     assert "fontManager.addfont (added a font" in report
 
@@ -74,7 +74,7 @@ def test_a_package_that_changed_on_disk_is_not_mixed_with_its_old_self(kernel):
     for use in ("vendor.__version__", "user"):
         assert "vendor (was 1) changed on disk" in kernel.attempt(f"%%step\n{use}").evalue
     assert kernel.run("%%step\nnumpy.ones(1).size").result == "1"
-    assert "version that is on disk: vendor (was 1)" in deep_reset(kernel).stdout
+    assert "version that is on disk: vendor (was 1)" in deep_reset(kernel).stderr
     assert kernel.run("%%step\nvendor.__version__").result == "'2.0'"
 
 
@@ -98,7 +98,7 @@ def test_restoring_settings_starts_no_runtime(kernel):
         "keras.utils.set_random_seed(1); keras.random.normal([1]); pl.set_random_seed(0)\n"
         "keras.mixed_precision.set_global_policy('mixed_float16'); pl.Config(tbl_rows=2)"
     )
-    assert "polars.set_random_seed (seeded, now unseeded" in deep_reset(kernel).stdout
+    assert "polars.set_random_seed (seeded, now unseeded" in deep_reset(kernel).stderr
     assert kernel.value(
         "jax.config.jax_enable_x64, keras.config.dtype_policy().name, pl.__name__, "
         "nbcancel.get_session().devices[0].runtimes"

@@ -9,7 +9,7 @@ def force(kernel, stuck):
     cell = kernel.start_stuck(stuck, stop_on_error=False)
     kernel.stop()
     kernel.stop_again()
-    assert "moved to a fresh interpreter" in cell.wait().stderr
+    assert "Python was restarted" in cell.wait().stdout
     return cell
 
 

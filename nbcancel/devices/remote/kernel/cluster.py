@@ -14,7 +14,7 @@ from nbcancel.devices.remote.target import Target
 from nbcancel.steps import BaseSession, Step
 
 from .connection import Connection, Site
-from .remote_device import RemoteDevice
+from .remote_device import RemoteDevice, describe_variables
 from .workload import Survey
 
 _CONNECT_SECONDS = 60
@@ -67,7 +67,7 @@ class Cluster(Participant):
             self.close("connecting failed")
             raise
         if old:
-            old.close(f"{self.name} was connected anew, to {self.target.address}")
+            old.close(f"{self.name} was connected again, to {self.target.address}")
         self.session.notify()
 
     def unregister(self) -> None:
@@ -89,8 +89,8 @@ class Cluster(Participant):
             if connection.loss == "lease" and self._told is not connection:
                 self._told = connection
                 raise DeviceLost(
-                    f"{self.name} was lost, with all that lived there, because {connection.lost}. "
-                    "Your notebook's variables are unchanged. The next step gets a fresh context."
+                    f"{self.name} was lost, with all that ran there, because {connection.lost}. "
+                    f"{describe_variables(connection)} The cluster reconnects when next used."
                 )
             self._reconnect(connection, release_old=True)
         elif step and connection.is_silent:

@@ -132,7 +132,9 @@ class Connection:
             if self._released_for:
                 self._on_lost("release", self._released_for)
             elif self.lost is None:
-                words = filter(None, ["its relay process ended", last_line(log)])
+                words = filter(
+                    None, ["the process that talks to the cluster ended", last_line(log)]
+                )
                 self._on_lost("outage", ": ".join(words))
         atexit.unregister(self.release)
         self._outbox.put(None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import sys
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -19,6 +20,8 @@ from nbcancel.devices.client.worker_client import Ending, Worker, WorkerGone
 from nbcancel.devices.client.worker_device import WorkerDevice
 from nbcancel.devices.remote.notebook_environment import capture_environment, follow_environment
 from nbcancel.steps import BaseSession, DeviceStatus, Holder, Job, Step
+from nbcancel.steps.report import lost_with
+from nbcancel.variables.handles import handle
 
 from .connection import Connection, RemoteContext, Site
 from .growing import GrowingMap, GrowingPool
@@ -68,6 +71,12 @@ class RemoteWorker(Worker):
         if self.process.context:
             self.owner.cluster.count_as_told(self.process.context.connection)
 
+    def describe_variables(self, state: str = "kept") -> str:
+        """If the whole cluster is lost, so is what its other workers held."""
+        if (context := self.process.context) and context.connection.lost:
+            return describe_variables(context.connection, state, self.losses)
+        return super().describe_variables(state)
+
     def exchange(self, job: Job, call: Any, threads: int | None, entry: Any = None) -> Ending:
         if not self._hold_site(job):
             return Ending()
@@ -89,6 +98,18 @@ class RemoteWorker(Worker):
         if self.process.is_gone:
             raise WorkerGone(had_job=False)
         return True
+
+
+def describe_variables(
+    connection: Connection, state: str = "kept", also_lost: Iterable[str] = ()
+) -> str:
+    """What the loss of the connection has done to them, and what to do about that."""
+    names = set(also_lost)
+    for target in map(handle.target_of, handle.all_handles()):
+        context = isinstance(worker := target.holder, RemoteWorker) and worker.process.context
+        if context and context.connection is connection:
+            names.add(target.resident.name)
+    return lost_with("on the cluster", sorted(names), state)
 
 
 class RemoteDevice(WorkerDevice):
@@ -118,7 +139,7 @@ class RemoteDevice(WorkerDevice):
         self.session.check_open()
         self.cluster.ensure_connected(job.step)
         if self._lacks_site() and not self._why_unusable():
-            job.step.note(
+            job.step.mention(
                 f"{self.name} has no Dask worker; {job.step.title} waits for one to join."
             )
         if job.items is None or not job.foreground:

@@ -152,7 +152,7 @@ class RemoteProcess(WorkerProcess):
         debug("giving up worker %s: step %d is forced, and nothing answers", self.pid, step.id)
         step.note(
             f"{step.device} does not answer, so {step.title} may still be running there. Its "
-            "worker is ended as soon as the cluster hears of this, or when the lease runs out."
+            "worker is ended as soon as the cluster hears of this, or when the keep-alive runs out."
         )
         self._on_lost("it was given up")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from typing import cast
 
 from nbcancel._util import format_duration
 from nbcancel.devices.wire.protocol import StepProxy
@@ -39,7 +40,7 @@ class Waits:
         if self._noted[0] != step.id or seconds >= 2 * self._noted[1]:
             self._noted = step.id, seconds
             shown = step.caller if isinstance(step, StepProxy) else None  # a chunk's map
-            (shown or step).note(
+            cast(Step, shown or step).mention(
                 f"{step.title} has waited {format_duration(seconds)} for a Dask worker. The "
                 "cluster has been asked for one, so it waits until that comes or you stop it."
             )

@@ -106,7 +106,7 @@ def _file(packer: BasePacker, file: Any) -> Reduced:
         if file is getattr(sys, name):
             return getattr, (sys, name)
     if not file.closed:
-        raise pickle.PicklingError(f"cannot pickle an open file ({getattr(file, 'name', file)})")
+        raise pickle.PicklingError(f"an open file cannot be copied ({getattr(file, 'name', file)})")
     # What `with open(...) as file` leaves behind.
     is_text = isinstance(file, io.TextIOBase)
     return _closed_file, (getattr(file, "name", None), getattr(file, "mode", "r"), is_text)

@@ -30,7 +30,7 @@ _REDUCERS: dict[str, Callable[[FrameworkPacker, Any], Any]] = {
 
 _PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__"}
 _PICKLING |= {"__getnewargs_ex__"}
-_BY_KERAS = "Keras's own copy, without what it shared with other variables or has no config for"
+_BY_KERAS = "copied by Keras, without what it shared with other variables or has no config for"
 
 
 class WholePacker(FrameworkPacker):
@@ -66,7 +66,7 @@ class WholePacker(FrameworkPacker):
                 return reduced
         if runtime and self.as_host:
             if (data := runtimes.to_host(value)) is NotImplemented:
-                raise HoldsRuntime(f"it holds {runtime.name}'s runtime")
+                raise HoldsRuntime(f"it is tied to {runtime.name}")
             return same, (data,)
         is_model = runtime and hasattr(value, "get_weights")  # its pickling reads them by itself
         if is_model and (why := gpu_values.trouble()):

@@ -66,7 +66,7 @@ def _reduce_tensor(packer: FrameworkPacker, value: Any) -> Reduced:
             return Lost, ("part of a graph",)
         raise pickle.PicklingError("it is part of a graph, or is distributed")
     if value.dtype in (tf.resource, tf.variant):
-        raise pickle.PicklingError("it holds a resource of TensorFlow's runtime")
+        raise pickle.PicklingError("it holds a TensorFlow resource")
     packer.holds_runtime = True
     if value.dtype == tf.string or not value.shape.is_fully_defined():
         data: Reduced = same, (_read(value),)
