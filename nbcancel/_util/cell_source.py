@@ -1,4 +1,4 @@
-"""Turns the line numbers of a cell's compiled code into places in the cell as the user sees it."""
+"""A cell as the user sees it: its name, and where the lines of its compiled code are."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ import re
 from types import CodeType
 
 _LONGEST_QUOTE = 200
+_NAME_LENGTH = 60
+_IMPORTS = re.compile(
+    r"^(%load_ext|(from \S+ )?import) (\([^)]*\)|[\w., *]+)( *#.*)?$", re.MULTILINE
+)
 _CONTINUED_COMMAND = re.compile(r"\s*([\w, ]+=\s*)?[!%].*\\\s*")
 
 
@@ -63,3 +67,12 @@ def magics_body(statement: CodeType) -> str | None:
     if statement.co_names[-2:] != ("get_ipython", "run_cell_magic"):
         return None
     return next((text for text in reversed(statement.co_consts) if type(text) is str), None)
+
+
+def name_of(raw_cell: str) -> str:
+    """Its first line that says something: many cells begin with the same imports."""
+    lines = [line.strip() for line in raw_cell[:2000].splitlines()]
+    code = [line for line in lines if line and not line.startswith(("#", "%%"))]
+    telling = _IMPORTS.sub("", "\n".join(code)).split("\n")
+    name = next(filter(None, (*telling, *code, *lines)), "cell")
+    return name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…"

@@ -120,7 +120,7 @@ class CellJob:
         return (
             f"Your {list_names(sorted(names))} {were} not replaced: {they} changed while "
             f"{self.step.title} was running, so that cell's {values} {were} set aside. "
-            + self.step.how_to_take("withheld")
+            "Run %take to see the cell's values and choose."
         )
 
     def _is_ipythons_own(self, name: str) -> bool:

@@ -248,7 +248,7 @@ class NbCancelMagics(Magics):
         except ValueError as error:
             raise UsageError(str(error)) from None
         self._worker_cells.bring_in_results()
-        print(report)
+        report.in_words().show()
 
 
 def _find(

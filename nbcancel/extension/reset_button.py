@@ -149,7 +149,8 @@ class _Reset:
 
         def reset_devices() -> Any:
             step: Any = current_step()
-            step.outlet, step.name, step.is_users_work = transcript, "Reset devices", False
+            step.outlet, step.name = transcript, "reset devices"
+            step.mark_as_ours("the reset")
             return self._session.reset_devices(*self._names)
 
         self._dialog.tell("Resetting…")

@@ -22,7 +22,7 @@ from typing import Any, Protocol, TypeVar
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from nbcancel._util import Patches, on_main_thread
-from nbcancel._util.cell_source import magics_body
+from nbcancel._util.cell_source import magics_body, name_of
 from nbcancel.cancel import BlockScope, Cancelled, describe_reason, frames, tasks
 from nbcancel.steps import FORCE_ADVICE, BaseSession, Step, current_step, front_end, is_query
 
@@ -32,14 +32,10 @@ from .output.pacing import Pace
 from .stops import StopListener
 
 _T = TypeVar("_T")
-_NAME_LENGTH = 60
 _RUNS_IN_A_WORKER = re.compile(r"\s*+(#.*\s*+)*+%%step(?!.*kernel)")
 # A statement that changes the default deadline must not be subject to it, however short that is.
 _SETS_THE_DEADLINE = re.compile(
     r"%%timeout|%%step.*--timeout|%config\s+NbCancel|%(un|re)load_ext\s+nbcancel"
-)
-_IMPORTS = re.compile(
-    r"^(%load_ext|(from \S+ )?import) (\([^)]*\)|[\w., *]+)( *#.*)?$", re.MULTILINE
 )
 
 #: Each is called with a statement that is about to run, its globals, and whether it is a front
@@ -170,7 +166,7 @@ class CellSteps:
         """Do work of ours on the main thread, as a step that Stop and a deadline can reach."""
         session = self._session()
         step = session.open_step(Step, name, "kernel", seconds, foreground=True)
-        step.is_users_work = False
+        step.mark_as_ours()
         step.skip_advice()  # a second Stop would do no more than the first
         step.mark_started()
         scope = BlockScope(step.manager, step)
@@ -201,7 +197,7 @@ class CellSteps:
         query = bool(kwargs.get("silent")) or self.is_query(raw_cell)
         default = None if query else session.default_timeout
         waits = bool(default and _SETS_THE_DEADLINE.search(raw_cell))
-        name, seconds = _name(raw_cell), None if waits else default
+        name, seconds = name_of(raw_cell), None if waits else default
         step = session.open_step(Step, name, "kernel", seconds, foreground=True, is_query=query)
         step.is_cell, step.cell_number = True, number
         self._pace.renew()
@@ -392,12 +388,3 @@ def _sets_the_deadline(statement: CodeType) -> bool:
     sign = {"run_line_magic": "%", "run_cell_magic": "%%"}.get("".join(statement.co_names[-1:]))
     name, line = [*(text for text in statement.co_consts if type(text) is str), "", ""][:2]
     return bool(sign and _SETS_THE_DEADLINE.match(f"{sign}{name} {line}"))
-
-
-def _name(raw_cell: str) -> str:
-    """Its first line that says something: many cells begin with the same imports."""
-    lines = [line.strip() for line in raw_cell[:2000].splitlines()]
-    code = [line for line in lines if line and not line.startswith(("#", "%%"))]
-    telling = _IMPORTS.sub("", "\n".join(code)).split("\n")
-    name = next(filter(None, (*telling, *code, *lines)), "cell")
-    return name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…"

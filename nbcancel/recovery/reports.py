@@ -142,7 +142,7 @@ def after_rollback(
 ) -> Report:
     report = _after_force(step.title, AS_BEFORE, place or order.place, losses)
     if step.salvaged:
-        how = step.how_to_take("salvaged")
+        how = "Run %take to see those and choose."
         report.details += [f"Saved from it, but perhaps half done: {listed(step.salvaged)}. {how}"]
     if unsalvaged:
         report.warnings.append(f"Could not be saved from it: {listed(unsalvaged)}.")

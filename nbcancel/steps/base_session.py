@@ -336,7 +336,7 @@ class BaseSession(Participant):
         """The unfinished steps, oldest first, and the user's that ended last, newest first."""
         with self._lock:
             history = reversed(self._history.values())
-            listed = (step for step in history if step.is_users_work or step.state != "done")
+            listed = (step for step in history if step.is_users_work)
             ended = itertools.islice(listed, most_ended)
             return [step for step in self._active.values() if not step.is_query], list(ended)
 

@@ -30,6 +30,7 @@ from nbcancel.cancel import (
 from .activity import Activity, of_scope
 from .countdown import Countdown
 from .front_end import front_end
+from .naming import StepNames
 from .outlet import Outlet, Stream
 
 State = Literal[
@@ -41,18 +42,11 @@ class Advice(str):
     """A note that held only while its step was being stopped."""
 
 
-class StepLifecycle(concurrent.futures.Future[Any]):
+class StepLifecycle(StepNames, concurrent.futures.Future[Any]):
     """The inside of a ``Step``. Whoever runs one calls ``mark_started`` and then ``conclude``."""
 
     is_background = False
     is_cell = False
-    #: The number that the notebook shows beside its cell, and whether ``--name`` has named that.
-    cell_number: int | None = None
-    is_named = False
-    #: False for what only serves other steps, such as a worker's start. It is listed if it fails.
-    is_users_work = True
-    #: Whether it is, or works for, a front end's own query. That is not listed, and says nothing.
-    is_query = False
     #: Whether it is a cell that can be forced out of native code in the kernel.
     is_guarded = False
     #: Whether its own thread in this process has got the cancel, once that is known.
@@ -135,24 +129,6 @@ class StepLifecycle(concurrent.futures.Future[Any]):
         if self._started is None:
             return 0.0
         return (self._ended or time.monotonic()) - self._started
-
-    @property
-    def title(self) -> str:
-        """What messages call it. Only a call made through a session goes by its id."""
-        if self.is_query:
-            return "a query of the front end"
-        has_name = self.is_named or self.cell_number is None
-        return f'{self.label} ("{self.name}")' if has_name else self.label
-
-    @property
-    def magic_id(self) -> str:
-        """What ``%cancel`` and the like know it by. Unlike a name, no later cell can take it."""
-        return str(self.id) if self.cell_number is None else f"[{self.cell_number}]"
-
-    @property
-    def label(self) -> str:
-        """Its title without a name."""
-        return f"step {self.id}" if self.cell_number is None else f"cell [{self.cell_number}]"
 
     @property
     def is_shielded(self) -> bool:
@@ -249,11 +225,6 @@ class StepLifecycle(concurrent.futures.Future[Any]):
 
     def _outlet_now(self) -> Outlet:
         return ((self.manager.is_cancelled and self.waiter) or self).outlet
-
-    def how_to_take(self, values: str) -> str:
-        """A sentence about its ``salvaged`` or ``withheld`` values. The magic in it only lists."""
-        which = "saved" if values == "salvaged" else "cell's"
-        return f"Run %take to see the {which} values and choose."
 
     def announce(self, activity: Activity) -> None:
         """In a worker, say what comes next: native code may leave no later chance."""

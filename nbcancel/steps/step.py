@@ -27,8 +27,6 @@ class Step(StepLifecycle):
 
     #: Whether a wait has told the user how it ended.
     was_read = False
-    #: What messages call a step that nbcancel has made for itself, whose id the user never saw.
-    purpose = ""
     _original: weakref.ref[Step] | None = None
 
     def cancel(self, force: bool = False) -> bool:
@@ -69,10 +67,6 @@ class Step(StepLifecycle):
 
     def __repr__(self) -> str:
         return f"<Step {self.id} {self.name!r} on {self.device}: {self.state}>"
-
-    @property
-    def title(self) -> str:
-        return self.purpose or super().title
 
     def report(self, report: Report) -> None:
         """As ``note``, with each part in its own colour."""

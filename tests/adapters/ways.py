@@ -127,4 +127,4 @@ def cancel(way, session, fn, clean_up=None, is_stuck=None):
     work = Work(fn, clean_up, is_stuck)
     step = way(session, work)
     work.check(f"{way.__name__}: {step.notes}")
-    return " ".join(note for note in step.notes if "has not stopped yet" not in note)
+    return " ".join(note for note in step.notes if "did not stop at once" not in note)

@@ -101,11 +101,11 @@ def a_full_reset_waits_for_the_cell_and_the_views_go_on(book):
     book.start(SPIN)
     expect(book.button("Cancel", SPIN)).to_be_visible()
     book.button("Reset devices", VIEW).dblclick()
-    expect(book.output(OTHER_VIEW)).to_contain_text("A reset would restart: Polars in the kernel")
+    expect(book.output(OTHER_VIEW)).to_contain_text("would restart: Polars in the kernel")
     book.button("Confirm reset", VIEW).click()
     expect(book.button("Call off reset", VIEW)).to_be_visible()
     book.button("Cancel", SPIN).click()
-    expect(book.output(VIEW)).to_contain_text("It would lose: bar")
+    expect(book.output(VIEW)).to_contain_text("A reset would lose: bar")
     book.button("Confirm reset", OTHER_VIEW).click()
     for view in (VIEW, OTHER_VIEW):
         expect(book.output(view)).to_contain_text("Polars will start afresh")

@@ -29,7 +29,7 @@ def test_run_all_with_a_stuck_plain_cell(tmp_path):
         for _ in range(2):
             lab.page.wait_for_timeout(700)  # or the two presses would count as one
             lab.stop()
-        expect(lab.output(STUCK)).to_contain_text("rolled back")
+        expect(lab.output(STUCK)).to_contain_text("as they were before it")
         expect(readout).to_have_text("7")
         lab.wait_for_kernel()
         expect(lab.cell(QUEUED).locator(".jp-InputPrompt")).to_have_text("[ ]:")
@@ -39,7 +39,7 @@ def test_run_all_with_a_stuck_plain_cell(tmp_path):
         expect(lab.output(SLIDER)).to_contain_text("new words")
 
         lab.run(DEEP)
-        expect(lab.output(DEEP)).to_contain_text("moved to a fresh interpreter")
+        expect(lab.output(DEEP)).to_contain_text("Python was restarted")
         lab.output(SLIDER).get_by_role("slider").press("ArrowRight")
         expect(lab.output(SLIDER)).to_contain_text("saw 8")
         lab.start(LAST)

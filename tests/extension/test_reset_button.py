@@ -65,7 +65,7 @@ class TestAResetThatDoesNotHappen:
         cell, gate = start_gated(kernel)
         kernel.click("Reset devices")
         confirm = question(kernel, "would restart")
-        kernel.click("Keep")
+        kernel.click("Do not reset")
         kernel.send_comm(confirm, CLICK)
         gate.touch()
         cell.wait()

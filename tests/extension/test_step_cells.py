@@ -171,7 +171,7 @@ def test_native_code_ends_at_the_second_stop(each_kernel):
     cell = kernel.start(f"%%step\ndata.append(2)\n{BEGAN}sum(range(10**12))", stop_on_error=False)
     cell.wait_for("began")
     kernel.stop()
-    cell.wait_for("has not stopped")
+    cell.wait_for_advice()
     kernel.stop_again()
     assert cell.wait().ename == "Cancelled"
     wait_until_gone(kernel.value("worker"))
@@ -222,7 +222,7 @@ def test_a_background_step_overwrites_nothing_newer(kernel):
     assert "answer" in waiting.stderr
     withheld = f"__import__('nbcancel').get_session().step({step}).withheld"
     assert kernel.value(f"answer, other, {withheld}") == ("new", 1, {"answer": "old"})
-    kernel.run(re.search(r"import nbcancel; .*", waiting.stderr)[0])
+    kernel.run("%take answer")
     assert kernel.value("answer") == "old"
 
 
@@ -232,7 +232,7 @@ def test_a_comprehensions_frame_shows_its_line(shared):
 
 
 def test_a_background_step_cannot_ask_for_input(shared):
-    shared.run("%%step --background\ninput()").wait_for("does not work in a background step")
+    shared.run("%%step --background\ninput()").wait_for("does not work in a background cell")
     assert shared.attempt("%wait").ename == "StdinNotImplementedError"
 
 

@@ -72,6 +72,11 @@ class Cell:
     def text(self):
         return self.stdout + self.stderr
 
+    @property
+    def all_displays(self):
+        """Also our own, but not their updates."""
+        return [each["content"] for each in self.all_messages if each["msg_type"] == "display_data"]
+
     def _advice(self):
         for message in self.all_messages:
             name = message["content"].get("transient", {}).get("display_id", "")

@@ -64,7 +64,7 @@ def recover(kernel, way, during="pass"):
     else:
         cell = kernel.start_stuck(f"{during}\n{HOLDS_THE_GIL}", stop_on_error=False)
         kernel.stop()
-        warning = cell.wait_for("As things stand").stderr
+        warning = cell.wait_for_advice("Forcing it now").advice
         kernel.stop_again()
         assert cell.wait().ename == "Cancelled", cell.traceback
         report = report_of(cell)

@@ -39,7 +39,7 @@ class Restarts:
         cell = shared.start_stuck(f"half_way = 1\n{FREES_THE_GIL}", stop_on_error=False)
         queued = [shared.start(f"print('queued', {n}, big[{n}])") for n in (1, 2)]
         shared.stop()
-        cell.wait_for("As things stand")
+        cell.wait_for_advice("Forcing it now")
         shared.stop_again()
         return cell.wait(), [each.wait() for each in queued]
 
@@ -56,7 +56,7 @@ class Restarts:
 
     def test_what_it_loses_is_named_before_and_after(self, forced):
         after = report_of(forced[0])
-        before = forced[0].stderr.rpartition("Not kept: numbers")[0]
+        before = forced[0].all_advice
         assert "Not kept: numbers (" in before
         assert "Not kept: numbers (" in after
 

@@ -69,7 +69,7 @@ def test_spyders_stop_is_a_message_which_forces_with_the_gil_held(kernel):
     call = {"spyder_msg_type": "remote_call", "content": {"call_name": "raise_interrupt_signal"}}
     cell = kernel.start_stuck(HOLDS_THE_GIL, stop_on_error=False)
     send(kernel.client.control_channel, kernel, "comm_msg", data=call)
-    cell.wait_for("Press Stop again")
+    cell.wait_for_advice("press Stop again")
     send(kernel.client.control_channel, kernel, "comm_msg", data=call)
     assert "as they were before it" in cell.wait().stdout
 

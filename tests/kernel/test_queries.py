@@ -46,7 +46,7 @@ def test_news_of_a_background_step_waits_for_the_users_cell(kernel):
     kernel.run("x = 2; (step,) = session.other_steps()")
     assert kernel.run("open('go', 'w').close(); step.result()", **QUERY).stderr == ""
     assert kernel.run("1", **QUERY).stderr == ""
-    assert "withheld" in kernel.run("1").stderr
+    assert "%take" in kernel.run("1").stderr
 
 
 def test_a_cell_that_a_widget_runs_is_the_users(kernel):

@@ -25,7 +25,7 @@ def forced(request, tmp_path_factory):
         started = "print(subprocess.Popen(['sleep', '601']).pid)"
         cell = kernel.start_stuck(f"{started}\n{FREES_THE_GIL}", stop_on_error=False)
         kernel.click("Cancel", of="601")
-        cell.wait_for("variables go back to how they were")
+        cell.wait_for_advice("go back to how they were")
         kernel.click("Force stop")
         yield cell.wait()
 

@@ -78,7 +78,7 @@ def test_the_second_stop_forces(each_kernel, code):
     each_kernel.run("import asyncio, signal, time")
     cell = each_kernel.start(code, stop_on_error=False).wait_for("began")
     each_kernel.stop()
-    cell.wait_for("Press Stop again")
+    cell.wait_for_advice("press Stop again")
     assert not cell.ended
     each_kernel.stop_again()
     assert cell.wait().ename == "Cancelled"
@@ -116,7 +116,7 @@ with nbcancel.shield():
     time.sleep(0.2); print('held', flush=True); time.sleep(600)"""
     cell = kernel.start(code).wait_for("began")
     kernel.stop()
-    cell.wait_for("third Stop")
+    cell.wait_for_advice("Stop a third time")
     kernel.stop_again()
     cell.wait_for("held")
     kernel.stop_again()

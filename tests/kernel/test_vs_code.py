@@ -30,21 +30,22 @@ def stopped_once(kernel, code):
     cell = kernel.start_stuck(code)
     kernel.stop()
     assert cell.wait().ename == "Cancelled", cell.traceback
-    assert not re.search("Stop again|(second|third) Stop", cell.stderr)
+    assert not re.search("Stop again|second Stop|third time", cell.all_advice + cell.text)
     return cell
 
 
 @pytest.mark.parametrize("stuck", [HOLDS_THE_GIL, FREES_THE_GIL], ids=["held", "free"])
 def test_one_stop_forces_native_code(kernel, stuck):
     cell = stopped_once(kernel, f"lost = 1\n{stuck}")
-    assert re.search(r"(?s)will be forced in \d s.*forcing it in 1 s\r", cell.stderr)
+    assert "will be forced" in cell.all_advice and "forcing it in 1 s\r" in cell.stderr
     assert "as they were before it" in cell.stdout
     assert not kernel.value("'lost' in dir()")
 
 
 def test_it_does_in_a_worker(kernel):
     cell = stopped_once(kernel, f"%%step\n{HOLDS_THE_GIL}")
-    assert re.search(r"(?s)will be forced in \d s.*ends the cpu worker.*forcing it", cell.stderr)
+    assert re.search("ends the cpu worker.*will be forced", cell.all_advice)
+    assert "forcing it" in cell.stderr
 
 
 def test_the_cell_that_waits_for_a_background_step_has_the_countdown(kernel):
@@ -54,7 +55,7 @@ def test_the_cell_that_waits_for_a_background_step_has_the_countdown(kernel):
     cell = kernel.start("%wait behind")
     kernel.wait_for_widgets("%wait behind")
     kernel.stop()
-    assert re.search(r"(?s)will be forced in \d s.*forcing it", cell.wait().stderr)
+    assert "will be forced" in cell.wait().all_advice and "forcing it" in cell.stderr
 
 
 def test_it_does_if_the_cells_own_handler_cannot_run(kernel):
@@ -77,8 +78,9 @@ def test_a_cell_that_has_responded_is_not_forced(kernel, code):
     cell = kernel.start(code.replace("began()", "print('began', flush=True)")).wait_for("began")
     kernel.stop()
     assert (cell.wait().ename, cell.stdout) == ("Cancelled", "began\ndone\n")
-    assert "Force stop" in cell.stderr
-    assert not re.search("will be forced|forcing it|was forced|Stop again|third Stop", cell.text)
+    assert "Force stop" in cell.all_advice
+    told = cell.all_advice + cell.text
+    assert not re.search("will be forced|forcing it|was forced|Stop again|third time", told)
 
 
 @pytest.mark.parametrize("stuck", [HOLDS_THE_GIL, FREES_THE_GIL], ids=["held", "free"])

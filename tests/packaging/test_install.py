@@ -52,7 +52,7 @@ def check_the_main_job(python, start_kernel, monkeypatch):
 
         stuck = kernel.start_stuck("%%step\ntotal = None\nsum(range(10**12))")
         kernel.stop()
-        stuck.wait_for("has not stopped yet")
+        stuck.wait_for_advice()
         kernel.stop_again()
         assert stuck.wait().ename == "Cancelled"
         wait_until_gone(kernel.value("worker"))

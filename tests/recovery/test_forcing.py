@@ -63,4 +63,4 @@ def test_where_there_is_no_recovery_a_stuck_cell_is_pointed_to_step(start_kernel
     kernel.run("%load_ext nbcancel")
     cell = kernel.start_stuck(FREES_THE_GIL)
     kernel.stop()
-    cell.wait_for("under %%step it always can")
+    cell.wait_for_advice("under %%step it always can")

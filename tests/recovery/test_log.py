@@ -66,7 +66,7 @@ def log(tmp_path_factory):
         with Episode(kernel) as forced_step:
             cell = kernel.start_stuck(f"%%step\n{FIRST_LINE}\n{FREES_THE_GIL}", stop_on_error=False)
             kernel.stop()
-            cell.wait_for("has not stopped")
+            cell.wait_for_advice()
             kernel.stop_again()
             cell.wait()
         forced_step.worker, forced_step.supervisor = kernel.value("worker, supervisor")

@@ -1,6 +1,5 @@
 """A forced cell is abandoned, and the notebook goes on from before it."""
 
-import re
 from types import SimpleNamespace
 
 import pytest
@@ -97,9 +96,3 @@ def test_random_numbers_go_on_from_before_the_cell(kernel):
 
 def test_what_the_cell_changed_or_bound_is_salvaged(kernel):
     assert kernel.value("sorted(salvaged), salvaged['items']") == (["items", "new"], [1, 2])
-
-
-def test_the_reports_command_takes_what_was_salvaged(forced, kernel):
-    command = re.search(r"import nbcancel; .*", forced.cell.stdout)[0]
-    kernel.run(f"exec({command!r}, taken := {{}})")  # the other tests need the globals as they are
-    assert kernel.value("isinstance(taken['new'], Mine), taken['items']") == (True, [1, 2])

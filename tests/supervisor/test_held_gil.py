@@ -54,7 +54,7 @@ def test_the_line_appears_its_clock_runs_and_its_buttons_work(kernel):
     first = int(kernel.wait_for_widgets(r"running (\d+) s in native code at line 2: sum")[1])
     kernel.wait_for_widgets(rf"running (?!{first} s)\d+ s")
     kernel.click("Cancel")
-    cell.wait_for("Press Stop again, or Force stop")
+    cell.wait_for_advice("press Stop again, or Force stop")
     kernel.wait_for_widgets("cancelling")
     kernel.click("Force stop")
     assert (cell.wait().ename, "as they were before it" in cell.stdout) == ("Cancelled", True)
@@ -160,9 +160,9 @@ def test_a_badly_signed_click_or_interrupt_does_nothing(kernel):
 def test_the_first_stop_says_once_what_a_second_will_do(kernel):
     cell = kernel.start_stuck(HOLDS_THE_GIL, stop_on_error=False)
     kernel.stop()
-    cell.wait_for("variables go back to how they were")
+    cell.wait_for_advice("go back to how they were")
     kernel.stop_again()
-    assert cell.wait().stderr.count("has not stopped yet") == 1
+    assert sum("did not stop" in str(each) for each in cell.wait().all_displays) == 1
 
 
 def test_steady_clicking_forces(kernel):
@@ -182,7 +182,7 @@ def test_a_double_click_does_not(kernel):
     kernel.stop()
     time.sleep(0.05)  # or the system would merge the two
     kernel.stop()
-    cell.wait_for("has not stopped yet")  # which a forced cell does not say
+    cell.wait_for_advice()  # which a forced cell does not say
     kernel.stop_again()
     cell.wait()
 
@@ -242,7 +242,7 @@ WAYS = {
 def check_interrupts(kernel, way):
     cell = kernel.start_stuck(HOLDS_THE_GIL, stop_on_error=False)
     WAYS[way](kernel)
-    cell.wait_for("has not stopped yet")
+    cell.wait_for_advice()
     WAYS[way](kernel)
     assert "as they were before it" in cell.wait().stdout
     cell = kernel.start(
@@ -292,4 +292,4 @@ def test_with_no_snapshot_the_first_stop_says_that_it_cannot_be_forced(start_ker
     kernel.run("%config NbCancel.snapshot = 'off'")
     cell = kernel.start_stuck(HOLDS_THE_GIL)
     kernel.stop()
-    cell.wait_for("holds the GIL and must return first")
+    cell.wait_for_advice("cannot be forced until its native call returns")

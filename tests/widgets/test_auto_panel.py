@@ -15,8 +15,7 @@ UNTIL_TOLD = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)"
 
 
 def panels(cell):
-    outputs = [each["content"] for each in cell.all_messages if each["msg_type"] == "display_data"]
-    return [out for out in outputs if is_auto_panel(out) and WIDGET in out["data"]]
+    return [out for out in cell.all_displays if is_auto_panel(out) and WIDGET in out["data"]]
 
 
 def wait_for_panel(cell, count=1):

@@ -57,7 +57,7 @@ def test_each_way_to_end_has_a_shape_and_a_cause(kernel):
     for code in ("1", "1 / 0", "%%timeout 1ms\nwhile True: pass", "%%step\nimport os; os._exit(3)"):
         kernel.attempt(code)
     kernel.wait_for_widgets(
-        "Recent ▲ lost .* DeviceLost: cpu exited.* ◷ timed out .* timed out after 1 ms.*"
+        "Recent ▲ lost .* DeviceLost: the cpu worker exited.* ◷ timed out .* timed out after 1 ms.*"
         " ✗ failed .* ZeroDivisionError: division by zero ✓ done"
     )
 
@@ -80,11 +80,13 @@ def test_a_devices_reset_asks_again_if_it_would_now_cost_more(kernel):
     (first,) = kernel.wait_until(lambda: kernel.buttons("Confirm reset"), "the question")
     kernel.run("%%step --background --name late\ntime.sleep(600)")
     kernel.click("Confirm reset")
-    kernel.wait_for_widgets(r'would lose: rows.*\. It would cancel: cell \[\d+\] \("late"\)')
+    kernel.wait_for_widgets(r'would lose: rows.*\nIt would cancel: cell \[\d+\] \("late"\)')
     kernel.wait_until(lambda: first not in kernel.widgets, "the old question to go")
     assert is_alive(worker)
     kernel.click("Confirm reset")
-    kernel.wait_for_widgets(r"Reset cpu\. Freed \d+ MB\.\nLost.*: rows.*\nCancelled: .*late")
+    kernel.wait_for_widgets(
+        r"Reset cpu\. .*except rows\. Freed \d+ MB\.\nNot kept: rows.*\nCancelled: .*late"
+    )
     wait_until_gone(worker)
 
 

@@ -236,9 +236,8 @@ class Dispatch:
         device, caller = self._device, self.job.step
         step = device.session.open_step(Step, "setup", device.name, None, foreground=False)
         step.is_background, step.caller, step.outlet = False, caller, caller.outlet
-        step.is_users_work = False
         step.manager.follow(caller.manager)
-        step.purpose = "a --setup cell"
+        step.mark_as_ours("a --setup cell")
         caller.callees += 1
         finish, ending = step.conclude, Ending()
         try:

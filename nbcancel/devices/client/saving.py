@@ -150,9 +150,9 @@ class _Request:
     ) -> tuple[Contents | None, dict[int, str]]:
         device, outcomes = self._device, self._outcome
         step = device.session.open_step(Step, self._name, device.name, None, foreground=False)
-        step.is_background = step.is_users_work = False
+        step.is_background = False
         step.skip_advice()
-        step.purpose = f"the request to {self._name}"
+        step.mark_as_ours()
 
         def finish(result: Any = None, error: BaseException | None = None, **_: bool) -> None:
             outcomes.append((result, error))

@@ -159,9 +159,9 @@ class WorkerDevice(Device, Participant):
     ) -> Any:
         """Run one of nbcancel's own functions as a foreground step."""
         step = self.session.open_step(Step, name, self.name, None, foreground=True)
-        step.is_users_work = False
+        step.mark_as_ours()
         job = Job(step, *call, step.conclude, True, needs_home=needs_home, raw=True, holder=worker)
-        job.saved, step.purpose = saved, f"the request to {name}"
+        job.saved = saved
         return self.session.run_to_end(self, job)
 
     def check(self, worker: Worker) -> None:

@@ -173,7 +173,7 @@ class KernelSide:
         notes += reply.notes + self._rebind(reply, loaded, {*held_back, *withheld, *skipped})
         trivial = {name for name in held_back if self._is_trivial(name, loaded)}
         withheld = {name: value for name, value in withheld.items() if name not in trivial}
-        if spared := sorted(map(str, {*held_back, *withheld, *outdated} - trivial)):
+        if spared := sorted(map(str, {*held_back, *outdated} - {*withheld, *trivial})):
             listed = ", ".join(spared)
             notes.append(f"not overwritten, as changed here while the %%step cell ran: {listed}")
         inputs.sender.note_kept(reply.kept)

@@ -108,7 +108,7 @@ def stop_busy(session, way, fn, has_begun):
     work.wait_until_stuck = lambda: wait_until(lambda: work.seen or has_begun())
     step = way(session, work)
     work.check(step.notes)
-    notes = " ".join(note for note in step.notes if "has not stopped yet" not in note)
+    notes = " ".join(note for note in step.notes if "did not stop at once" not in note)
     assert "may still be running" not in notes
     return notes
 

@@ -88,7 +88,7 @@ def test_what_follows_a_solve_ends_too(early):
 def test_one_that_does_not_stop_gets_one_sigint_and_two_presses_end_it(early, library):
     cell = early.start_stuck(f"{library}.solve(0)", stop_on_error=False)
     early.stop()
-    cell.wait_for("has not stopped yet")
+    cell.wait_for_advice()
     early.stop_again()
     assert (cell.wait().ename, "as they were before it" in cell.stdout) == ("Cancelled", True)
 
@@ -128,7 +128,7 @@ def test_a_cells_own_handler_is_not_run_for_the_second_press(early):
     code = "calls = []; signal.signal(2, lambda *_: calls.append(1))\nwhile True: pass"
     cell = early.start_stuck(code, stop_on_error=False)
     early.stop()
-    cell.wait_for("has not stopped yet")
+    cell.wait_for_advice()
     early.stop_again()
     assert (cell.wait().ename, early.value("calls")) == ("Cancelled", [1])
 
@@ -160,7 +160,7 @@ def start_beside_another_threads_solver(kernel, prepare="pass"):
         stop_on_error=False,
     )
     kernel.stop()
-    kernel.wait_until(lambda: cell.ended or "has not stopped yet" in cell.stderr)
+    kernel.wait_until(lambda: cell.ended or cell.all_advice)
     assert not cell.ended, cell.evalue
     return cell
 
@@ -194,7 +194,7 @@ def test_an_interrupt_that_the_cell_sends_on_later_is_no_second_press(early):
     )
     early.wait_until((early.folder / "deferring").exists)
     early.stop()
-    cell.wait_for("has not stopped yet")
+    cell.wait_for_advice()
     (early.folder / "resend").touch()
     assert (cell.wait().stdout, cell.ename) == ("[1] False\n", "Cancelled")
 
@@ -244,7 +244,7 @@ class TestZ3:
         before = late.process()
         cell = late.start_stuck("while True: solver.check()", stop_on_error=False)
         late.stop()
-        late.wait_until(lambda: cell.ended or "has not stopped yet" in cell.stderr)
+        late.wait_until(lambda: cell.ended or cell.all_advice)
         if not cell.ended:
             late.stop_again()
         assert (cell.wait().ename, late.process()) == ("Cancelled", before)

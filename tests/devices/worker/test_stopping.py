@@ -66,7 +66,7 @@ def test_native_code_outlasts_a_cancel_and_ends_with_a_force(session, tmp_path, 
     in_native_code(pid)
     step.cancel()
     advice = wait_until(lambda: step.notes)[0]
-    assert "Stop again" in advice and "variables stay" in advice and name in advice
+    assert "cancel(force=True)" in advice and "variables stay" in advice and name in advice
     assert step.state == "cancelling" and is_alive(pid)
     step.request_stop(Level.FORCE, None)
     assert ended(step) == "cancelled"
@@ -95,7 +95,7 @@ def test_a_thread_that_computes_on_keeps_its_step_cancelling_until_a_force(tmp_p
             wait_until(lambda worker=worker: worker.threads()[-1].user_time > 0.03)
             if wait_for_grace:
                 step.cancel()
-                wait_until(lambda step=step: any("Stop again" in note for note in step.notes))
+                wait_until(lambda step=step: any("to force it" in note for note in step.notes))
                 assert step.state == "cancelling"
             step.cancel(force=True)
             assert ended(step) == "cancelled" and not worker.is_running()
@@ -296,7 +296,7 @@ def test_ctrl_c_in_a_script_cancels_and_then_forces(tmp_path):
             script.send_signal(signal.SIGINT)
             in_native_code(pid_in(tmp_path / "hold_gil"))
             script.send_signal(signal.SIGINT)
-            while "Stop again" not in script.stderr.readline():
+            while "Ctrl-C again" not in script.stderr.readline():
                 assert script.poll() is None
             script.send_signal(signal.SIGINT)
             assert script.stdout.read() == "cancelled True\ncancelled False\n"

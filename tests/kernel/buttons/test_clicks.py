@@ -34,12 +34,12 @@ def test_a_badly_signed_click_does_nothing(each_kernel):
     kernel = each_kernel
     kernel.run("import nbcancel; session, q = nbcancel.get_session(), nbcancel.Queue()\n%steps")
     kernel.run("forged, signed = (session.submit(q.get, name=n) for n in ('alpha', 'beta'))")
-    kernel.wait_until(lambda: kernel.buttons("Cancel", of='("alpha")'), "its button")
+    kernel.wait_until(lambda: kernel.buttons("Cancel", of=": alpha"), "its button")
     session = kernel.client.session
     key, session.key = session.key, b"not the key"
-    kernel.click("Cancel", of='("alpha")')
+    kernel.click("Cancel", of=": alpha")
     session.key = key
-    kernel.click("Cancel", of='("beta")')  # clicks are handled in order
+    kernel.click("Cancel", of=": beta")  # clicks are handled in order
     assert kernel.attempt("signed.result()").ename == "StepCancelled"
     assert not kernel.value("forged.manager.is_cancelled")
 

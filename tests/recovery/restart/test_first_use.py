@@ -202,7 +202,7 @@ def test_a_stop_lets_an_import_finish(kernel):
     cell = kernel.start("ran = thing", stop_on_error=False)
     kernel.wait_until(lambda: "loading thing" in str(cell.displays), "it to say so")
     kernel.stop()
-    cell.wait_for("shield")
+    cell.wait_for_advice("shield")
     (kernel.folder / "slow import").unlink()
     assert cell.wait().ename == "Cancelled"
     assert kernel.value(f"'ran' in dir(), {IMPORTED}[:2]") == (False, ["vendor", "plugin"])

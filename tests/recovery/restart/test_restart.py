@@ -41,7 +41,9 @@ def forced(request, tmp_path_factory):
         cell = kernel.start_stuck(f"bound = 1\n{FREES_THE_GIL}")
         queued = kernel.start("ran = True")
         kernel.stop()
-        warning = cell.wait_for("move to a fresh interpreter").wait_for("As things stand").stderr
+        warning = (
+            cell.wait_for_advice("a restarted Python").wait_for_advice("Forcing it now").advice
+        )
         kernel.stop_again()
         yield SimpleNamespace(
             kernel=kernel,
@@ -72,7 +74,7 @@ def test_the_report_calls_the_cell_by_its_number(forced):
 
 def test_the_warning_and_the_report_name_what_cannot_be_written(forced):
     named = "hangs (reading it did not end); rows (cannot pickle"
-    assert (named in forced.warning, named in forced.cell.stderr.removeprefix(forced.warning)) == (
+    assert (named in forced.warning, named in forced.cell.stderr) == (
         True,
         True,
     )

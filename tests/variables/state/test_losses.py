@@ -111,7 +111,7 @@ def test_salvage_has_the_cells_imports_and_lists_what_timed_out(kernel):
     cell = abandon(kernel, "import xml.dom.minidom, wave as sound; slow.n = 2")
     assert "Could not be saved from it: slow" in cell.stderr
     (kernel.folder / "slow packing").unlink()
-    kernel.run(cell.stdout[cell.stdout.index("import nbcancel") :].splitlines()[0])
+    kernel.run("%take xml sound")
     assert kernel.value("xml.dom.minidom.__name__, sound.__name__") == ("xml.dom.minidom", "wave")
 
 
