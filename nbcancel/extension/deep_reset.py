@@ -21,7 +21,8 @@ from .notebook import Notebook
 from .remainder import rest_of_cell
 
 if TYPE_CHECKING:  # a terminal has no use for it
-    from nbcancel.recovery.coordinator import Coordinator
+    from nbcancel.kernel.output.cell_outlet import CellOutlet
+from nbcancel.recovery.coordinator import Coordinator
 
 OUT = "Out (IPython's cache of cell results)"
 OUT_IS_EMPTY = f"{OUT} was emptied."
@@ -122,7 +123,11 @@ def by_magic(notebook: Notebook, *, confirmed: bool) -> None:
         raise UsageError("\n".join([str(why), *stopped.lines()])) from None
     try:
         if reset.restart.losses and not confirmed:
-            _ask(reset.restart.losses, hidden_references.has_outputs(notebook.shell))
+            _ask(
+                CellOutlet(notebook.shell),
+                reset.restart.losses,
+                hidden_references.has_outputs(notebook.shell),
+            )
         checkpoint()
         reset.go(stopped, remainder, cell.deadline)
     finally:
@@ -163,8 +168,9 @@ def _coordinator_of(notebook: Notebook) -> Coordinator:
     return notebook.coordinator
 
 
-def _ask(losses: list[str], has_outputs: bool) -> None:
-    print(would_lose("A full reset", losses) + f" It would empty {OUT}." * has_outputs, flush=True)
+def _ask(outlet: CellOutlet, losses: list[str], has_outputs: bool) -> None:
+    cost = would_lose("A full reset", losses) + f" It would empty {OUT}." * has_outputs
+    outlet.say(f"{cost}\n", "stdout")
     try:
         answer = frames.call_interruptibly(input, "Reset anyway? [y/N] ")
     except (StdinNotImplementedError, EOFError):

@@ -14,6 +14,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from nbcancel._util import format_duration
 from nbcancel.cancel import PRESS_SECONDS, context
 from nbcancel.devices.session import Session
+from nbcancel.kernel.output.cell_outlet import CellOutlet
 from nbcancel.steps import PartialRun, Step, current_step
 from nbcancel.widgets import tables
 
@@ -248,7 +249,7 @@ class NbCancelMagics(Magics):
         except ValueError as error:
             raise UsageError(str(error)) from None
         self._worker_cells.bring_in_results()
-        report.in_words().show()
+        report.in_words().show(CellOutlet(self._notebook.shell))
 
 
 def _find(

@@ -207,8 +207,10 @@ class CellSteps:
         self._running[threading.get_ident()] = cell
         step.mark_started()
         is_seen = on_main_thread() and not query
+        if is_seen and (missed := front_end.take_missed_report(self._request())):
+            self._untold.insert(0, missed)
         while is_seen and self._untold:
-            outlet.write("stderr", f"nbcancel: {self._untold.pop(0)}\n")
+            outlet.say(f"nbcancel: {self._untold.pop(0)}\n")
         if on_main_thread() and not _RUNS_IN_A_WORKER.match(raw_cell):
             cell.guard, step.is_guarded = self.guard, self.guard is not None
         number -= query  # which takes no number of its own
@@ -238,6 +240,9 @@ class CellSteps:
         self._conclude(cell, result)
         if query:
             self._untold += step.notes
+        elif is_seen and (step.crash or step.manager.is_forced or step.state == "lost"):
+            cause = [str(step.exception())] if step.state in ("failed", "lost") else []
+            front_end.note_report(self._request(), "\n".join([*step.facts, *cause]))
         return result
 
     def _draw_figures(self, cell: _Cell) -> None:
@@ -381,7 +386,8 @@ def _fold_library_frames(error: BaseException) -> None:
             kept = innermost
     if innermost is not None and innermost is not kept:
         frame = innermost.tb_frame
-        error.add_note(f"It was in {frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}.")
+        if not (module := str(frame.f_globals.get("__name__"))).startswith("ipykernel."):
+            error.add_note(f"It was in {module}.{frame.f_code.co_qualname}.")
 
 
 def _sets_the_deadline(statement: CodeType) -> bool:

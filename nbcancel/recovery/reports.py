@@ -65,10 +65,7 @@ def advice(why: str | None, runtimes: list[str]) -> str:
     """What a force would do: restart, if there is a reason ``why``, and otherwise roll back."""
     stuck = "If it is stuck in native code, your variables then"
     if not why:
-        return (
-            f"{stuck} go back to how they were before it. Threads do not survive that, nor do the "
-            "connections and writable files that the cell has used."
-        )
+        return f"{stuck} go back to how they were before it."
     may_use_gpu = set(runtimes) - {"Polars"}
     gpu = " So are GPU values that can no longer be read." if may_use_gpu else ""
     return (

@@ -32,6 +32,8 @@ class FrontEnd(Participant):
         self._has_sign = self._has_own_file = False
         # A server's kernel may have several front ends in turn.
         self._sent_last_cell: bool | None = None
+        # The last report on a force or a crash, and the page that had run that cell.
+        self._report = "", ""
         participants.add(self)
 
     @property
@@ -55,6 +57,15 @@ class FrontEnd(Participant):
         if cell_id := _cell_id(request):
             self._sent_last_cell = cell_id.startswith(_CELL_ID_SCHEMES)
 
+    def note_report(self, request: Mapping[str, Any], text: str) -> None:
+        self._report = text, _page(request)
+
+    def take_missed_report(self, request: Mapping[str, Any]) -> str:
+        """For the next cell. A page that is reloaded in mid-cell gets no more of its output."""
+        (text, page), self._report = self._report, ("", "")
+        is_missed = text and page != _page(request)
+        return f"in case this page has missed it: {text}" if is_missed else ""
+
     def before_recovery(self, recovery: Recovery) -> None:
         recovery.carried["front_end"] = vars(self).copy()
 
@@ -67,6 +78,10 @@ def is_query(request: Mapping[str, Any]) -> bool:
     content = request.get("content", {})
     is_off_the_record = not content.get("store_history", True) and not _cell_id(request)
     return bool(content.get("silent") or is_off_the_record)
+
+
+def _page(request: Mapping[str, Any]) -> str:
+    return str(request.get("header", {}).get("session"))
 
 
 def _cell_id(request: Mapping[str, Any]) -> str:

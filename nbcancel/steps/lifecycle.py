@@ -29,36 +29,21 @@ from nbcancel.cancel import (
 
 from .activity import Activity, of_scope
 from .countdown import Countdown
-from .front_end import front_end
-from .naming import StepNames
-from .outlet import Outlet, Stream
+from .messages import StepMessages
 
 State = Literal[
     "pending", "running", "cancelling", "done", "failed", "cancelled", "timed_out", "lost"
 ]
 
 
-class Advice(str):
-    """A note that held only while its step was being stopped."""
-
-
-class StepLifecycle(StepNames, concurrent.futures.Future[Any]):
+class StepLifecycle(StepMessages, concurrent.futures.Future[Any]):
     """The inside of a ``Step``. Whoever runs one calls ``mark_started`` and then ``conclude``."""
 
-    is_background = False
     is_cell = False
     #: Whether it is a cell that can be forced out of native code in the kernel.
     is_guarded = False
     #: Whether its own thread in this process has got the cancel, once that is known.
     has_responded: bool | None = None
-    #: How many steps it is waiting for. Those give their own advice after a Stop.
-    callees = 0
-    #: The step that waits for it, whose cell gets its notes after a Stop.
-    waiter: StepLifecycle | None = None
-    #: What the user is advised to do about it just now.
-    advice = ""
-    #: Where its output goes.
-    outlet = Outlet()
     #: While it runs: its scope in this process, or how to ask the worker that has it.
     scope: Scope | None = None
     inquire: Callable[[bool], Activity] | None = None
@@ -74,9 +59,7 @@ class StepLifecycle(StepNames, concurrent.futures.Future[Any]):
     _started: float | None = None
     _ended: float | None = None
     _outcome: State | None = None
-    _stop_noticed = _skips_advice = _is_overdue = False
-    _forecast = ""
-    _advised_in: Outlet | None = None
+    _stop_noticed = False
     _countdown: Countdown | None = None
     _last_inquire: Callable[[bool], Activity] | None = None
     _on_change: Callable[[], None] | None = None
@@ -213,19 +196,6 @@ class StepLifecycle(StepNames, concurrent.futures.Future[Any]):
             elif deadline is not self.deadline:
                 self.set_deadline(deadline.when - time.monotonic(), deadline.reason)
 
-    def note(self, text: str, stream: Stream = "stderr") -> None:
-        """Tell the user something, in its cell and in the panel. Good news goes to stdout."""
-        self.notes.append(text)
-        self._tell(f"nbcancel: {text}\n", stream)
-        self.notify()
-
-    def _tell(self, text: str, stream: Stream = "stderr") -> None:
-        if not self.is_query:  # whose notes wait for the user's next cell
-            self._outlet_now().say(text, stream)
-
-    def _outlet_now(self) -> Outlet:
-        return ((self.manager.is_cancelled and self.waiter) or self).outlet
-
     def announce(self, activity: Activity) -> None:
         """In a worker, say what comes next: native code may leave no later chance."""
 
@@ -251,16 +221,6 @@ class StepLifecycle(StepNames, concurrent.futures.Future[Any]):
         presses.count(self.manager.level)
         self.request_stop(presses.level, "interrupted by Ctrl-C")
 
-    def skip_advice(self) -> None:
-        """Do not tell the user, after a cancel, what a second Stop would do."""
-        self._skips_advice = True
-        self._advise()
-
-    def set_forecast(self, text: str) -> None:
-        """Add to the advice what a force would lose."""
-        self._forecast = text
-        self._advise_anew()
-
     def is_shielded_by(self, key: object) -> bool:
         return key in self._shields
 
@@ -277,52 +237,6 @@ class StepLifecycle(StepNames, concurrent.futures.Future[Any]):
         self._count_down(self.manager.reason)
         debug("step %d is asked to stop: %s", self.id, self.manager.level.name)
         self.notify()
-
-    def _begin_advising(self) -> None:
-        self._is_overdue = True
-        self._advise()
-
-    def _advise_anew(self) -> None:
-        if self._is_overdue:
-            clock.call_later(0, self._advise)
-
-    def _advise(self) -> None:
-        """Show the advice that applies now, in place of the last."""
-        if not self._is_overdue:
-            return
-        with self._guard:
-            if (text := self._advice_now()) == self.advice:
-                return
-            before, self._advised_in, self.advice = self._advised_in, self._outlet_now(), text
-            if before not in (None, self._advised_in):
-                before.advise(self.id, "")
-            if text and text not in self.notes:
-                self.notes.append(Advice(text))
-            self._advised_in.advise(self.id, text)
-        self.notify()
-
-    def _advice_now(self) -> str:
-        if self._outcome or self.callees or self._skips_advice or self.is_query:
-            return ""
-        words = ""
-        if self.is_shielded or not self.manager.is_forced:
-            way, cost = self._way_to_force(), self.force_advice()
-            words = presses.advice(self.title, way, cost, is_shielded=self.is_shielded)
-        if front_end.is_vs_code:
-            is_coming = self.seconds_to_force is not None
-            words = presses.advice_for_vs_code(words, will_be_forced=is_coming)
-        return "\n".join(filter(None, [words, self._forecast * (not self.manager.is_forced)]))
-
-    def _way_to_force(self) -> str:
-        """Stop reaches only the main thread's cell, and what that waits for."""
-        *_, first = self.lineage()
-        if (waiter := first.waiter) and waiter.manager.is_cancelled:
-            return waiter._way_to_force()
-        if not self.outlet.has_buttons:
-            return "call its cancel(force=True)" if first.is_background else "press Ctrl-C again"
-        if first is not cancel.deliveries.stoppable_step:
-            return f"run %cancel {first.magic_id} --force, or press Force stop in %steps,"
-        return presses.BUTTON if front_end.is_vs_code else presses.AGAIN
 
     def _count_down(self, reason: object) -> None:
         if isinstance(reason, presses.OnlyPress) and not (self._countdown or self._outcome):

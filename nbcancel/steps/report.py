@@ -6,13 +6,12 @@ then the rest. Jupyter paints stderr as an error, so the losses alone go there.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Sized
 from dataclasses import dataclass, field
 
 from nbcancel._util import list_names
 
-from .outlet import Stream
+from .outlet import Outlet, Stream
 
 AS_BEFORE = "as they were before it"
 #: For causes of many kinds, some of which come with a remedy of their own.
@@ -70,8 +69,7 @@ class Report:
         ]
         return [(stream, "\n".join(lines)) for stream, lines in parts if lines]
 
-    def show(self, prefix: str = "") -> None:
-        """Print it as the running cell's own output."""
+    def show(self, outlet: Outlet, prefix: str = "") -> None:
         for stream, text in self.parts():
-            print(prefix + text, file=getattr(sys, stream), flush=True)
+            outlet.say(f"{prefix}{text}\n", stream)
             prefix = ""

@@ -14,7 +14,6 @@ from nbcancel import cancel
 from nbcancel.cancel import CancelState, Expired, Level, StepCancelled, context
 
 from .lifecycle import StepLifecycle
-from .report import Report
 
 
 class Step(StepLifecycle):
@@ -67,22 +66,6 @@ class Step(StepLifecycle):
 
     def __repr__(self) -> str:
         return f"<Step {self.id} {self.name!r} on {self.device}: {self.state}>"
-
-    def report(self, report: Report) -> None:
-        """As ``note``, with each part in its own colour."""
-        self.notes.append(str(report))
-        prefix = "nbcancel: "
-        for stream, text in report.parts():
-            self._tell(f"{prefix}{text}\n", stream)
-            prefix = ""
-        self.notify()
-
-    def mention(self, text: str) -> None:
-        """As ``note``, for harmless news while the work goes on. A query is told none."""
-        if not self.is_query:
-            self.notes.append(text)
-            self.outlet.mention(f"nbcancel: {text}")
-            self.notify()
 
     @property
     def has_own_thread(self) -> bool:

@@ -65,7 +65,11 @@ class Line:
         icon = f'<i class="nbcancel-shape nbcancel-{state}" aria-hidden="true">{shape}</i>'
         words = "".join(f' <span class="nbcancel-clipped">{html.escape(p)}</span>' for p in parts)
         inside = f'<div class="nbcancel-parts"><span>{icon}{state}</span>{words}</div>'
-        if self._text and (markup := f'<div class="nbcancel-row">{inside}</div>') != self._markup:
+        if (
+            self._text
+            and (markup := f'<div class="nbcancel-row nbcancel-frozen">{inside}</div>')
+            != self._markup
+        ):
             self._markup = markup
             self._change(self._text, value=markup)
         for button, old_label in self.buttons.items():

@@ -13,7 +13,7 @@ from nbcancel.steps import Activity, DeviceStatus, Step
 
 from .canvas import sendable
 from .shown_steps import ShownStep
-from .tables import FRAMEWORKS, ONLY_THERE, facts
+from .tables import FRAMEWORKS, ONLY_THERE
 
 # Each state has a shape and a word, so that colour is never the only sign.
 _SHAPES = {
@@ -60,7 +60,7 @@ def running_step(step: Step, shown: ShownStep, activity: Activity) -> str:
         _joined([*_progress(step, shown), *_deadline(step)]) or "&nbsp;" * bool(step.deadline),
         _joined(_whereabouts(activity)),
         text(_some(activity.children), "clipped") if activity.children else "",
-        *(text(_about(step, note), "note") for note in facts(step)[-2:]),
+        *(text(_about(step, note), "note") for note in step.facts[-2:]),
     ]
     return _step_line(step, _elapsed(step)) + _details(details)
 
@@ -73,7 +73,7 @@ def compact_step(step: Step, shown: ShownStep, activity: Activity, counted: Step
 
 
 def ended_step(step: Step) -> str:
-    causes = [_about(step, cause) for cause in (step.summary, *facts(step)[-1:])]
+    causes = [_about(step, cause) for cause in (step.summary, *step.facts[-1:])]
     details = _details(text(cause, "clipped") for cause in causes if cause)
     return _step_line(step, format_duration(step.elapsed)) + details
 

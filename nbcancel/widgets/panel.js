@@ -6,6 +6,7 @@ view.isWatched = true;
 view.tabIndex = -1;
 
 const SETTLING_MILLISECONDS = 500;
+const IDLE_MILLISECONDS = 200;
 const cell = view.closest(".jp-Cell");
 const buttons = view.getElementsByClassName("jupyter-button");
 // ipywidgets makes a button's element anew whenever one before it comes or goes.
@@ -21,14 +22,18 @@ function guardClicks() {
   const before = places;
   places = new Map();
   for (const button of buttons) {
-    const { top, height } = button.getBoundingClientRect();
+    const { top, left, height } = button.getBoundingClientRect();
     if (!height) continue;
     const place = before.get(idOf(button)) ?? { top, scrolled, since: now };
     // On the screen and in the page alike: scrolling is the user's own doing.
     const shift = top - place.top;
     const moved = Math.min(Math.abs(shift), Math.abs(shift + scrolled - place.scrolled));
-    const since = moved > 2 ? now : place.since;
-    places.set(idOf(button), { top, scrolled, since });
+    // One printed line above the panel only nudges it, unless that is onto another's place.
+    const wasThere = (other) =>
+      other !== place && other.left === left && Math.abs(other.top - top) < height;
+    const hasMoved = moved >= height || (moved > 2 && [...before.values()].some(wasThere));
+    const since = hasMoved ? now : place.since;
+    places.set(idOf(button), { top, left, scrolled, since });
     button.classList.toggle("nbcancel-settling", now - since < SETTLING_MILLISECONDS);
   }
 }
@@ -50,11 +55,13 @@ function keepFocus() {
 function look() {
   guardClicks();
   keepFocus();
-  if (view.isConnected) requestAnimationFrame(look);
-  else view.isWatched = false;
+  if (!view.isConnected) view.isWatched = false;
+  else if (view.matches(":hover, :has(:focus-visible)")) requestAnimationFrame(look);
+  else setTimeout(look, IDLE_MILLISECONDS);
 }
 
 // These come between frames too.
+view.onpointerover = guardClicks;
 view.onpointerdown = () => { focused = null; guardClicks(); };
 view.addEventListener("focusin", keepFocus);
 look();

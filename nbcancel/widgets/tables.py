@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from nbcancel._util import format_duration
-from nbcancel.steps import Advice, DeviceStatus, Step
+from nbcancel.steps import DeviceStatus, Step
 
 STEP_HEADINGS = ("Work", "Name", "Device", "State", "Elapsed", "Details")
 FRAMEWORKS, ONLY_THERE = "Frameworks", "Only in the worker"
@@ -14,13 +14,8 @@ DEVICE_HEADINGS = ("Device", "State", "Process", "Memory", FRAMEWORKS, ONLY_THER
 Cells = Sequence[str]
 
 
-def facts(step: Step) -> list[str]:
-    """Its notes, without the advice."""
-    return [note for note in step.notes if not isinstance(note, Advice)]
-
-
 def step_row(step: Step) -> Cells:
-    details = [step.summary, *facts(step)[-2:]] if step.done() else []
+    details = [step.summary, *step.facts[-2:]] if step.done() else []
     if step.progress:
         done, total = step.progress
         details.insert(0, f"{done:,.0f} of {total:,.0f}" if total else f"{done:,.0f} done")

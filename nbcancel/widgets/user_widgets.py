@@ -22,7 +22,7 @@ from nbcancel.kernel import private_names, versions
 from .canvas import reopen
 
 _NOTE_BYTES = 1 << 20
-_CHANGED, _CLOSED = "changed:", "closed:"
+_CHANGED, _CLOSED, _OUTPUT = "changed:", "closed:", "output:"
 _HANDLERS = ("_trait_notifiers", "_trait_validators")
 
 
@@ -72,6 +72,10 @@ class UserWidgets(Participant):
 
     def after_recovery(self, recovery: Recovery) -> None:
         notes = recovery.carried.get("widgets", ()) if recovery.restarts else self._read(recovery)
+        for key in (note.removeprefix(_OUTPUT) for note in notes if note.startswith(_OUTPUT)):
+            if key not in self._open and _CLOSED + key not in notes:
+                # The cell had made it. It would go on to capture the complaint that it is unknown.
+                reopen(key).send({"method": "update", "state": {"msg_id": ""}, "buffer_paths": []})
         for key, widget in self._users().items():  # oldest first, as one may hold earlier ones
             with suppress_and_log():
                 if _CLOSED + key in notes:
@@ -96,6 +100,8 @@ class UserWidgets(Participant):
             key = vars(widget).get("_model_id")
             if key and (noted := self._noted) is not None and deed + key not in noted:
                 self._note(deed + key, noted)
+                if isinstance(widget, ipywidgets.Output):
+                    self._note(_OUTPUT + key, noted)
             return stock(widget, *args, **kwargs)
 
         return note_and_do

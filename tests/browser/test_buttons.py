@@ -151,3 +151,22 @@ def test_cells_run_after_an_input_that_was_not_answered(lab, code, clicks):
     lab.output(1).locator("input").press("Enter")
     lab.expect_shown(1, "hello Ada")
     expect(lab.page.get_by_role("dialog")).to_have_count(0)
+
+
+def test_the_line_stays_in_sight_beside_a_long_output(lab):
+    lab.set_cells("print('more\\n' * 300, 'last', flush=True); time.sleep(600)")
+    lab.start(0)
+    lab.button("Cancel").wait_for()
+    lab.page.locator(".jp-WindowedPanel-outer").evaluate("page => { page.scrollTop = 2000; }")
+    expect(lab.cell(0).locator(".cm-content")).not_to_be_in_viewport()
+    expect(lab.button("Cancel")).to_be_in_viewport()
+    lab.stop()
+
+
+def test_a_panel_that_a_printing_cell_nudges_can_be_used(lab):
+    lab.set_cells("for n in range(2000): print(n, flush=True); time.sleep(0.3)", "%steps")
+    lab.run(1)
+    lab.start(0)
+    lab.expect_shown(0, "5\n6")
+    lab.button("Cancel all").click()
+    lab.expect_shown(0, "Cancelled")

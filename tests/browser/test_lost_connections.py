@@ -69,6 +69,7 @@ def test_a_reloaded_page_can_stop_a_cell_that_holds_the_gil(lab, is_saved):
     wait_until(has_ended, "the Stops to end it")
     lab.run(3)
     lab.expect_shown(3, "42")
+    lab.expect_shown(3, "was forced to stop. Your variables are as they were before it")
     assert not re.search("Loading|Error", lab.page.locator(".jp-Notebook").inner_text())
 
 

@@ -106,5 +106,31 @@ def test_a_cell_under_a_magic_has_its_name_its_line_and_its_warning(lab, magics,
     lab.expect_shown(1, "your variables then go back")
     lab.button("Force stop", 1).click()
     lab.wait(1)
-    lab.expect_shown(1, f"It was at line {magics.count('%%') + 3}")
+    lab.expect_shown(1, f"It was stuck in native code at line {magics.count('%%') + 3}")
     lab.expect_shown(0, f"cell [{lab.number(1)}] mine = 1")
+
+
+def test_a_frozen_panel_does_not_say_that_nothing_runs(lab):
+    lab.set_cells("%steps", HOLDS_THE_GIL)
+    lab.run(0)
+    lab.expect_shown(0, "none is running")
+    lab.start(1)
+    lab.expect_shown(1, "in native code")
+    lab.expect_shown(0, "none is running", is_shown=False)
+    lab.button("Cancel", 1).click()
+    lab.button("Force stop", 1).click()
+    lab.expect_shown(0, "none is running")
+
+
+def test_a_force_inside_an_output_widget_of_the_same_cell_is_quiet(lab):
+    code = "import ipywidgets; out = ipywidgets.Output(); display(out)\n"
+    lab.set_cells("%steps", f"{code}with out: print('mine', flush=True); {FREES_THE_GIL}", "42")
+    lab.run(0)
+    lab.start(1)
+    lab.expect_shown(1, "mine")
+    lab.button("Cancel", 0).click()
+    lab.expect_shown(1, "Forcing it now")
+    lab.button("Force stop", 0).click()
+    lab.expect_shown(1, "as they were before it")
+    lab.run(2)
+    assert "No such comm" not in lab.page.locator(".jp-Notebook").inner_text()

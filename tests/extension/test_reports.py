@@ -107,3 +107,19 @@ class TestAWorker:
         told = shared.run("%reset_devices").text
         assert "exited with code 3 while running a --setup cell" in told
         assert "step " not in told
+
+
+@pytest.mark.parametrize("snapshot", ["auto", "off"], ids=["rollback", "restart"])
+def test_only_another_page_gets_a_report_again_and_only_once(kernel, snapshot):
+    kernel.run(f"%config NbCancel.snapshot = {snapshot!r}")
+    force(kernel, stuck=FREES_THE_GIL)
+    assert kernel.run("pass").text == ""
+    force(kernel, stuck=FREES_THE_GIL)
+    kernel.client.session.session = "a reloaded page"
+    assert "cell [5] was forced to stop. Your variables are" in kernel.run("pass").stderr
+    assert kernel.run("pass").text == ""
+
+
+def test_capture_hides_no_loss_of_a_reset(kernel):
+    kernel.run("%%step\nrows = (n for n in range(3))")
+    assert "Not kept: rows" in kernel.run("%%capture\n%reset_devices").stderr

@@ -18,11 +18,12 @@ from nbcancel.cancel import Cancelled, summarize
 from nbcancel.kernel import ports, versions
 from nbcancel.kernel.application import KernelApp
 from nbcancel.kernel.cells import CellSteps
+from nbcancel.kernel.output.cell_outlet import CellOutlet
 from nbcancel.recovery import reports
 from nbcancel.recovery.link import Link
 from nbcancel.recovery.restore import carried_streams, children
 from nbcancel.recovery.restore.resource_trackers import ResourceTrackers
-from nbcancel.steps import Report, current_step, is_query
+from nbcancel.steps import Report, current_step, front_end, is_query
 from nbcancel.steps.report import not_kept
 from nbcancel.variables import notebook_settings
 from nbcancel.variables.archive import Loader, Stored
@@ -128,7 +129,10 @@ class _Boot:
             if state.report and nobody_reads:
                 self._untold_report = state.report
             elif state.report:
-                state.report.show("nbcancel: ")
+                state.report.show(CellOutlet(self._shell), "nbcancel: ")
+            if not nobody_reads:
+                told = str(state.report or state.error)
+                front_end.note_report(self._kernel.get_parent("shell"), told)
             return self._fail(state.error)
         stop = self._unpack()
         notebook_settings.restore_this_thread()  # the unpacking may have had a context of its own
@@ -136,10 +140,10 @@ class _Boot:
             return await versions.execute(self._do_execute, kwargs)
         self._patches.undo()
         if self._untold_report:
-            self._untold_report.show("nbcancel: ")
+            self._untold_report.show(CellOutlet(self._shell), "nbcancel: ")
         if answering:
             if state.report:
-                state.report.show()
+                state.report.show(CellOutlet(self._shell))
             kwargs.update(code=state.remainder, store_history=False)
         print(self._untold, end="", file=sys.stderr)
         if stop:

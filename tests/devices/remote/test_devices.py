@@ -334,7 +334,7 @@ class TestInANotebook:
         lab.run("%steps")
         cell = lab.run("%%step --device lab --background\nprint('began')\nwhile True: pass")
         cell.wait_for("began")
-        lab.wait_for_widgets(r"running \d+ print.* lab .*line 3 while True: pass")
+        lab.wait_for_widgets(r"running cell \[\d+\] print.* lab .*line 3 while True: pass")
         lab.click("Cancel", of="Stop " + re.search(r"cell \[\d+\]", cell.stdout)[0])
         cell.wait_for("stopped")
 
