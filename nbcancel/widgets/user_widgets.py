@@ -15,7 +15,7 @@ from typing import Any
 import ipywidgets
 import traitlets
 
-from nbcancel._util import Loss, Participant, Patches, Recovery, suppress_and_log
+from nbcancel._util import Loss, Participant, Patches, Recovery, Stage, suppress_and_log
 from nbcancel.cancel import transparent
 from nbcancel.kernel import private_names, versions
 
@@ -29,12 +29,15 @@ _HANDLERS = ("_trait_notifiers", "_trait_validators")
 class UserWidgets(Participant):
     """All open widgets but those for which ``is_ours`` holds."""
 
+    stage, second_stage = Stage.LOCKS, Stage.NOTEBOOK
+
     def __init__(self, is_ours: Callable[[str], bool], patches: Patches) -> None:
         self._is_ours = is_ours
         _, self._open, _ = private_names.widget_internals(ipywidgets.widgets.widget)
         # What the running cell has done to which widget, in memory that its snapshot shares.
         self._notes = mmap.mmap(-1, _NOTE_BYTES)
         self._noted: set[str] | None = None
+        self._orphans: list[Any] = []
         for name, deed in (("send_state", _CHANGED), ("close", _CLOSED)):
             patches.replace(
                 ipywidgets.Widget, name, self._noting(getattr(ipywidgets.Widget, name), deed)
@@ -72,10 +75,15 @@ class UserWidgets(Participant):
 
     def after_recovery(self, recovery: Recovery) -> None:
         notes = recovery.carried.get("widgets", ()) if recovery.restarts else self._read(recovery)
-        for key in (note.removeprefix(_OUTPUT) for note in notes if note.startswith(_OUTPUT)):
-            if key not in self._open and _CLOSED + key not in notes:
-                # The cell had made it. It would go on to capture the complaint that it is unknown.
-                reopen(key).send({"method": "update", "state": {"msg_id": ""}, "buffer_paths": []})
+        # An Output that the cell had made would capture each complaint that it is unknown.
+        outputs = {note.removeprefix(_OUTPUT) for note in notes if note.startswith(_OUTPUT)}
+        if recovery.restarts or recovery.stage is Stage.LOCKS:  # before any message is read
+            unknown = outputs - self._open.keys()
+            self._orphans = [reopen(key) for key in unknown if _CLOSED + key not in notes]
+        if recovery.stage is Stage.LOCKS:
+            return
+        while self._orphans:
+            self._orphans.pop().send({"method": "update", "state": {"msg_id": ""}})
         for key, widget in self._users().items():  # oldest first, as one may hold earlier ones
             with suppress_and_log():
                 if _CLOSED + key in notes:

@@ -133,4 +133,5 @@ def test_a_force_inside_an_output_widget_of_the_same_cell_is_quiet(lab):
     lab.button("Force stop", 0).click()
     lab.expect_shown(1, "as they were before it")
     lab.run(2)
+    lab.expect_shown(1, "mine")
     assert "No such comm" not in lab.page.locator(".jp-Notebook").inner_text()

@@ -35,7 +35,7 @@ class NotebookPage:
         return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
 
     def output(self, index):
-        return self.cell(index).locator(".jp-OutputArea")
+        return self.cell(index).locator(".jp-Cell-outputArea")
 
     def set_cells(self, *sources):
         """Replace all cells. The kernel stays."""

@@ -44,7 +44,7 @@ def test_timeouts(run_all):
     notebook = run_all("timeouts")
     assert notebook.value("sorted(scores)") == ["discriminant", "tree"]
     assert re.search("polynomial SVM: .* timed out after 5 s", notebook["scores = {}"].stdout)
-    assert "by ending its cpu worker" in notebook["scores = {}"].stderr
+    assert "by ending its cpu worker" in notebook["scores = {}"].stdout
     assert notebook["Queue()"].stdout.count("timed out after 200 ms") == 3
     assert notebook["samples.put"].result == "('malignant', 'benign')"
 
@@ -86,7 +86,7 @@ def test_cluster(run_all):
     notebook = run_all("cluster", needs=["distributed"])
     assert "2 Dask workers, keep-alive 10 min" in notebook["%devices connect"].stdout
     assert notebook.value("bool(model.gamma == 0.001 and model.score(X, y) > 0.99)")
-    assert "by ending its cluster worker" in notebook["10**12"].stderr
+    assert "by ending its cluster worker" in notebook["10**12"].stdout
     assert "The cluster has ended it" in notebook["crashing_client"].stdout
     assert not is_alive(notebook.value("orphan.pid"))
     assert re.search(r"cluster +ready", notebook["%devices"].stdout)

@@ -85,7 +85,7 @@ def test_a_devices_reset_asks_again_if_it_would_now_cost_more(kernel):
     assert is_alive(worker)
     kernel.click("Confirm reset")
     kernel.wait_for_widgets(
-        r"Reset cpu\. .*except rows\. Freed \d+ MB\.\nNot kept: rows.*\n.*late"
+        r"(?s)except rows\. Freed \d+ MB\.\nNot kept: rows.*\nCancelled: [^\n]*late"
     )
     wait_until_gone(worker)
 
