@@ -40,7 +40,7 @@ class _Cost:
     #: The frameworks, as in "JAX in the kernel" and "JAX on cpu".
     in_kernel: list[str]
     in_workers: list[str]
-    steps: list[str]
+    steps: list[Step]
     #: The residents of the workers that those steps are using.
     at_risk: list[str]
     #: Each is "name", "name (why)" or "name, name (why)".
@@ -51,7 +51,9 @@ class _Cost:
 
     def items(self) -> set[str]:
         """What is worth a second question. A new reason is not, nor is a worker's framework."""
-        return _names([*self.in_kernel, *self.steps, *self.losses, *["Out"] * self.empties_out])
+        # A loop of calls has a new step each time that the user answers.
+        work = {step.name if step.cell_number is None else step.label for step in self.steps}
+        return work | _names([*self.in_kernel, *self.losses, *["Out"] * self.empties_out])
 
     def sentences(self) -> list[str]:
         said = [deep_reset.would_lose("A reset", self.losses)]
@@ -61,7 +63,7 @@ class _Cost:
             said[0] += " It asks again if it finds something that it cannot keep."
         parts = {
             "restart:": ", ".join(self.in_kernel + self.in_workers),
-            "cancel:": list_names(self.steps),
+            "cancel:": list_names([step.title for step in self.steps]),
             "empty": deep_reset.OUT * self.empties_out,
         }
         return said + [f"It would {verb} {what}." for verb, what in parts.items() if what]
@@ -128,7 +130,7 @@ class _Reset:
         at_risk = [name for residents in busy.values() for name in residents]
         if restarts:
             steps = [s for s in session.unfinished_steps() if s.is_background or s in steps]
-        cost = _Cost(in_kernel, in_workers, [step.title for step in steps], at_risk)
+        cost = _Cost(in_kernel, in_workers, steps, at_risk)
         cost.losses += [] if restarts else session.reset_losses(*self._names)
         cost.empties_out = hidden_references.has_outputs(self._notebook.shell)
         cost.may_lose_more = restarts

@@ -195,3 +195,16 @@ def test_where_there_is_no_restart_it_resets_the_workers_and_says_so(start_kerne
         r"(?s)Reset cpu\..*\nNot reset: Polars in the kernel, as .*ipykernel 99"
     )
     assert "--deep" not in kernel.widget_text()
+
+
+def test_a_loop_of_calls_is_asked_about_once(kernel):
+    kernel.run("import nbcancel, time; session = nbcancel.get_session()\n%steps")
+    cell = kernel.start("while True: session.submit(time.sleep, 0.5, device='cpu').result()")
+    kernel.wait_for_widgets(r"running step \d+ sleep")
+    kernel.click("Reset devices")
+    asked_about = kernel.wait_for_widgets(r"would cancel: (step \d+)")[1]
+    kernel.wait_for_widgets(rf"Recent .* done {asked_about} ")
+    kernel.click("Confirm reset")
+    kernel.wait_for_widgets(r"Reset cpu\.")
+    kernel.stop()
+    cell.wait()

@@ -175,7 +175,9 @@ class Storm:
         if workload.holds_the_gil:  # the panel's other buttons wait then
             actions = {name: actions[name] for name in ("Stop", "timeout", "Cancel")}
         if workload.keeps_its_snapshot and not self._clicks_may_linger:  # which could end it first
-            actions |= {"crash": 4, "memory kill": 2 * (workload.needs == "cancel")}
+            # A handler in Python fills the memory, and the cell's own timeouts would stop that too.
+            can_fill = workload.needs == "cancel" and "nbcancel.timeout" not in workload.code
+            actions |= {"crash": 4, "memory kill": 2 * can_fill}
         return workload, self._random.choices([*actions], [*actions.values()])[0]
 
     def _act(self, action, workload, cell, marker):

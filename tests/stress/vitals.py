@@ -21,8 +21,8 @@ if hasattr(get_ipython().kernel.iopub_thread, '_event_pipe_gc'):
 gc.collect()
 ctypes.CDLL(None).malloc_trim(0)
 """
-_THREADS_SOCKETS = """[s.FD for s in __import__('nbcancel').kernel.versions.event_pipes(
-    get_ipython().kernel.iopub_thread)]"""
+_THREADS_SOCKETS = """[s.FD for s in __import__('nbcancel.kernel.versions', fromlist='*')
+    .event_pipes(get_ipython().kernel.iopub_thread)]"""
 
 
 class Vitals(NamedTuple):
