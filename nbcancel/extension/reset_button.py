@@ -179,7 +179,8 @@ class _Reset:
             if step.manager.is_cancelled:  # by a Stop that came too late to interrupt it
                 dialog.call_off()
             cost, self._trial = self._cost(restarts=True), reset.trial
-            cost.losses[:0] = [loss for loss in reset.restart.losses if loss not in cost.steps]
+            titles = {step.title for step in cost.steps}
+            cost.losses[:0] = [loss for loss in reset.restart.losses if loss not in titles]
             cost.may_lose_more = False
             if self._is_accepted(cost) and dialog.commit("Restarting Python with your variables…"):
                 reset.go(self._stopped)

@@ -37,6 +37,7 @@ while not os.path.exists({marker!r} + ".go"):
 delivered = {marker!r}"""
 _END_LEFTOVERS = """
 leftovers = [s for s in nbcancel.get_session().steps if s.manager is not nbcancel.context()]
+step = None  # there are none after a restart
 for step in leftovers[-20:]:
     step.cancel(force=True)
     concurrent.futures.wait([step])
