@@ -13,6 +13,7 @@ from nbcancel.cancel import Cancelled, Deadline, checkpoint, frames
 from nbcancel.devices.reset import ResetReport, begin_hooks
 from nbcancel.devices.session import Session
 from nbcancel.kernel import hidden_references
+from nbcancel.kernel.output.cell_outlet import CellOutlet
 from nbcancel.recovery import reports
 from nbcancel.steps import Holder, Report
 from nbcancel.steps.report import not_kept, run_again
@@ -21,8 +22,7 @@ from .notebook import Notebook
 from .remainder import rest_of_cell
 
 if TYPE_CHECKING:  # a terminal has no use for it
-    from nbcancel.kernel.output.cell_outlet import CellOutlet
-from nbcancel.recovery.coordinator import Coordinator
+    from nbcancel.recovery.coordinator import Coordinator
 
 OUT = "Out (IPython's cache of cell results)"
 OUT_IS_EMPTY = f"{OUT} was emptied."

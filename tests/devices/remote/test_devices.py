@@ -335,7 +335,7 @@ class TestInANotebook:
         cell = lab.run("%%step --device lab --background\nprint('began')\nwhile True: pass")
         cell.wait_for("began")
         lab.wait_for_widgets(r"running cell \[\d+\] print.* lab .*line 3 while True: pass")
-        lab.click("Cancel", of="Stop " + re.search(r"cell \[\d+\]", cell.stdout)[0])
+        lab.click("Cancel", of="Stop " + re.search(r"Cell \[\d+\]", cell.stdout)[0].lower())
         cell.wait_for("stopped")
 
     def test_a_bad_line_of_the_magic_is_named(self, module_cluster, lab):
