@@ -159,7 +159,9 @@ def test_ctrl_c_in_a_terminal_cancels_the_step(terminal):
     type_in(terminal, "import time; print('beg' + 'an'); time.sleep(600)", "began")
     terminal.sendintr()
     terminal.expect("Stop was pressed")
-    type_in(terminal, "%steps", r"Step +Name +Device +State[^\n]*\n1 +import time.* cancelled")
+    type_in(
+        terminal, "%steps", r"Work +Name +Device +State[^\n]*\ncell \[1\] +import time.* cancelled"
+    )
 
 
 def test_a_timeout_in_a_terminal(terminal):

@@ -45,7 +45,12 @@ def release(kernel, name):
 
 def lines_of(cell):
     """The kinds of the messages that have shown and changed its line."""
-    ours = [m for m in cell.all_messages if m not in cell.messages]
+
+    def is_line(message):
+        shown_as = message["content"].get("transient", {}).get("display_id")
+        return shown_as == f"nbcancel-{message['parent_header']['msg_id']}"
+
+    ours = filter(is_line, cell.all_messages)
     return [(m["msg_type"], len(m["content"]["data"]) > 1) for m in ours]
 
 

@@ -51,7 +51,7 @@ def test_a_force_ends_native_code_and_all_that_the_worker_started(kernel):
     cell = kernel.start_stuck(f"%%step\n{HOLDS_THE_GIL}", stop_on_error=False)
     kernel.stop()
     kernel.stop_again()
-    assert cell.wait().ename == "Cancelled" and "by ending its cpu worker" in cell.stdout
+    assert cell.wait().ename == "Cancelled" and "by ending its cpu worker" in cell.text
     assert not any(map(is_alive, pids))
     assert kernel.value("kept") == "mine"
 
