@@ -191,6 +191,9 @@ class Views(Participant):
             self._painter = self._painter or spawn("panel", self._paint_while_needed)
 
     def _paint_while_needed(self) -> None:
+        # A thread's first message opens a socket. Later, that might be just as a snapshot is made,
+        # which would not know of it and never close it.
+        self._kernel.iopub_thread.schedule(lambda: None)
         closing, pause = self._canvas.closing, 0.0 if self._panel is None else _FRAME_SECONDS
         # Most cells are over by the end of the pause, and so never need a row of their own.
         while not closing.wait(pause):
